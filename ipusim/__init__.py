@@ -1,0 +1,1 @@
+"""A JAX-backed emulator of Graphcore's IPU."""

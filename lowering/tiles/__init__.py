@@ -1,0 +1,1 @@
+"""The machine model: targets, tile mapping, planners, memory and cycles. No JAX here."""

@@ -1,0 +1,1 @@
+"""Execution: a prepared program as a JAX function."""
