@@ -1,0 +1,210 @@
+"""Where the elements of a tensor live: layouts over the tiles of one IPU."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from ipusim.lowering.tiles.targets import Target
+
+Ints = NDArray[np.int64]
+Shape = tuple[int, ...]
+
+VECTOR_BYTES = 8
+MIN_BYTES_PER_TILE = 128
+
+
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+def stored_itemsize(dtype: DTypeLike) -> int:
+    """Bytes of one element on an IPU, which narrows 64-bit numbers to 32 bits."""
+    dtype = np.dtype(dtype)
+    return min(dtype.itemsize, 8 if dtype.kind == "c" else 4)
+
+
+def vector_width(itemsize: int) -> int:
+    return max(1, VECTOR_BYTES // itemsize)
+
+
+def split_bounds(size: int, parts: int, grain: int = 1) -> Ints:
+    """The `parts + 1` edges of an axis dealt out as evenly as whole grains allow."""
+    grains = ceil_div(size, grain)
+    return np.minimum(np.arange(parts + 1, dtype=np.int64) * grains // parts * grain, size)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A tensor cut into a grid of blocks, one block a tile.
+
+    The storage is an array of `shape` whose axis i is cut into `splits[i]` parts of whole
+    `grains[i]`. Blocks go to tiles in row-major order from tile `offset`, or to the tiles listed in
+    `placement`. A layout speaks of flat element indices, so a reshape leaves it unchanged; the
+    tensor's transposes since it was stored are kept in `transposes`, as (shape, permutation).
+    """
+
+    shape: Shape
+    splits: Shape
+    grains: Shape
+    itemsize: int
+    tiles: int
+    offset: int = 0
+    placement: Shape = ()
+    transposes: tuple[tuple[Shape, Shape], ...] = ()
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    @property
+    def blocks(self) -> int:
+        return math.prod(self.splits)
+
+    @property
+    def tiles_used(self) -> int:
+        return min(self.blocks, self.tiles) if self.size else 0
+
+    @property
+    def elements_per_tile(self) -> Ints:
+        """A read-only array with one entry a tile."""
+        return _per_tile(self, 1)
+
+    @property
+    def bytes_per_tile(self) -> Ints:
+        """A read-only array with one entry a tile."""
+        return _per_tile(self, self.itemsize)
+
+    @functools.cached_property
+    def max_elements(self) -> int:
+        return int(self.elements_per_tile.max())
+
+    @property
+    def max_bytes(self) -> int:
+        return self.max_elements * self.itemsize
+
+    def bounds(self, axis: int = 0) -> Ints:
+        """Edges of the blocks along a storage axis. A linear layout has just the one axis."""
+        return split_bounds(self.shape[axis], self.splits[axis], self.grains[axis])
+
+    def block_tiles(self) -> Ints:
+        """The tile of each block."""
+        if self.placement:
+            return np.array(self.placement, dtype=np.int64)
+        return (np.arange(self.blocks, dtype=np.int64) + self.offset) % self.tiles
+
+    def tile_of(self, flat_indices: ArrayLike) -> Ints:
+        """The tile of each of these elements, numbered in the tensor's row-major order."""
+        return self.locate(flat_indices)[0]
+
+    def locate(self, flat_indices: ArrayLike) -> tuple[Ints, Ints]:
+        """The tile of each of these elements, and its position within its block."""
+        index = np.asarray(flat_indices, dtype=np.int64)
+        for shape, permutation in reversed(self.transposes):
+            index = _before_transpose(index, shape, permutation)
+        block, position = np.zeros_like(index), np.zeros_like(index)
+        blocks_inside, elements_inside = 1, np.ones_like(index)
+        for axis in reversed(range(len(self.shape))):
+            index, along = np.divmod(index, self.shape[axis])
+            edges = self.bounds(axis)
+            part = np.searchsorted(edges, along, side="right") - 1
+            block += part * blocks_inside
+            position += (along - edges[part]) * elements_inside
+            blocks_inside *= self.splits[axis]
+            elements_inside *= edges[part + 1] - edges[part]
+        return self.block_tiles()[block], position
+
+    def transposed(self, shape: Sequence[int], permutation: Sequence[int]) -> "Layout":
+        """The same storage, seen after a tensor of `shape` is transposed. Nothing moves."""
+        shape, permutation = tuple(shape), tuple(permutation)
+        earlier = self.transposes
+        if earlier:
+            last_shape, last = earlier[-1]
+            if tuple(last_shape[axis] for axis in last) == shape:
+                earlier, shape = earlier[:-1], last_shape
+                permutation = tuple(last[axis] for axis in permutation)
+        moved = [axis for axis in permutation if shape[axis] != 1]
+        step = () if moved == sorted(moved) else ((shape, permutation),)
+        return dataclasses.replace(self, transposes=earlier + step)
+
+    def with_itemsize(self, itemsize: int) -> "Layout":
+        """The layout of a tensor of another type whose elements sit beside these."""
+        return self if itemsize == self.itemsize else dataclasses.replace(self, itemsize=itemsize)
+
+    def rotated(self, offset: int) -> "Layout":
+        """The same blocks, starting at another tile, so that small tensors do not pile up."""
+        return dataclasses.replace(self, offset=offset % self.tiles)
+
+
+def linear_layout(
+    shape: Sequence[int],
+    dtype: DTypeLike,
+    target: Target,
+    *,
+    grain: int | None = None,
+    min_elements: int | None = None,
+    offset: int = 0,
+) -> Layout:
+    """PopLibs' default mapping: the flattened tensor in even runs of whole grains.
+
+    By default a grain is one vector, and a tile takes at least 128 bytes.
+    """
+    size, itemsize = math.prod(shape), stored_itemsize(dtype)
+    grain = grain or vector_width(itemsize)
+    if min_elements is None:
+        min_elements = ceil_div(MIN_BYTES_PER_TILE, itemsize)
+    grains = max(1, ceil_div(size, grain))
+    per_tile = ceil_div(grains, target.tiles)
+    if min_elements:
+        most_tiles = max(1, grains // ceil_div(min_elements, grain))
+        per_tile = max(per_tile, ceil_div(grains, most_tiles))
+    used = ceil_div(grains, per_tile)
+    return Layout((size,), (used,), (grain,), itemsize, target.tiles, offset % target.tiles)
+
+
+def block_layout(
+    shape: Sequence[int],
+    splits: Sequence[int],
+    itemsize: int,
+    target: Target,
+    grains: Sequence[int] | None = None,
+) -> Layout:
+    """A grid of blocks from tile 0."""
+    grains = tuple(grains or (1,) * len(shape))
+    return Layout(tuple(shape), tuple(splits), grains, itemsize, target.tiles)
+
+
+def placed_layout(
+    shape: Sequence[int], dtype: DTypeLike, tiles: Sequence[int], target: Target
+) -> Layout:
+    """Entry i of the leading axis on `tiles[i]`."""
+    storage = (len(tiles), math.prod(shape[1:]))
+    splits = (len(tiles), 1)
+    return Layout(storage, splits, (1, 1), stored_itemsize(dtype), target.tiles, 0, tuple(tiles))
+
+
+@functools.lru_cache(maxsize=4096)
+def _per_tile(layout: Layout, itemsize: int) -> Ints:
+    sizes = np.full(1, itemsize, dtype=np.int64)
+    for axis in range(len(layout.shape)):
+        sizes = np.multiply.outer(sizes, np.diff(layout.bounds(axis))).ravel()
+    totals = np.zeros(layout.tiles, dtype=np.int64)
+    np.add.at(totals, layout.block_tiles(), sizes)
+    totals.flags.writeable = False
+    return totals
+
+
+def _before_transpose(index: Ints, shape: Shape, permutation: Shape) -> Ints:
+    before = np.zeros_like(index)
+    for axis in reversed(permutation):
+        index, along = np.divmod(index, shape[axis])
+        before += along * math.prod(shape[axis + 1 :])
+    return before
