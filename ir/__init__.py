@@ -1,1 +1,33 @@
-"""The intermediate representation."""
+"""The intermediate representation, in plain Python.
+
+The names below are public. The modules that they come from are not.
+"""
+
+from ipusim.ir.builder import Builder
+from ipusim.ir.editing import Emitter, rewrite
+from ipusim.ir.graph import Graph, Kind, Op, Origin, Section, Settings, Spec, Tensor
+from ipusim.ir.passes import Pass, PassManager
+from ipusim.ir.program import Anchor, Buffer, Program
+from ipusim.ir.scheduler import schedule
+from ipusim.ir.verifier import verify
+
+__all__ = [
+    "Anchor",
+    "Buffer",
+    "Builder",
+    "Emitter",
+    "Graph",
+    "Kind",
+    "Op",
+    "Origin",
+    "Pass",
+    "PassManager",
+    "Program",
+    "Section",
+    "Settings",
+    "Spec",
+    "Tensor",
+    "rewrite",
+    "schedule",
+    "verify",
+]

@@ -1,0 +1,227 @@
+"""Building programs op by op, for people who prototype at the level of the IR."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ipusim.ir import ops
+from ipusim.ir.dependencies import sorted_ops
+from ipusim.ir.editing import Emitter, clone_program
+from ipusim.ir.errors import GraphError, suggest
+from ipusim.ir.graph import Graph, Kind, Op, Origin, Settings, Spec, Tensor, constant
+from ipusim.ir.program import Anchor, Program
+from ipusim.ir.verifier import verify
+
+Operand = Tensor | np.ndarray | float  # host values become constants
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class Builder:
+    """Builds one graph. Each op is checked as it is added and remembers the line that made it.
+
+    `op` adds any kind of op; the other methods are shorthands for the common ones.
+    """
+
+    def __init__(self, name: str = "main") -> None:
+        self.graph = Graph(name)
+        self._emitter = Emitter(self.graph)
+        self._output_names: list[str] = []
+        self._anchors: dict[str, Anchor] = {}
+        self._batch_axes: dict[str, int] = {}
+
+    def stream(
+        self, name: str, shape: Sequence[int], dtype: Any = "float32", batch_axis: int | None = None
+    ) -> Tensor:
+        """An input that the host sends. `batch_axis` is the axis that holds its samples."""
+        if batch_axis is not None:
+            self._batch_axes[name] = batch_axis
+        return self._emitter.parameter(_spec(shape, dtype), name, Kind.STREAM)
+
+    def variable(self, name: str, value: Any, dtype: Any = None) -> Tensor:
+        """A value that stays on the device between runs. `update` gives it a new one."""
+        data = _narrowed(value, dtype)
+        tensor = self._emitter.parameter(Spec(data.shape, data.dtype), name, Kind.VARIABLE)
+        tensor.data = data
+        return tensor
+
+    def constant(self, value: Any, dtype: Any = None) -> Tensor:
+        return constant(_narrowed(value, dtype))
+
+    def input(self, shape: Sequence[int], dtype: Any = "float32", name: str = "") -> Tensor:
+        """An input of a subgraph."""
+        return self._emitter.parameter(_spec(shape, dtype), name)
+
+    def output(self, tensor: Tensor, name: str = "", anchor: Anchor | str = "final") -> None:
+        """Return a tensor from the graph: to the caller, or from a main graph to the host."""
+        name = name or tensor.name or f"output{len(self._output_names)}"
+        self.graph.outputs.append(tensor)
+        self._output_names.append(name)
+        self._anchors[name] = anchor if isinstance(anchor, Anchor) else Anchor(anchor)
+
+    def update(self, variable: Tensor, value: Tensor) -> None:
+        """Make `value` what `variable` holds after each run."""
+        self.graph.updates[variable] = value
+
+    def emit(self, kind: str, *operands: Operand, **attrs: Any) -> Op:
+        """Add an op and return it. Elementwise operands broadcast as NumPy's do."""
+        self._emitter.origin = caller_origin()
+        tensors = self._tensors(operands)
+        if ops.family(kind) is ops.Family.ELEMENTWISE:
+            rank = max((x.rank for x in tensors), default=0)
+            shapes = [x.shape and (1,) * (rank - x.rank) + x.shape for x in tensors]
+            tensors = list(map(self._emitter.reshape, tensors, shapes))
+        return self._emitter.emit(kind, tensors, **{k: _frozen(k, v) for k, v in attrs.items()})
+
+    def op(self, kind: str, *operands: Operand, name: str = "", **attrs: Any) -> Tensor:
+        """Add an op with one result, and return the result."""
+        result = self.emit(kind, *operands, **attrs).output
+        result.name = name
+        return result
+
+    def add(self, x: Operand, y: Operand, name: str = "") -> Tensor:
+        return self.op("add", x, y, name=name)
+
+    def sub(self, x: Operand, y: Operand, name: str = "") -> Tensor:
+        return self.op("sub", x, y, name=name)
+
+    def mul(self, x: Operand, y: Operand, name: str = "") -> Tensor:
+        return self.op("mul", x, y, name=name)
+
+    def div(self, x: Operand, y: Operand, name: str = "") -> Tensor:
+        return self.op("div", x, y, name=name)
+
+    def matmul(self, x: Tensor, y: Tensor, name: str = "") -> Tensor:
+        """`x @ y`, for a vector or matrix `y`, or for equal batch axes on both sides."""
+        batch = tuple(range(y.rank - 2))
+        contract = ((x.rank - 1,), (max(y.rank - 2, 0),))
+        return self.op("matmul", x, y, contract=contract, batch=(batch, batch), name=name)
+
+    def reduce(
+        self, x: Tensor, axes: Sequence[int] | None = None, op: str = "add", name: str = ""
+    ) -> Tensor:
+        chosen = range(x.rank) if axes is None else [a + x.rank if a < 0 else a for a in axes]
+        return self.op("reduce", x, axes=sorted(chosen), op=op, name=name)
+
+    def reshape(self, x: Tensor, shape: Sequence[int], name: str = "") -> Tensor:
+        rest = x.size // max(-math.prod(shape), 1)
+        return self.op("reshape", x, shape=[rest if n == -1 else n for n in shape], name=name)
+
+    def transpose(
+        self, x: Tensor, permutation: Sequence[int] | None = None, name: str = ""
+    ) -> Tensor:
+        order = range(x.rank)[::-1] if permutation is None else permutation
+        return self.op("transpose", x, permutation=list(order), name=name)
+
+    def call(self, body: Builder, *arguments: Operand) -> list[Tensor]:
+        return self.emit("call", *arguments, body=body.graph).outputs
+
+    def loop(
+        self,
+        body: Builder,
+        count: int | Builder,
+        carried: Sequence[Operand],
+        sliced: Sequence[Operand] = (),
+        whole: Sequence[Operand] = (),
+    ) -> list[Tensor]:
+        """Run `body` `count` times, or while the graph `count` returns True.
+
+        The body takes the carried values, one row of each sliced value, and the whole ones. It
+        returns the next carried values; further outputs are stacked over the trips.
+        """
+        end: dict[str, Any] = (
+            {"condition": count.graph} if isinstance(count, Builder) else {"count": count}
+        )
+        sizes = {"carried": len(carried), "sliced": len(sliced)}
+        return self.emit("loop", *carried, *sliced, *whole, body=body.graph, **sizes, **end).outputs
+
+    def cond(
+        self, condition: Tensor, then: Builder, otherwise: Builder, *arguments: Operand
+    ) -> list[Tensor]:
+        return self.emit(
+            "if", condition, *arguments, branches=(otherwise.graph, then.graph)
+        ).outputs
+
+    def gradients(self, loss: Tensor, wrt: Sequence[Tensor]) -> list[Tensor]:
+        """The gradient of `loss`, summed if it is no scalar, for each of any tensors."""
+        return self.emit("gradient", loss, self._emitter.full(loss.spec, 1), *wrt).outputs
+
+    def order(self, first: Op | Tensor, second: Op | Tensor) -> None:
+        """Run one op before another. A tensor stands for the op that makes it."""
+        self._op_of(second).after += (self._op_of(first),)
+
+    @contextlib.contextmanager
+    def settings(self, **changes: Any) -> Iterator[None]:
+        """Give the ops added inside some fields of `Settings`, such as `ipu=1`."""
+        names = [field.name for field in dataclasses.fields(Settings)]
+        for name in changes.keys() - names:
+            raise GraphError(f"Unknown setting {name!r}. {suggest(name, names)}")
+        with self._emitter.like(**changes):
+            yield
+
+    def program(self) -> Program:
+        """A verified copy of what has been built, with this graph as the main one."""
+        program = Program(self.graph, self._output_names, self._anchors)
+        program.batch_axes = self._batch_axes
+        for graph in program.graphs():
+            graph.ops = sorted_ops(graph)
+        verify(program)
+        return clone_program(program)
+
+    def _tensors(self, operands: Sequence[Operand]) -> list[Tensor]:
+        # A Python number takes the type of the last tensor, which is never a select's predicate.
+        dtype = next((x.dtype for x in reversed(operands) if isinstance(x, Tensor)), None)
+        return [
+            x if isinstance(x, Tensor) else self.constant(x, _scalar_type(x, dtype))
+            for x in operands
+        ]
+
+    def _op_of(self, value: Op | Tensor) -> Op:
+        for op in reversed(self.graph.ops):
+            if op is value or value in op.outputs:
+                return op
+        raise GraphError(f"{value!r} is not the result of an op of graph {self.graph.name}.")
+
+
+def caller_origin() -> Origin:
+    """The line that called into ipusim."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return Origin(frame.f_code.co_filename, frame.f_lineno)
+
+
+def _scalar_type(value: Any, neighbour: np.dtype | None) -> np.dtype | None:
+    if type(value) not in (int, float) or neighbour is None or neighbour.kind == "b":
+        return None
+    return None if type(value) is float and neighbour.kind in "iu" else neighbour
+
+
+def _spec(shape: Sequence[int], dtype: Any) -> Spec:
+    if not all(isinstance(size, int | np.integer) and size >= 0 for size in shape):
+        raise GraphError(f"A shape holds integers of 0 or more, not {tuple(shape)}.")
+    return Spec(tuple(map(int, shape)), np.dtype(dtype))
+
+
+def _narrowed(value: Any, dtype: Any) -> np.ndarray:
+    """A copy of a host value, in 32 bits unless another type is asked for: an IPU has no more."""
+    data = np.array(value, dtype)
+    if dtype is None and data.dtype.itemsize == 8 and data.dtype.kind in "fiu":
+        narrow = data.astype(f"{data.dtype.kind}4")
+        if data.dtype.kind != "f" and not np.array_equal(narrow, data):
+            raise GraphError(f"{data.max()} or {data.min()} does not fit in {narrow.dtype}.")
+        return narrow
+    return data
+
+
+def _frozen(key: str, value: Any) -> Any:
+    if key == "dtype" and value is not None:
+        return np.dtype(value)
+    return tuple(_frozen("", v) for v in value) if type(value) in (list, tuple) else value

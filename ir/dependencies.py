@@ -1,0 +1,81 @@
+"""What must run before what: data, effects and ordering constraints."""
+
+import heapq
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from ipusim.ir.errors import GraphError
+from ipusim.ir.graph import Graph, Op
+
+_NONE: frozenset[Hashable] = frozenset()
+
+
+def effects(op: Op) -> frozenset[Hashable]:
+    """The resources that an op touches besides its operands. Ops that share one keep their order."""
+    attrs = op.attrs
+    if "buffer" in attrs:
+        return frozenset([attrs["buffer"]])
+    if attrs.get("effects"):
+        return frozenset(["outside world"])
+    if subgraphs := op.subgraphs:
+        return _NONE.union(*(effects(inner) for graph in subgraphs for inner in graph.ops))
+    return _NONE
+
+
+def predecessors(graph: Graph) -> dict[Op, list[Op]]:
+    """For each op, those that have to run before it, once each."""
+    producers = graph.producers()
+    last_user: dict[Hashable, Op] = {}
+    found = {}
+    for op in graph.ops:
+        earlier = [producers[tensor] for tensor in op.inputs if tensor in producers]
+        earlier += op.after
+        # Sorted, because the order of a set of strings differs between processes.
+        for resource in sorted(effects(op), key=str):
+            if resource in last_user:
+                earlier.append(last_user[resource])
+            last_user[resource] = op
+        found[op] = list(dict.fromkeys(earlier))
+    return found
+
+
+def successors(before: dict[Op, list[Op]]) -> dict[Op, list[Op]]:
+    found: dict[Op, list[Op]] = {op: [] for op in before}
+    for op, earlier in before.items():
+        for predecessor in earlier:
+            found[predecessor].append(op)
+    return found
+
+
+def sorted_ops(graph: Graph, key: Callable[[Op], Any] = lambda op: 0) -> list[Op]:
+    """A valid order: of the ops that are ready, the least `key` and then the earliest goes first."""
+    before = predecessors(graph)
+    after = successors(before)
+    position = {op: index for index, op in enumerate(graph.ops)}
+    waiting = {op: len(earlier) for op, earlier in before.items()}
+    ready = [(key(op), position[op]) for op in graph.ops if not waiting[op]]
+    heapq.heapify(ready)
+    order = []
+    while ready:
+        op = graph.ops[heapq.heappop(ready)[1]]
+        order.append(op)
+        for later in after[op]:
+            waiting[later] -= 1
+            if not waiting[later]:
+                heapq.heappush(ready, (key(later), position[later]))
+    if len(order) < len(graph.ops):
+        steps = "\n  runs before ".join(map(str, _cycle(before, waiting)))
+        raise GraphError(
+            f"The ops of graph {graph.name} form a cycle:\n  {steps}\n"
+            "Remove one of the ordering constraints among them."
+        )
+    return order
+
+
+def _cycle(before: dict[Op, list[Op]], waiting: dict[Op, int]) -> list[Op]:
+    path: dict[Op, int] = {}
+    op = next(op for op, count in waiting.items() if count)
+    while op not in path:
+        path[op] = len(path)
+        op = next(earlier for earlier in before[op] if waiting[earlier])
+    return [op, *reversed(list(path)[path[op] :])]

@@ -1,0 +1,217 @@
+"""Tensors, ops and graphs: the data that every front end builds and every pass rewrites.
+
+A graph is in SSA form with static shapes, and `Graph.ops` is always a valid order of execution.
+Nothing derived is stored: producers and consumers are worked out when a pass asks for them.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+Shape = tuple[int, ...]
+
+
+class Spec(NamedTuple):
+    """The static type of a tensor."""
+
+    shape: Shape
+    dtype: np.dtype
+
+    def __str__(self) -> str:
+        return f"{self.dtype.name}[{','.join(map(str, self.shape))}]"
+
+
+class Kind(enum.StrEnum):
+    STREAM = "stream"  # an input of the main graph that the host sends for every call
+    CONSTANT = "constant"  # holds its data; belongs to no graph, and any graph may read it
+    VARIABLE = "variable"  # an input of the main graph that stays on the device between calls
+    ACTIVATION = "activation"  # the result of an op, or an input of a subgraph
+
+
+@dataclass(eq=False, slots=True)
+class Tensor:
+    """A value. Its name is optional, and unique in its graph when it has one."""
+
+    shape: Shape
+    dtype: np.dtype
+    name: str = ""
+    kind: Kind = Kind.ACTIVATION
+    data: np.ndarray | None = None  # a constant's value, or a variable's first value
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(self.shape, self.dtype)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def is_constant(self) -> bool:
+        return self.kind is Kind.CONSTANT
+
+    def __repr__(self) -> str:
+        return f"<{self.kind} {self.name + ' ' if self.name else ''}{self.spec}>"
+
+
+def constant(value: Any, dtype: Any = None, name: str = "") -> Tensor:
+    data = np.asarray(value, dtype)
+    return Tensor(data.shape, data.dtype, name, Kind.CONSTANT, data)
+
+
+def is_float(dtype: np.dtype) -> bool:
+    """True for NumPy's floats and for ml_dtypes', which NumPy does not class as floats."""
+    return dtype.name.startswith(("float", "bfloat")) and dtype.itemsize > 0
+
+
+def is_differentiable(dtype: np.dtype) -> bool:
+    return is_float(dtype) or dtype.kind == "c"
+
+
+class Section(enum.StrEnum):
+    """The part of a training step that an op belongs to."""
+
+    FORWARD = "forward"  # up to the loss
+    BACKWARD = "backward"  # after the loss, once a micro-batch
+    UPDATE = "update"  # once a step, after the last micro-batch
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """Where and how an op runs. Ops that replace it, and its gradient ops, inherit these."""
+
+    ipu: int | None = None
+    stage: int | None = None  # of a pipeline
+    phase: int | None = None  # of phased execution
+    tile_set: Literal["compute", "io"] = "compute"
+    section: Section = Section.FORWARD
+    # What the backward pass does about the op's results. "marked" is the user's mark on the
+    # graph and "checkpoint" comes from `jax.checkpoint`: both recompute. "keep" never does.
+    recompute: Literal["marked", "checkpoint", "keep"] | None = None
+    recomputed: bool = False  # this op is such a second computation
+    priority: float = 0.0  # of ops that are ready, the scheduler takes the highest first
+    in_place_priority: float = 0.0  # below zero, the op never overwrites an operand
+    available_memory_proportion: float | None = None
+    partials: Literal["float32", "float16"] | None = None
+    serialize_matmul: tuple[str, int] | None = None  # the axis to split, and into how many
+    excluded_patterns: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """What the user wrote that an op came from."""
+
+    file: str = ""
+    line: int = 0
+    module: str = ""  # the path of scopes, such as "Transformer/Block_0/Dense_1"
+    node: str = ""  # an ONNX node
+
+    def __str__(self) -> str:
+        place = f"node {self.node}" if self.node else self.file and f"{self.file}:{self.line}"
+        if place and self.module:
+            return f"{place} ({self.module})"
+        return place or self.module
+
+
+@dataclass(eq=False, slots=True)
+class Op:
+    """One operation. `ir.ops` defines the kinds and their attributes, which are hashable."""
+
+    kind: str
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    attrs: dict[str, Any] = field(default_factory=dict)
+    settings: Settings = Settings()
+    origin: Origin = Origin()
+    after: tuple[Op, ...] = ()  # ordering constraints: ops of the same graph that run first
+    in_place: tuple[tuple[int, int], ...] = ()  # (output, input) positions that share a buffer
+
+    @property
+    def output(self) -> Tensor:
+        (only,) = self.outputs
+        return only
+
+    @property
+    def subgraphs(self) -> tuple[Graph, ...]:
+        attrs = self.attrs
+        if "body" in attrs:
+            condition = attrs.get("condition")
+            return (attrs["body"], condition) if condition else (attrs["body"],)
+        return attrs.get("branches", ())
+
+    def __str__(self) -> str:
+        name = self.attrs["name"] if self.kind == "opaque" else self.kind
+        return f"{name} at {self.origin}" if str(self.origin) else name
+
+    def __repr__(self) -> str:
+        return f"<op {self}>"
+
+
+@dataclass(eq=False, slots=True)
+class Graph:
+    """Ops between inputs and outputs. It reads nothing of the graph that calls it."""
+
+    name: str
+    inputs: list[Tensor] = field(default_factory=list)
+    outputs: list[Tensor] = field(default_factory=list)
+    ops: list[Op] = field(default_factory=list)
+    # In a main graph: the value that a variable holds once the graph has run.
+    updates: dict[Tensor, Tensor] = field(default_factory=dict)
+
+    @property
+    def results(self) -> list[Tensor]:
+        """Everything that outlives the graph."""
+        return [*self.outputs, *self.updates.values()]
+
+    def tensors(self) -> Iterator[Tensor]:
+        """The inputs and the results of ops."""
+        yield from self.inputs
+        for op in self.ops:
+            yield from op.outputs
+
+    def producers(self) -> dict[Tensor, Op]:
+        return {tensor: op for op in self.ops for tensor in op.outputs}
+
+    def consumers(self) -> dict[Tensor, list[Op]]:
+        """The ops that read each tensor, in order and once each."""
+        readers: dict[Tensor, list[Op]] = {}
+        for op in self.ops:
+            for tensor in dict.fromkeys(op.inputs):
+                readers.setdefault(tensor, []).append(op)
+        return readers
+
+    def graphs(self) -> list[Graph]:
+        """This graph and all below it, once each, callees before their callers."""
+        found: dict[Graph, None] = {}
+        entered = {self}
+        stack = [(self, self._callees())]
+        while stack:
+            graph, callees = stack[-1]
+            callee = next((g for g in callees if g not in entered), None)
+            if callee is None:
+                found[graph] = None
+                stack.pop()
+            else:
+                entered.add(callee)
+                stack.append((callee, callee._callees()))
+        return list(found)
+
+    def _callees(self) -> Iterator[Graph]:
+        return (graph for op in self.ops for graph in op.subgraphs)
+
+    def __repr__(self) -> str:
+        return f"<graph {self.name} of {len(self.ops)} ops>"
