@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -18,7 +19,8 @@ VECTOR_BYTES = 8
 MIN_BYTES_PER_TILE = 128
 
 
-def ceil_div(numerator: int, denominator: int) -> int:
+def ceil_div(numerator: Any, denominator: Any) -> Any:
+    """Division that rounds up, of integers or of arrays of them."""
     return -(-numerator // denominator)
 
 
@@ -46,6 +48,9 @@ class Layout:
     `grains[i]`. Blocks go to tiles in row-major order from tile `offset`, or to the tiles listed in
     `placement`. A layout speaks of flat element indices, so a reshape leaves it unchanged; the
     tensor's transposes since it was stored are kept in `transposes`, as (shape, permutation).
+
+    A broadcast or slice has no storage of its own. Its layout says where a copy of it would go, and
+    `view_of` counts the distinct elements that it shows.
     """
 
     shape: Shape
@@ -56,6 +61,7 @@ class Layout:
     offset: int = 0
     placement: Shape = ()
     transposes: tuple[tuple[Shape, Shape], ...] = ()
+    view_of: int = 0
 
     @property
     def size(self) -> int:
@@ -121,6 +127,33 @@ class Layout:
             blocks_inside *= self.splits[axis]
             elements_inside *= edges[part + 1] - edges[part]
         return self.block_tiles()[block], position
+
+    def elements(self, block: int, limit: int) -> Ints:
+        """Flat indices of the first elements of a block, in the order in which they are stored."""
+        parts = np.unravel_index(block, self.splits)
+        edges = [self.bounds(axis)[part : part + 2] for axis, part in enumerate(parts)]
+        position = np.arange(min(limit, math.prod(int(end - begin) for begin, end in edges)))
+        index = np.zeros_like(position)
+        for axis, (begin, end) in reversed(list(enumerate(edges))):
+            position, along = np.divmod(position, max(1, end - begin))
+            index += (begin + along) * math.prod(self.shape[axis + 1 :])
+        for shape, permutation in self.transposes:
+            index = _before_transpose(index, *_inverse(shape, permutation))
+        return index
+
+    @functools.cached_property
+    def minor_stride(self) -> int:
+        """How far apart, in the tensor's row-major order, two neighbours in memory are."""
+        pair = self.elements(self.blocks - 1, 2)
+        return int(pair[1] - pair[0]) if len(pair) == 2 else 1
+
+    def stored_in_order(self, shape: Sequence[int], order: Sequence[int]) -> "Layout":
+        """This storage, holding a tensor of `shape` with its axes in `order`, outermost first."""
+        return self.transposed(*_inverse(tuple(shape), tuple(order)))
+
+    def stored(self) -> "Layout":
+        """The layout of a copy of this tensor, which is no view."""
+        return dataclasses.replace(self, view_of=0) if self.view_of else self
 
     def transposed(self, shape: Sequence[int], permutation: Sequence[int]) -> "Layout":
         """The same storage, seen after a tensor of `shape` is transposed. Nothing moves."""
@@ -208,3 +241,16 @@ def _before_transpose(index: Ints, shape: Shape, permutation: Shape) -> Ints:
         index, along = np.divmod(index, shape[axis])
         before += along * math.prod(shape[axis + 1 :])
     return before
+
+
+def _inverse(shape: Shape, permutation: Shape) -> tuple[Shape, Shape]:
+    """The transpose that undoes this one."""
+    undo = sorted(range(len(permutation)), key=permutation.__getitem__)
+    return tuple(shape[axis] for axis in permutation), tuple(undo)
+
+
+def on_tiles(count: int, value: int, target: Target) -> Ints:
+    """An array with one entry a tile: `value` on the first `count`, and zero on the rest."""
+    values = np.zeros(target.tiles, dtype=np.int64)
+    values[:count] = value
+    return values

@@ -1,0 +1,37 @@
+"""The machine model's constants that no source gives. docs/accuracy.md says how each was set."""
+
+# Fitted: `python -m benchmarks.accuracy FOLDER --fit` refits them on half of the rows.
+
+# Setting up one exchange, beyond its sync and the bytes that it moves.
+EXCHANGE_START_CYCLES = 60.0
+# Starting a set of copy vertices.
+COPY_START_CYCLES = 200.0
+# Stepping to the next contiguous run in a strided copy.
+COPY_RUN_CYCLES = 4.0
+# Transposing one element on a tile.
+TRANSPOSE_CYCLES = 1.0
+# Starting on another output row in a convolution's work list, in worker cycles.
+CONVOLUTION_ROW_CYCLES = 12.0
+# One 64-bit vector of multiply-accumulates outside the matrix unit.
+VECTOR_MAC_CYCLES = 2.0
+# Moving one 64-bit word of a gather's result out of the planner's narrow columns.
+GATHER_WORD_CYCLES = 2.0
+# Preparing one 64-bit word of a scatter's table and writing it back.
+SCATTER_WORD_CYCLES = 13.0
+
+# Guessed.
+
+# Each separate piece that a tile receives in an exchange.
+MESSAGE_CYCLES = 2
+MESSAGE_CODE_BYTES = 8
+EXCHANGE_CODE_BYTES = 48
+# Control code that launches one set of vertices, and the state of one vertex.
+CONTROL_CODE_BYTES = 24
+VERTEX_STATE_BYTES = 30
+# Code of one kernel.
+SMALL_KERNEL_BYTES = 256
+LARGE_KERNEL_BYTES = 1024
+# Latency of one hop between IPUs, of a transfer from streaming memory and of one from the host.
+LINK_LATENCY_SECONDS = 0.5e-6
+STREAMING_LATENCY_SECONDS = 5e-6
+HOST_LATENCY_SECONDS = 10e-6
