@@ -4,38 +4,38 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ipusim.lowering.tiles import constants
 from ipusim.lowering.tiles.mapping import Ints, Layout
 from ipusim.lowering.tiles.op_plan import OpPlan
-from ipusim.lowering.tiles.reduction.specialisations import GENERAL
+from ipusim.lowering.tiles.phases import compute_phase, exchange_phase, loop_cycles
+from ipusim.lowering.tiles.reduction.operations import Kernel
+from ipusim.lowering.tiles.reduction.specialisations import GENERAL, Specialisation
 from ipusim.lowering.tiles.reduction.stages import ExchangeStage, Stage
 from ipusim.lowering.tiles.targets import Target
 
 # Tile cycles for the supervisor to start a compute set (fitted) and each vertex in it (guessed).
-COMPUTE_SET_CYCLES = 0
+COMPUTE_SET_CYCLES = 130
 LAUNCH_CYCLES = 6
-# All guessed.
-_CONTROL_BYTES_PER_COMPUTE_SET = 16
-_EXCHANGE_CODE_BYTES = 32
-_EXCHANGE_CODE_BYTES_PER_MESSAGE = 4
-_GENERAL_KERNEL_BYTES = 700
-_SPECIAL_KERNEL_BYTES = 250
 
 
-def cost_of(stages: Sequence[Stage], source: Layout, target: Target) -> OpPlan:
+def cost_of(stages: Sequence[Stage], source: Layout, output: Layout, target: Target) -> OpPlan:
     total = OpPlan()
     held = source.bytes_per_tile
+    needs_cast = stages[-1].kernel.result.size != output.itemsize
     for stage in stages:
-        last = stage is stages[-1]
         results = _on_tiles(stage, stage.per_holder(stage.results.widths), target)
         results *= stage.kernel.result.size
         plan = _compute(stage, target)
-        live = plan.temporary_bytes + (0 if last else results)
+        live = plan.temporary_bytes + (results if needs_cast or stage is not stages[-1] else 0)
         if isinstance(stage, ExchangeStage):
             received = _on_tiles(stage, stage.received_bytes(), target)
             plan = _exchange(stage, held, received, target).then(plan)
             live = received + np.maximum(live, 0 if stage is stages[0] else held)
         total = total.then(plan.replace(temporary_bytes=live))
         held = results
+    if needs_cast:
+        cycles = loop_cycles(output.max_elements, 2, 4, target)
+        total = total.then(compute_phase("cast", cycles, output.tiles_used, target))
     return total
 
 
@@ -48,30 +48,27 @@ def _compute(stage: Stage, target: Target) -> OpPlan:
             cycles += COMPUTE_SET_CYCLES + int(_on_tiles(stage, per_holder, target).max())
             compute_sets += 1
     state = _on_tiles(stage, loads.state_bytes, target)
-    kernels = {
-        f"reduce {v.kernel.op} {v.specialisation} {v.kernel.source.size}>{v.kernel.result.size}": (
-            _GENERAL_KERNEL_BYTES if v.specialisation in GENERAL else _SPECIAL_KERNEL_BYTES
-        )
-        for plan in loads.plans
-        for v in plan.vertices
-    }
+    kernels = {(v.specialisation, v.kernel): None for plan in loads.plans for v in plan.vertices}
     return OpPlan(
         compute_cycles=cycles,
         temporary_bytes=_on_tiles(stage, loads.scratch, target) * stage.kernel.partial.size,
-        code_bytes=(state > 0) * (compute_sets * _CONTROL_BYTES_PER_COMPUTE_SET),
+        code_bytes=(state > 0) * (compute_sets * constants.CONTROL_CODE_BYTES),
         vertex_state_bytes=state,
-        kernels=tuple(kernels.items()),
+        kernels=tuple(dict(_code(*kernel) for kernel in kernels).items()),
     )
+
+
+def _code(kind: Specialisation, kernel: Kernel) -> tuple[str, int]:
+    name = f"reduce_{kernel.op}_{kind}_{kernel.source.size}_{kernel.result.size}"
+    return name, constants.LARGE_KERNEL_BYTES if kind in GENERAL else constants.SMALL_KERNEL_BYTES
 
 
 def _exchange(stage: ExchangeStage, sent: Ints, received: Ints, target: Target) -> OpPlan:
     messages = _on_tiles(stage, stage.per_holder(stage.rows), target)
     busiest = int(max(sent.max(), received.max()))
-    return OpPlan(
-        exchange_cycles=-(-busiest // target.exchange_bytes_per_cycle),
-        sync_cycles=target.sync_cycles,
-        exchange_code_bytes=((sent > 0) | (received > 0)) * _EXCHANGE_CODE_BYTES
-        + messages * _EXCHANGE_CODE_BYTES_PER_MESSAGE,
+    code = ((sent > 0) | (received > 0)) * constants.EXCHANGE_CODE_BYTES
+    return exchange_phase(busiest, target.tiles, target, messages=int(messages.max())).replace(
+        exchange_code_bytes=code + messages * constants.MESSAGE_CODE_BYTES
     )
 
 

@@ -88,7 +88,7 @@ class ReductionPlan:
     @functools.cached_property
     def cost(self) -> OpPlan:
         source = self.holdings.layout
-        return cost_of(self.stages, source, self.target).replace(
+        return cost_of(self.stages, source, self.output_layout, self.target).replace(
             flops=source.size * (2 if self.op == "square_add" else 1),
             input_layouts=(source,),
             output_layouts=(self.output_layout,),
@@ -206,8 +206,11 @@ def _stages(
         stages.append(intermediate_stage(segments, kernel.first_half(), target, first_tile))
         kernel, spans = kernel.second_half(), stages[-1].results
         segments = Segments.of(spans)
-    minimum = _MIN_OUTPUT_VECTORS_PER_TILE * kernel.result.vector
-    output = linear_layout((segments.columns,), dtype, target, min_elements=minimum)
+    # The last vertices write the type that they accumulate in, and a cast follows if need be.
+    kernel = kernel._replace(result=kernel.partial)
+    grain = kernel.partial.vector
+    minimum = _MIN_OUTPUT_VECTORS_PER_TILE * grain
+    output = linear_layout((segments.columns,), dtype, target, grain=grain, min_elements=minimum)
     return [*stages, output_stage(segments, kernel, target.workers, output)], output
 
 

@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -139,7 +140,7 @@ class ExchangeStage(Stage):
         known: dict[tuple[tuple[int, int], ...], int] = {}
         kinds = [
             known.setdefault(tuple(shapes[first:stop]), len(known))
-            for first, stop in zip(edges, edges[1:], strict=False)
+            for first, stop in itertools.pairwise(edges)
         ]
         self.shapes = list(known)
         super().__init__(phase, kernel, workers, tiles, np.array(kinds), results)
