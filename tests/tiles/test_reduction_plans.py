@@ -187,7 +187,7 @@ def test_cycles_are_those_of_the_slowest_workers():
     for v in plan.vertices:
         busy[v.stage, v.tile, v.worker] = busy.get((v.stage, v.tile, v.worker), 0) + v.cycles
     slowest = sum(max(n for key, n in busy.items() if key[0] == stage) for stage in range(3))
-    assert slowest <= plan.cost.compute_cycles <= 2 * slowest
+    assert slowest <= plan.cost.compute_cycles <= slowest + 4 * 300  # Launches and a cast.
     assert plan.cost.exchange_cycles >= 64 * 8  # 64 tiles each send one tile 8 floats.
 
 

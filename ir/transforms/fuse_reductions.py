@@ -1,0 +1,89 @@
+"""Folds into a reduce what its vertices do anyway: widening narrow floats, and squaring."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ipusim.ir.editing import Emitter, rewrite
+from ipusim.ir.graph import Graph, Op, Tensor, is_float
+from ipusim.ir.passes import Pass
+from ipusim.ir.program import Program
+
+
+@dataclass(frozen=True)
+class FuseReductions(Pass):
+    """`jnp.sum(x * x)` of halves is a mul, a cast, a reduce and a cast; on an IPU it is one op."""
+
+    def run(self, program: Program) -> None:
+        for graph in program.graphs():
+            if any(op.kind == "reduce" for op in graph.ops):
+                _fuse_casts(graph)
+                _fuse_squares(graph)
+
+
+def _fuse_casts(graph: Graph) -> None:
+    feeder = _sole_feeders(graph)
+    fused: dict[Op, tuple[Op, Op]] = {}
+    for narrow in (op for op in graph.ops if op.kind == "cast"):
+        reduce = feeder.get(narrow)
+        # `keepdims` puts a view between the reduce and the cast.
+        if reduce and reduce.kind in ("reshape", "broadcast"):
+            reduce = feeder.get(reduce) if reduce.output.size == reduce.inputs[0].size else None
+        widen = feeder.get(reduce) if reduce and reduce.kind == "reduce" else None
+        if reduce and widen and widen.kind == "cast" and _round_trips(widen, narrow):
+            fused[narrow] = (widen, reduce)
+    absorbed = {op for narrow, pair in fused.items() for op in (*pair, feeder[narrow])}
+
+    def rule(emitter: Emitter, op: Op) -> list[Tensor] | None:
+        if op not in fused:
+            return op.outputs if op in absorbed else None
+        widen, reduce = fused[op]
+        with emitter.like(reduce):
+            result = emitter.op("reduce", widen.inputs[0], **reduce.attrs)
+            return [emitter.reshape(result, op.output.shape)]
+
+    rewrite(graph, rule)
+
+
+def _fuse_squares(graph: Graph) -> None:
+    squares = {
+        op: source
+        for op, source in _sole_feeders(graph).items()
+        if op.kind == "reduce" and op.attrs["op"] == "add" and _is_square(source)
+    }
+    absorbed = set(squares.values())
+
+    def rule(emitter: Emitter, op: Op) -> list[Tensor] | None:
+        if op not in squares:
+            return op.outputs if op in absorbed else None
+        return [emitter.op("reduce", squares[op].inputs[0], axes=op.attrs["axes"], op="square_add")]
+
+    rewrite(graph, rule)
+
+
+def _sole_feeders(graph: Graph) -> dict[Op, Op]:
+    """For ops of one operand, the op that makes it, if that op serves nothing else."""
+    producers, consumers, results = graph.producers(), graph.consumers(), set(graph.results)
+    ordered = {op for later in graph.ops if later.after for op in (later, *later.after)}
+    feeders = {}
+    for op in graph.ops:
+        x = op.inputs[0] if len(op.inputs) == 1 else None
+        if x in producers and x not in results and len(consumers[x]) == 1:
+            source = producers[x]
+            if source.settings == op.settings and source not in ordered:
+                feeders[op] = source
+    return feeders
+
+
+def _round_trips(widen: Op, narrow: Op) -> bool:
+    dtype = widen.inputs[0].dtype
+    is_half = is_float(dtype) and dtype.itemsize == 2
+    return is_half and widen.output.dtype == np.float32 and narrow.output.dtype == dtype
+
+
+def _is_square(op: Op) -> bool:
+    return (
+        op.kind == "square"
+        or (op.kind == "mul" and op.inputs[0] is op.inputs[1])
+        or (op.kind == "integer_pow" and op.attrs["exponent"] == 2)
+    )
