@@ -147,6 +147,13 @@ class Layout:
         pair = self.elements(self.blocks - 1, 2)
         return int(pair[1] - pair[0]) if len(pair) == 2 else 1
 
+    def minor_axis(self, shape: Shape) -> int | None:
+        """The axis of a tensor of `shape` that is contiguous in memory, if there is one."""
+        for axis, size in enumerate(shape):
+            if size > 1 and math.prod(shape[axis + 1 :]) == self.minor_stride:
+                return axis
+        return None
+
     def stored_in_order(self, shape: Sequence[int], order: Sequence[int]) -> "Layout":
         """This storage, holding a tensor of `shape` with its axes in `order`, outermost first."""
         return self.transposed(*_inverse(tuple(shape), tuple(order)))
@@ -201,6 +208,17 @@ def linear_layout(
         per_tile = max(per_tile, ceil_div(grains, most_tiles))
     used = ceil_div(grains, per_tile)
     return Layout((size,), (used,), (grain,), itemsize, target.tiles, offset % target.tiles)
+
+
+def layout_like(
+    shape: Shape, dtype: DTypeLike, source: Layout, source_shape: Shape, target: Target
+) -> Layout:
+    """A linear layout that keeps innermost the axis that is so in a tensor of the same rank."""
+    layout = linear_layout(shape, dtype, target)
+    minor = source.minor_axis(source_shape)
+    if minor is None:
+        return layout
+    return layout.stored_in_order(shape, [*(a for a in range(len(shape)) if a != minor), minor])
 
 
 def block_layout(

@@ -4,11 +4,12 @@ import math
 
 from numpy.typing import DTypeLike
 
-from ipusim.lowering.tiles.contraction.cost import Operand, contraction_cost, spread
+from ipusim.lowering.tiles.contraction.cost import Operand, contraction_cost
 from ipusim.lowering.tiles.contraction.problem import Contraction, ContractionPlan, Precision
 from ipusim.lowering.tiles.contraction.search import plan_contraction
 from ipusim.lowering.tiles.mapping import Layout, Shape, stored_itemsize
 from ipusim.lowering.tiles.op_plan import Choices, OpPlan
+from ipusim.lowering.tiles.splits import spread
 from ipusim.lowering.tiles.targets import Target
 
 # ((contracted axes of lhs, of rhs), (batch axes of lhs, of rhs)), as in `jax.lax.dot_general`.

@@ -1,11 +1,13 @@
 """The candidate splits that the planners search, as arrays."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from ipusim.lowering.tiles.mapping import Ints, ceil_div
+from ipusim.lowering.tiles.mapping import Ints, Layout, Shape, ceil_div
+from ipusim.lowering.tiles.targets import Target
 
 # Splits closer than this give much the same plan, and trying them all only slows the search.
 _SPACING = 1.04
@@ -36,7 +38,20 @@ def combinations(options: Sequence[Ints], most: int) -> list[Ints]:
     return chosen
 
 
-def fill_tiles(size: int, room: Ints) -> Ints:
-    """The fewest parts that give the smallest part possible when at most `room` are allowed."""
-    size = max(1, size)
-    return ceil_div(size, ceil_div(size, room))
+def spread(
+    shape: Shape, splits: Shape, grains: Shape, copies: int, itemsize: int, target: Target
+) -> Layout:
+    """A grid whose blocks are each shared out among the `copies` tiles that use them."""
+    room = [max(1, ceil_div(size, grain)) for size, grain in zip(shape, grains, strict=True)]
+    finer = [min(split, most) for split, most in zip(splits, room, strict=True)]
+    options = [(finer, copies)]
+    for axis in range(len(shape)):
+        # Cutting one axis as far as it goes can leave tiles idle, so try a few shallower cuts too.
+        options = [
+            ([*grid[:axis], min(grid[axis] * cut, room[axis]), *grid[axis + 1 :]], left // cut)
+            for grid, left in options
+            for most in [min(left, ceil_div(room[axis], grid[axis]))]
+            for cut in {most, ceil_div(most, 2), ceil_div(most, 3), ceil_div(most, 4), 1}
+        ]
+    best = min((math.prod(map(ceil_div, room, grid)), grid[::-1]) for grid, _ in options)[1][::-1]
+    return Layout(shape, tuple(best), grains, itemsize, target.tiles)

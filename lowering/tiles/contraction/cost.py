@@ -139,22 +139,3 @@ def _step(plan: ContractionPlan, lhs: Operand, rhs: Operand, target: Target) -> 
 
     afterwards = plan.partial_block_bytes if plan.reduction_fan_ins else outputs * precision.result
     return step, plan.partial_block_bytes + max(received, afterwards)
-
-
-def spread(
-    shape: Shape, splits: Shape, grains: Shape, copies: int, itemsize: int, target: Target
-) -> Layout:
-    """A grid whose blocks are each shared out among the `copies` tiles that use them."""
-    room = [max(1, ceil_div(size, grain)) for size, grain in zip(shape, grains, strict=True)]
-    finer = [min(split, most) for split, most in zip(splits, room, strict=True)]
-    options = [(finer, copies)]
-    for axis in range(len(shape)):
-        # Cutting one axis as far as it goes can leave tiles idle, so try a few shallower cuts too.
-        options = [
-            ([*grid[:axis], min(grid[axis] * cut, room[axis]), *grid[axis + 1 :]], left // cut)
-            for grid, left in options
-            for most in [min(left, ceil_div(room[axis], grid[axis]))]
-            for cut in {most, ceil_div(most, 2), ceil_div(most, 3), ceil_div(most, 4), 1}
-        ]
-    best = min((math.prod(map(ceil_div, room, grid)), grid[::-1]) for grid, _ in options)[1][::-1]
-    return Layout(shape, tuple(best), grains, itemsize, target.tiles)

@@ -1,0 +1,75 @@
+"""`plan_op`: the cost of any op that has no subgraph. The rules for each kind are in `rules/`."""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+
+from ipusim.ir.graph import Op
+from ipusim.lowering.tiles.mapping import Layout, linear_layout
+from ipusim.lowering.tiles.op_plan import Choices, OpPlan
+from ipusim.lowering.tiles.rules import PLANNERS, planner
+from ipusim.lowering.tiles.rules.opaque import plan_unknown
+from ipusim.lowering.tiles.targets import Target
+
+__all__ = ["plan_op", "planner"]
+
+_MOST_PLANS = 8192
+# Attributes that say what to compute with, and have no bearing on cost.
+_NOT_IN_SIGNATURE = ("function", "buffer")
+_plans: dict[Hashable, OpPlan] = {}
+
+
+def plan_op(
+    op: Op, input_layouts: Sequence[Layout | None], target: Target, choices: Choices
+) -> OpPlan:
+    """Plan an op whose inputs lie in these layouts. Equal requests get the same plan object.
+
+    An input that has no layout yet is passed as None, and the plan's `input_layouts` gives it one.
+    """
+    choices = _with_own_settings(op, choices)
+    signature = (
+        op.kind,
+        tuple(item for item in op.attrs.items() if item[0] not in _NOT_IN_SIGNATURE),
+        tuple((tensor.shape, tensor.dtype, tensor.is_constant) for tensor in op.inputs),
+        tuple((tensor.shape, tensor.dtype) for tensor in op.outputs),
+        tuple(input_layouts),
+        target,
+        choices,
+    )
+    plan = _plans.get(signature)
+    if plan is None:
+        if len(_plans) >= _MOST_PLANS:
+            _plans.clear()
+        plan = _plans[signature] = _plan(op, tuple(input_layouts), target, choices)
+    return plan
+
+
+def _with_own_settings(op: Op, choices: Choices) -> Choices:
+    partials, proportion = op.settings.partials, op.settings.available_memory_proportion
+    if partials is not None:
+        choices = dataclasses.replace(choices, partials=partials)
+    if proportion is not None:
+        choices = dataclasses.replace(choices, available_memory_proportion=proportion)
+    return choices
+
+
+def _plan(op: Op, layouts: tuple[Layout | None, ...], target: Target, choices: Choices) -> OpPlan:
+    defaults = [
+        None if layout else linear_layout(tensor.shape, tensor.dtype, target)
+        for tensor, layout in zip(op.inputs, layouts, strict=True)
+    ]
+    if choices.input_layout == "linear":
+        layouts = tuple(
+            layout or default for layout, default in zip(layouts, defaults, strict=True)
+        )
+    outputs = tuple(linear_layout(tensor.shape, tensor.dtype, target) for tensor in op.outputs)
+    if op.outputs and not any(tensor.size for tensor in op.outputs):
+        plan = OpPlan()
+    else:
+        plan = PLANNERS.get(op.kind, plan_unknown)(op, layouts, target, choices)
+    wishes = [*plan.input_layouts, *[None] * (len(defaults) - len(plan.input_layouts))]
+    return plan.replace(
+        input_layouts=tuple(
+            wish or default for wish, default in zip(wishes, defaults, strict=True)
+        ),
+        output_layouts=plan.output_layouts or outputs,
+    )

@@ -1,0 +1,126 @@
+"""Elementwise ops, which run where their first well-spread operand already is."""
+
+import numpy as np
+
+from ipusim.ir.graph import Op, Tensor, is_float
+from ipusim.ir.ops.elementwise import BINARY, COMPARISONS, UNARY
+from ipusim.lowering.tiles.mapping import Layout, ceil_div, linear_layout, stored_itemsize
+from ipusim.lowering.tiles.op_plan import Choices, OpPlan
+from ipusim.lowering.tiles.phases import compute_phase, exchange_phase
+from ipusim.lowering.tiles.rearrange import plan_fetch
+from ipusim.lowering.tiles.rules.registry import Layouts, planner
+from ipusim.lowering.tiles.targets import Target
+
+# A worker's loop, as (cycles, elements), for float, half and integer operands.
+Rates = tuple[tuple[int, int], tuple[int, int], tuple[int, int]]
+_SOURCED: dict[str, Rates] = {
+    "add": ((3, 2), (3, 4), (7, 1)),
+    "div": ((10, 2), (21, 4), (277, 1)),
+    "max": ((3, 2), (4, 4), (7, 1)),
+    "eq": ((14, 4), (9, 4), (22, 4)),
+    "pow": ((312, 1), (325, 1), (32, 1)),
+    "neg": ((2, 2), (2, 4), (7, 1)),
+    "exp": ((6, 2), (4, 4), (7, 1)),
+    "log": ((12, 2), (4, 4), (7, 1)),
+    "logistic": ((12, 2), (6, 4), (7, 1)),
+    "sqrt": ((10, 2), (23, 4), (114, 1)),
+    "rsqrt": ((8, 2), (19, 4), (114, 1)),
+    "erf": ((41, 1), (13, 1), (41, 1)),
+    "sin": ((2304, 1), (25, 1), (25, 1)),
+}
+_GUESSED: dict[str, Rates] = {
+    "select": ((5, 2), (6, 4), (5, 2)),
+    "cast": ((2, 2), (2, 4), (3, 1)),
+    "and": ((3, 2), (3, 4), (3, 2)),
+}
+# Ops that have no figure of their own, by the op whose figure they take.
+_ALIKE = {
+    "add": ("sub", "mul", "integer_pow"),
+    "div": ("rem",),
+    "max": ("min", "clamp", "sign", "floor", "ceil", "round"),
+    "eq": (*COMPARISONS, "is_finite"),
+    "pow": ("cbrt", "atan2", "asin", "acos", "atan", "asinh", "acosh", "atanh"),
+    "neg": ("square", "abs"),
+    "exp": ("exp2", "expm1"),
+    "log": ("tanh", "log1p"),
+    "erf": ("erfc", "erf_inv", "sinh", "cosh"),
+    "sin": ("cos", "tan"),
+    "and": ("or", "xor", "not", "shift_left", "shift_right_logical", "shift_right_arithmetic"),
+}
+_RATES = _SOURCED | _GUESSED
+_RATES |= {kind: _RATES[like] for like, kinds in _ALIKE.items() for kind in kinds}
+_KINDS = {*UNARY, *BINARY, *_RATES}
+
+
+def elementwise_cycles(kind: str, dtype: np.dtype, elements: int, target: Target) -> int:
+    """One vertex over `elements` contiguous elements of a tile."""
+    rates = _RATES.get(kind, _RATES["erf"])
+    if dtype.kind == "b":
+        cycles, width = 3, 8
+    elif is_float(dtype) or dtype.kind == "c":
+        cycles, width = rates[dtype.itemsize <= 2]
+    else:
+        cycles, width = rates[2]
+    if dtype.kind == "c":
+        cycles *= 4
+    loop = cycles * ceil_div(ceil_div(elements, target.workers), width)
+    if kind in UNARY or kind == "cast":
+        return 20 + target.workers * (loop + (33 if kind == "exp" else 17))
+    return 11 + target.workers * (loop + (29 if dtype == np.float32 else 26))
+
+
+def plan_elementwise(kind: str, dtype: np.dtype, layout: Layout, target: Target) -> OpPlan:
+    cycles = elementwise_cycles(kind, dtype, layout.max_elements, target)
+    return compute_phase(f"{kind}_{dtype.name}", cycles, layout.tiles_used, target)
+
+
+@planner(*_KINDS)
+def _elementwise(op: Op, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
+    output = op.output
+    home = _home(op, layouts, target)
+    wishes: list[Layout | None] = []
+    fetched = 0
+    plan = OpPlan()
+    for tensor, layout in zip(op.inputs, layouts, strict=True):
+        beside = home.with_itemsize(stored_itemsize(tensor.dtype))
+        if tensor.size == output.size and not (layout and layout.view_of):
+            wishes.append(beside)
+        else:
+            wishes.append(None)
+            fetch = _fetch(tensor, layout, beside, target)
+            plan, fetched = plan.then(fetch), fetched + fetch.temporary_bytes  # type: ignore[assignment]
+    dtype = op.inputs[-1 if op.kind == "select" else 0].dtype
+    if op.kind == "cast" and not (is_float(dtype) and is_float(output.dtype)):
+        dtype = np.dtype(np.int32)
+    plan = plan.then(plan_elementwise(op.kind, dtype, home, target).repeated(_passes(op)))
+    return plan.replace(
+        temporary_bytes=fetched,
+        input_layouts=tuple(wishes),
+        output_layouts=(home.with_itemsize(stored_itemsize(output.dtype)),),
+        flops=output.size if is_float(dtype) and op.kind not in ("select", "cast") else 0,
+    )
+
+
+def _home(op: Op, layouts: Layouts, target: Target) -> Layout:
+    """The layout in which the op runs."""
+    whole = [layout for layout in layouts if layout and layout.size == op.output.size]
+    candidates = [layout for layout in whole if not layout.view_of] or whole
+    if not candidates:
+        return linear_layout(op.output.shape, op.output.dtype, target)
+    lightest = min(layout.max_elements for layout in candidates)
+    return next(layout for layout in candidates if layout.max_elements <= 2 * lightest).stored()
+
+
+def _fetch(tensor: Tensor, layout: Layout | None, beside: Layout, target: Target) -> OpPlan:
+    """Bring each tile its part of an operand that is broadcast or sliced."""
+    if tensor.size == 1 and not tensor.is_constant and beside.tiles_used > 1:
+        return exchange_phase(beside.itemsize, beside.tiles_used, target)
+    return plan_fetch((layout and layout.view_of) or tensor.size, beside, target)
+
+
+def _passes(op: Op) -> int:
+    if op.kind == "integer_pow":
+        exponent = op.attrs["exponent"]
+        multiplications = abs(exponent).bit_length() + abs(exponent).bit_count() - 2
+        return max(1, multiplications + 3 * (exponent < 0))
+    return max(1, len(op.inputs) - 2) if op.kind == "select" else 1

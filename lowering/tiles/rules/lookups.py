@@ -1,0 +1,76 @@
+"""Gather and scatter ops, seen as lookups in a table of rows."""
+
+import math
+
+from ipusim.ir.graph import Op
+from ipusim.lowering.tiles.mapping import Layout, Shape, stored_itemsize
+from ipusim.lowering.tiles.op_plan import Choices, OpPlan
+from ipusim.lowering.tiles.rules.movement import plan_fill
+from ipusim.lowering.tiles.rules.registry import Layouts, planner
+from ipusim.lowering.tiles.slicing import Lookup, lookup_cost, plan_lookup
+from ipusim.lowering.tiles.targets import Target
+
+
+@planner("gather")
+def _gather(op: Op, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
+    if not op.inputs[0].size:
+        return plan_fill(op.output, target)
+    indexed, window = op.attrs["start_index_map"], op.attrs["slice_sizes"]
+    plan, table = _plan(op, indexed, window, op.output.size, None, target, choices)
+    # A table that lies elsewhere is fetched by the exchange that hands out copies of it.
+    fetched = layouts[0] is not None and plan.detail.lookup_split > 1  # type: ignore[attr-defined]
+    return plan.replace(input_layouts=(None if fetched else table,))
+
+
+@planner("scatter")
+def _scatter(op: Op, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
+    table, _, updates = op.inputs
+    if not updates.size:
+        return plan_fill(op.output, target)
+    attrs = op.attrs
+    single = (*attrs["inserted_window_dims"], *attrs.get("operand_batching_dims", ()))
+    sizes = (updates.shape[axis] for axis in attrs["update_window_dims"])
+    window = tuple(1 if axis in single else next(sizes) for axis in range(table.rank))
+    indexed = attrs["scatter_dims_to_operand_dims"]
+    plan, layout = _plan(op, indexed, window, updates.size, attrs["op"], target, choices)
+    # A table that starts as a broadcast is filled in place, which the plan's cost covers.
+    filled = layouts[0] is not None and layouts[0].view_of == 1 and attrs["op"] != "set"
+    return plan.replace(
+        input_layouts=(None if filled else layout,),
+        output_layouts=(layout,),
+        flops=0 if attrs["op"] == "set" else updates.size,
+    )
+
+
+def _plan(
+    op: Op,
+    indexed: Shape,
+    window: Shape,
+    moved: int,
+    combine: str | None,
+    target: Target,
+    choices: Choices,
+) -> tuple[OpPlan, Layout]:
+    """The cost of moving `moved` elements in windows, and the layout wanted for the table."""
+    table = op.inputs[0]
+    group_axes = op.attrs.get("operand_batching_dims", ())
+    others = [axis for axis in range(table.rank) if axis not in group_axes]
+    # A window of several rows counts as several lookups.
+    row_axes = [axis for axis in others if axis in indexed or window[axis] < table.shape[axis]]
+    feature_axes = [axis for axis in others if axis not in row_axes]
+    groups, rows, features = (
+        math.prod(table.shape[axis] for axis in axes)
+        for axes in (group_axes, row_axes, feature_axes)
+    )
+    problem = Lookup(
+        groups,
+        rows,
+        features,
+        moved // (groups * features),
+        stored_itemsize(table.dtype),
+        combine,
+        bool(op.attrs.get("indices_are_sorted")),
+    )
+    plan = plan_lookup(problem, target, choices.available_memory_proportion)
+    order = (*group_axes, *row_axes, *feature_axes)
+    return lookup_cost(plan, target), plan.table_layout(target).stored_in_order(table.shape, order)

@@ -1,0 +1,142 @@
+"""Ops without a planner of their own, costed as the simpler ops that they would be built from."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from ipusim.ir.graph import Op, Tensor
+from ipusim.lowering.tiles.mapping import Layout, ceil_div, linear_layout
+from ipusim.lowering.tiles.op_plan import Choices, OpPlan
+from ipusim.lowering.tiles.phases import compute_phase, loop_cycles
+from ipusim.lowering.tiles.rules import solvers
+from ipusim.lowering.tiles.rules.elementwise import plan_elementwise
+from ipusim.lowering.tiles.rules.movement import plan_move
+from ipusim.lowering.tiles.rules.registry import Layouts, planner
+from ipusim.lowering.tiles.targets import Target
+
+Estimate = Callable[[Op, Target, Choices], OpPlan]
+
+# Worker cycles for one element of work of an unknown kind, and for one comparison with its swap.
+_UNKNOWN_CYCLES = 20
+_COMPARE_CYCLES = 12
+
+
+@planner("opaque")
+def plan_unknown(op: Op, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
+    if op.attrs.get("cycles") is not None:
+        return compute_phase(_name(op), op.attrs["cycles"], _largest(op, target).tiles_used, target)
+    estimate = _ESTIMATES.get(_name(op), _one_pass)
+    if not all(tensor.size for tensor in op.inputs):
+        estimate = _one_pass
+    return estimate(op, target, choices).replace(rough=True, input_layouts=(), output_layouts=())
+
+
+@planner("arg_reduce")
+def _arg_reduce(op: Op, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
+    """Each tile scans its part of the axis; winners then meet in stages of up to 32."""
+    layout = _linear(op.inputs[0], target)
+    plan = plan_move(layout, target).then(_per_element("arg_reduce", 6, layout, target))
+    winners = ceil_div(op.inputs[0].shape[op.attrs["axis"]], max(1, layout.max_elements))
+    while winners > 1:
+        merged = linear_layout((op.output.size * winners,), np.int64, target)
+        plan = plan.then(plan_move(merged, target))
+        plan = plan.then(_per_element("arg_reduce", 6, merged, target))
+        winners = ceil_div(winners, 32)
+    return plan
+
+
+def _name(op: Op) -> str:
+    return op.attrs.get("name", op.kind)
+
+
+def _linear(tensor: Tensor, target: Target) -> Layout:
+    return linear_layout(tensor.shape, tensor.dtype, target)
+
+
+def _largest(op: Op, target: Target) -> Layout:
+    tensors = [*op.inputs, *op.outputs]
+    if not tensors:
+        return linear_layout((), np.float32, target)
+    return _linear(max(tensors, key=lambda tensor: tensor.size), target)
+
+
+def _axis_length(op: Op, parameter: str) -> int:
+    shape = op.inputs[0].shape
+    return shape[dict(op.attrs.get("params", ())).get(parameter, -1)] if shape else 1
+
+
+def _per_element(name: str, cycles: float, layout: Layout, target: Target) -> OpPlan:
+    total = loop_cycles(layout.max_elements, cycles, 1, target)
+    return compute_phase(name, total, layout.tiles_used, target)
+
+
+def _one_pass(op: Op, target: Target, choices: Choices) -> OpPlan:
+    layout = _largest(op, target)
+    return plan_move(layout, target).then(_per_element(_name(op), _UNKNOWN_CYCLES, layout, target))
+
+
+def _reinterpret(op: Op, target: Target, choices: Choices) -> OpPlan:
+    return _per_element("copy", 0.5, _largest(op, target), target)
+
+
+def _random_bits(op: Op, target: Target, choices: Choices) -> OpPlan:
+    """Drawn from each tile's own generator, which gives 64 bits a cycle, once a seed is sent."""
+    layout = _largest(op, target)
+    seed = linear_layout((2,), np.uint32, target)
+    return plan_move(seed, target).then(_per_element("random_bits", 1, layout, target))
+
+
+def _prefix_scan(op: Op, target: Target, choices: Choices) -> OpPlan:
+    """Scan on each tile, pass totals along in doubling steps, and add them in."""
+    layout, dtype = _largest(op, target), op.inputs[0].dtype
+    plan = plan_move(layout, target).then(_per_element(_name(op), 4, layout, target))
+    tiles_a_row = ceil_div(_axis_length(op, "axis"), layout.max_elements)
+    if tiles_a_row == 1:
+        return plan
+    totals = linear_layout((layout.tiles_used,), dtype, target, min_elements=0, grain=1)
+    step = plan_move(totals, target).then(plan_elementwise("add", dtype, totals, target))
+    plan = plan.then(step.repeated(math.ceil(math.log2(tiles_a_row))))
+    return plan.then(plan_elementwise("add", dtype, layout, target))
+
+
+def _sort(op: Op, target: Target, choices: Choices) -> OpPlan:
+    """A bitonic network, which exchanges whenever the two sides of a step are on different tiles."""
+    layout = _largest(op, target)
+    length = _axis_length(op, "dimension" if _name(op) == "sort" else "axis")
+    kept = dict(op.attrs.get("params", ())).get("k", length)
+    levels, kept_levels = (math.ceil(math.log2(max(2, size))) for size in (length, kept))
+    # Choosing the top k sorts runs of k, and then merges halves that shrink as it goes.
+    steps = kept_levels * (kept_levels + 1) // 2 + min(levels - kept_levels, 2) * kept_levels
+    apart = max(0, levels - int(math.log2(layout.max_elements)))
+    exchanges = 1 + min(apart * (apart + 1) // 2, steps + apart)
+    compare = _per_element("sort", _COMPARE_CYCLES / 2 * len(op.outputs), layout, target)
+    plan = plan_move(layout, target).repeated(exchanges * len(op.outputs))
+    return plan.then(compare.repeated(steps)).replace(temporary_bytes=layout.bytes_per_tile)
+
+
+def _fft(op: Op, target: Target, choices: Choices) -> OpPlan:
+    layout = _largest(op, target)
+    lengths = dict(op.attrs.get("params", ())).get("fft_lengths") or op.inputs[0].shape[-1:]
+    levels = max(1, math.ceil(math.log2(max(2, math.prod(lengths)))))
+    plan = plan_move(layout, target).repeated(2 * len(lengths))
+    plan = plan.then(_per_element("fft", 8, layout, target).repeated(levels))
+    return plan.replace(temporary_bytes=layout.bytes_per_tile)
+
+
+def _no_work(op: Op, target: Target, choices: Choices) -> OpPlan:
+    return OpPlan()
+
+
+_ESTIMATES: dict[str, Estimate] = {
+    **dict.fromkeys(("random_bits", "threefry2x32", "rng_bit_generator"), _random_bits),
+    **dict.fromkeys(("random_wrap", "random_unwrap"), _no_work),
+    **dict.fromkeys(("bitcast_convert_type", "optimization_barrier", "copy"), _reinterpret),
+    **dict.fromkeys(("real", "imag", "conj", "complex", "reduce_precision"), _reinterpret),
+    **dict.fromkeys(("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"), _prefix_scan),
+    **dict.fromkeys(("sort", "top_k", "approx_top_k"), _sort),
+    **dict.fromkeys(solvers.SWEEPS, solvers.plan_factorisation),
+    "fft": _fft,
+    "cholesky": solvers.plan_cholesky,
+    "triangular_solve": solvers.plan_triangular_solve,
+}

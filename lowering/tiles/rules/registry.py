@@ -1,0 +1,28 @@
+"""The table of planners by op kind."""
+
+from collections.abc import Callable
+
+from ipusim.ir.graph import Op, Tensor
+from ipusim.lowering.tiles.mapping import Layout, linear_layout
+from ipusim.lowering.tiles.op_plan import Choices, OpPlan
+from ipusim.lowering.tiles.targets import Target
+
+# One entry an input; None for an input that has not been laid out yet.
+Layouts = tuple[Layout | None, ...]
+Planner = Callable[[Op, Layouts, Target, Choices], OpPlan]
+
+PLANNERS: dict[str, Planner] = {}
+
+
+def planner(*kinds: str) -> Callable[[Planner], Planner]:
+    """Register the planner of these op kinds. Layouts that its plan leaves out become linear."""
+
+    def register(function: Planner) -> Planner:
+        PLANNERS.update(dict.fromkeys(kinds, function))
+        return function
+
+    return register
+
+
+def or_linear(layout: Layout | None, tensor: Tensor, target: Target) -> Layout:
+    return layout or linear_layout(tensor.shape, tensor.dtype, target)
