@@ -8,6 +8,7 @@ from ipusim.lowering.tiles.rules import (
     movement,
     opaque,
     pooling,
+    reductions,
 )
 from ipusim.lowering.tiles.rules.registry import PLANNERS, planner
 
@@ -21,4 +22,5 @@ __all__ = [
     "opaque",
     "planner",
     "pooling",
+    "reductions",
 ]

@@ -101,7 +101,7 @@ def _prefix_scan(op: Op, target: Target, choices: Choices) -> OpPlan:
 
 
 def _sort(op: Op, target: Target, choices: Choices) -> OpPlan:
-    """A bitonic network, which exchanges whenever the two sides of a step are on different tiles."""
+    """A bitonic network, with an exchange for each step that spans tiles."""
     layout = _largest(op, target)
     length = _axis_length(op, "dimension" if _name(op) == "sort" else "axis")
     kept = dict(op.attrs.get("params", ())).get("k", length)
