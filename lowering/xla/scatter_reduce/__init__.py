@@ -1,0 +1,1 @@
+"""Scatter-reduce in JAX, with PopART's conventions."""
