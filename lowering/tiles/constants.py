@@ -15,12 +15,12 @@ CONVOLUTION_ROW_CYCLES = 12.0
 # One 64-bit vector of multiply-accumulates outside the matrix unit.
 VECTOR_MAC_CYCLES = 2.0
 # Checking and converting the indices of a gather, and of a scatter.
-GATHER_START_CYCLES = 100.0
-SCATTER_START_CYCLES = 1000.0
+GATHER_START_CYCLES = 1000.0
+SCATTER_START_CYCLES = 1400.0
 # Splitting indices into a partition and a row within it, when a gather's rows are split.
-GATHER_SECOND_STAGE_CYCLES = 4000.0
+GATHER_SECOND_STAGE_CYCLES = 3500.0
 # Moving one 64-bit word of a gather's result out of the planner's narrow columns.
-GATHER_WORD_CYCLES = 2.0
+GATHER_WORD_CYCLES = 3.0
 # Preparing one 64-bit word of a scatter's table and writing it back.
 SCATTER_WORD_CYCLES = 13.0
 # Starting on another element of a pooling window, in worker cycles.

@@ -20,7 +20,6 @@ from ipusim.lowering.tiles.op_plan import OpPlan
 from ipusim.lowering.tiles.phases import (
     ATOM_BYTES,
     compute_phase,
-    copy_cycles,
     exchange_phase,
     loop_cycles,
 )
@@ -137,9 +136,6 @@ def lookup_cost(plan: SlicePlan, target: Target) -> OpPlan:
         cycles += constants.GATHER_SECOND_STAGE_CYCLES * work.has_second_stage
     else:
         cycles = constants.SCATTER_START_CYCLES
-        if problem.combine != "set":
-            words = plan.table_layout(target).max_bytes / VECTOR_BYTES
-            cycles += constants.SCATTER_WORD_CYCLES * words
     total = step.repeated(plan.serial_lookups).then(compute_phase("copy", cycles, tiles, target))
     return total.replace(
         temporary_bytes=on_tiles(tiles, int(work.temporary_bytes), target), detail=plan
@@ -177,12 +173,13 @@ class _TileWork:
     def estimate(self) -> Any:
         rate, sync = self.target.exchange_bytes_per_cycle, self.target.sync_cycles
         second = sync + self.second_bytes / rate + self.second_cycles
-        return self.first_bytes / rate + self.first_cycles + second * self.has_second_stage
+        return self.assumed_bytes / rate + self.first_cycles + second * self.has_second_stage
 
     def _gather(self, row_split: Any, lookup_split: Any) -> None:
         """Slice candidates out of each part of the rows, then choose among the candidates."""
-        copied_table = self.table_bytes * (lookup_split > 1)
-        self.first_bytes = self.index_bytes + copied_table
+        self.first_bytes = self.index_bytes + self.table_bytes * (lookup_split > 1)
+        # PopLibs' estimate allows for fetching the table even where it will be in place.
+        self.assumed_bytes = self.index_bytes + self.table_bytes
         self.first_cycles = self._slice_cycles(self.lookups, self.rows / self.problem.rows)
         self.has_second_stage = row_split > 1
         chosen = ceil_div(self.lookups, row_split)
@@ -195,10 +192,11 @@ class _TileWork:
         """Update a copy of the table for each part of the lookups, then merge the copies."""
         target, itemsize = self.target, self.problem.itemsize
         self.has_second_stage = lookup_split > 1
-        self.first_bytes = self.index_bytes + self.slice_bytes
+        self.first_bytes = self.assumed_bytes = self.index_bytes + self.slice_bytes
         elements = self.table_bytes / itemsize
-        clear = copy_cycles(elements, itemsize) * self.has_second_stage
-        self.first_cycles = self._update_cycles() + clear
+        self.first_cycles = self._update_cycles()
+        if self.problem.combine != "set":
+            self.first_cycles += constants.SCATTER_WORD_CYCLES * self.table_bytes / VECTOR_BYTES
         merged = np.ceil(elements / lookup_split)
         vectors = ceil_div(merged, target.workers * 2 * vector_width(itemsize))
         self.second_bytes = merged * lookup_split * itemsize
