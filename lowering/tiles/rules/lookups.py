@@ -3,11 +3,13 @@
 import math
 
 from ipusim.ir.graph import Op
+from ipusim.ir.ops.scatter_reduce import scatter_form
 from ipusim.lowering.tiles.mapping import Layout, Shape, stored_itemsize
 from ipusim.lowering.tiles.op_plan import Choices, OpPlan
+from ipusim.lowering.tiles.rules.elementwise import plan_elementwise
 from ipusim.lowering.tiles.rules.movement import plan_fill
 from ipusim.lowering.tiles.rules.registry import Layouts, planner
-from ipusim.lowering.tiles.slicing import Lookup, lookup_cost, plan_lookup
+from ipusim.lowering.tiles.slicing import Lookup, SlicePlan, lookup_cost, plan_lookup
 from ipusim.lowering.tiles.targets import Target
 
 
@@ -39,6 +41,36 @@ def _scatter(op: Op, layouts: Layouts, target: Target, choices: Choices) -> OpPl
         input_layouts=(None if filled else layout,),
         output_layouts=(layout,),
         flops=0 if attrs["op"] == "set" else updates.size,
+    )
+
+
+@planner("scatter_reduce")
+def _scatter_reduce(op: Op, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
+    source, index, *initial = op.inputs
+    if not source.size:
+        return plan_fill(op.output, target)
+    form = scatter_form(source.shape, index.shape, op.attrs["axis"])
+    reduction, itemsize = op.attrs["reduction"], stored_itemsize(source.dtype)
+    combine = {"sum": "add", "mean": "add", "none": "set"}.get(reduction, reduction)
+    proportion = choices.available_memory_proportion
+
+    def scatter(features: int) -> SlicePlan:
+        sizes = (form.groups, op.attrs["size"], features, form.lookups)
+        return plan_lookup(Lookup(*sizes, itemsize, combine), target, proportion)
+
+    plan = scatter(form.features)
+    layout = plan.table_layout(target).stored_in_order(op.output.shape, form.order)
+    cost = lookup_cost(plan, target)
+    if reduction == "mean":
+        counts = lookup_cost(scatter(1), target)
+        cost = cost.then(counts).then(plan_elementwise("div", source.dtype, layout, target))
+    elif reduction in ("max", "min") and not initial:
+        # Slots that no index names still hold the identity, and are set to zero.
+        cost = cost.then(plan_elementwise("select", source.dtype, layout, target))
+    return cost.replace(
+        input_layouts=(None, None, layout) if initial else (),
+        output_layouts=(layout,),
+        flops=0 if combine == "set" else source.size,
     )
 
 
