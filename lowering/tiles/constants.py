@@ -3,9 +3,9 @@
 # Fitted: `python -m benchmarks.accuracy FOLDER --fit` refits them on half of the rows.
 
 # Setting up one exchange, beyond its sync and the bytes that it moves.
-EXCHANGE_START_CYCLES = 60.0
+EXCHANGE_START_CYCLES = 150.0
 # Starting a set of copy vertices.
-COPY_START_CYCLES = 200.0
+COPY_START_CYCLES = 500.0
 # Stepping to the next contiguous run in a strided copy.
 COPY_RUN_CYCLES = 4.0
 # Transposing one element on a tile.

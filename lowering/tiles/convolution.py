@@ -8,10 +8,12 @@ from numpy.typing import DTypeLike
 from ipusim.lowering.tiles.contraction.cost import Operand, contraction_cost
 from ipusim.lowering.tiles.contraction.problem import Contraction, Precision, Window
 from ipusim.lowering.tiles.contraction.search import plan_contraction
-from ipusim.lowering.tiles.mapping import Layout, Shape, stored_itemsize, vector_width
+from ipusim.lowering.tiles.mapping import Layout, Shape, linear_layout, stored_itemsize, vector_width
 from ipusim.lowering.tiles.op_plan import Choices, OpPlan
 from ipusim.lowering.tiles.splits import spread
 from ipusim.lowering.tiles.targets import Target
+
+_FEWEST_TILES = 0.6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,14 +63,13 @@ def plan_convolution(
     ) -> Layout:
         """Stored with the features innermost, on as many tiles as the plan uses."""
         outer, features, *spatial = axes
-        storage = spread(
-            (math.prod(shape) // shape[features], shape[features]),
-            splits,
-            (1, max(grain, vector_width(itemsize))),
-            plan.tiles_used // math.prod(splits),
-            itemsize,
-            target,
-        )
+        size, grain = math.prod(shape), max(grain, vector_width(itemsize))
+        matrix = (size // shape[features], shape[features])
+        copies = plan.tiles_used // math.prod(splits)
+        storage = spread(matrix, splits, (1, grain), copies, itemsize, target)
+        if storage.tiles_used < _FEWEST_TILES * plan.tiles_used:
+            # The plan splits unrolled windows, which have no counterpart in this tensor.
+            storage = linear_layout(shape, f"V{itemsize}", target, grain=grain)
         return storage.stored_in_order(shape, (outer, *spatial, features))
 
     def operand(shape: Shape, axes: Shape, splits: Shape, actual: Layout | None) -> Operand:

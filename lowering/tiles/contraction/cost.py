@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ipusim.lowering.tiles import constants
 from ipusim.lowering.tiles.contraction import kernels
 from ipusim.lowering.tiles.contraction.problem import ContractionPlan
-from ipusim.lowering.tiles.mapping import Layout, Shape, ceil_div, on_tiles
+from ipusim.lowering.tiles.mapping import Layout, Shape, ceil_div, linear_layout, on_tiles
 from ipusim.lowering.tiles.op_plan import OpPlan
 from ipusim.lowering.tiles.phases import compute_phase, copy_phase, exchange_phase, loop_cycles
 from ipusim.lowering.tiles.targets import Target
@@ -70,7 +70,8 @@ def _prepare(
     cost, held = OpPlan(), 0
     for operand in (lhs, rhs):
         if operand.needs_transpose and plan.method != "groupwise":
-            elements, tiles = operand.wanted.max_elements, operand.wanted.tiles_used
+            even = linear_layout((operand.wanted.size,), f"V{itemsize}", target)
+            elements, tiles = even.max_elements, even.tiles_used
             busiest = max(elements, operand.layout.max_elements) * itemsize
             cost = cost.then(exchange_phase(busiest, tiles, target, messages=4))
             cost = cost.then(copy_phase(elements, itemsize, tiles, target, run=1))

@@ -23,6 +23,16 @@ class Window:
     input_dilation: int = 1
     kernel_dilation: int = 1
 
+    @property
+    def is_dilated(self) -> bool:
+        return self.input_dilation > 1 or self.kernel_dilation > 1
+
+    @property
+    def products(self) -> float:
+        """Pairs of a tap and an output, less those that meet only dilation's zeros or padding."""
+        most = min(self.outputs / self.input_dilation, self.inputs) * self.taps
+        return most if self.is_dilated else min(most, self.inputs * self.outputs)
+
 
 @dataclass(frozen=True)
 class Precision:
@@ -78,9 +88,8 @@ class Contraction:
 
     @property
     def flops(self) -> int:
-        """The zeros that input dilation inserts are never multiplied."""
-        macs = self.positions * self.rhs_size
-        return 2 * macs // math.prod(window.input_dilation for window in self.windows)
+        products = math.prod(window.products for window in self.windows)
+        return int(2 * self.groups * self.rows * self.depth * self.columns * products)
 
     def swapped(self) -> "Contraction":
         return dataclasses.replace(self, rows=self.columns, columns=self.rows)

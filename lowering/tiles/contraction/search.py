@@ -139,6 +139,9 @@ class _Candidates:
             inputs = inputs * np.minimum(reach, window.inputs)
             lines = active
             active = active * np.minimum(ceil_div(outputs, window.input_dilation), window.inputs)
+            if not window.is_dilated:
+                # Taps that meet only padding on this tile are skipped.
+                own_taps = np.minimum(own_taps, (outputs - 1) * window.stride + window.inputs)
             positions, taps = positions * outputs, taps * own_taps
         if work.windows:
             # The kernel runs along whichever axis is longest.
