@@ -1,0 +1,6 @@
+"""The ONNX front end.
+
+`reading` turns a file into a graph and its weights, `validation` checks the graph, `rewrites`
+prepares it for inference, `evaluator` runs it as a traceable JAX function of the `operators`,
+and `model` compiles that function and stands at the boundary with NumPy.
+"""

@@ -1,0 +1,157 @@
+"""Reads a model from a path, bytes or a message, as a graph and its weights."""
+
+import io
+import math
+import os
+import stat
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import ml_dtypes
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from ipusim._onnx import limits, protos, wire
+from ipusim._onnx.external import external_reader, is_external
+from ipusim._onnx.node import check_shape
+from ipusim._onnx.values import is_float, numpy_dtype
+from ipusim._onnx.weights import Weight
+from ipusim.ir.errors import Error
+
+Source = str | os.PathLike[str] | bytes | BinaryIO | onnx.ModelProto
+
+_READ_AT_ONCE = 2**28
+"""External weights beyond this many bytes stay on disk until a run: a report needs only shapes."""
+
+
+def read_model(source: Source) -> tuple[onnx.ModelProto, dict[str, Weight]]:
+    """A copy of the model whose main graph has no initializers, and those by name."""
+    path = Path(source).absolute() if isinstance(source, str | os.PathLike) else None
+    if isinstance(source, onnx.ModelProto):
+        model, tensors = _without_weights(source), source.graph.initializer
+        buffers: list[np.ndarray | None] = [None] * len(tensors)
+    else:
+        model, buffers = _parse(source)
+        tensors = model.graph.initializer
+    if not model.HasField("graph") or not model.opset_import:
+        missing = "opset" if model.HasField("graph") else "graph"
+        raise Error(f"{_label(source)} is not a whole ONNX model: it has no {missing}")
+
+    weights: dict[str, Weight] = {}
+    external = sum(math.prod(t.dims) * _bits(t) // 8 for t in tensors if is_external(t))
+    for tensor, buffer in zip(tensors, buffers, strict=True):
+        if tensor.name in weights:
+            raise Error(f"the model has two initializers named {tensor.name!r}")
+        weight = _weight(tensor, buffer, path)
+        stays_on_disk = is_external(tensor) and external > _READ_AT_ONCE
+        weights[tensor.name] = weight if stays_on_disk else Weight.of(weight.read())
+    for sparse in model.graph.sparse_initializer:
+        weights[sparse.values.name] = Weight.of(protos.to_dense(sparse))
+    model.graph.ClearField("initializer")
+    model.graph.ClearField("sparse_initializer")
+    for tensor in _inner_tensors(model):
+        if is_external(tensor):
+            array = _weight(tensor, None, path).read()
+            tensor.CopyFrom(onnx.numpy_helper.from_array(array, tensor.name))
+    # Protobuf frees nothing of a message until all of it goes.
+    return _without_weights(model), weights
+
+
+def load_proto(source: Source) -> onnx.ModelProto:
+    """The model as one message with its weights inside, under the same checks."""
+    model, weights = read_model(source)
+    model.graph.initializer.extend(
+        onnx.numpy_helper.from_array(weight.read(), name) for name, weight in weights.items()
+    )
+    return model
+
+
+def _label(source: Source) -> str:
+    return repr(os.fspath(source)) if isinstance(source, str | os.PathLike) else "the input"
+
+
+def _parse(source: Any) -> tuple[onnx.ModelProto, list[np.ndarray | None]]:
+    try:
+        if isinstance(source, str | os.PathLike):
+            with open(source, "rb") as file:
+                regular = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
+                return wire.parse_model(file if regular else io.BytesIO(file.read(2**31)))
+        data = source.read() if hasattr(source, "read") else source
+        if not isinstance(data, bytes | bytearray | memoryview):
+            raise Error(
+                f"a model is a path, bytes or an onnx.ModelProto, not a {type(source).__name__}"
+            )
+        return wire.parse_model(io.BytesIO(data))
+    except OSError as error:
+        raise Error(f"cannot read {_label(source)}: {error.strerror or error}") from None
+    except (DecodeError, ValueError) as error:
+        if "depth" in str(error).lower():
+            raise Error(_too_deep()) from None
+        raise Error(f"{_label(source)} is not an ONNX model, or is truncated: {error}") from None
+
+
+def _too_deep() -> str:
+    return f"the model's subgraphs nest past the limit of {limits.NESTING} levels"
+
+
+def _without_weights(model: onnx.ModelProto) -> onnx.ModelProto:
+    copy = onnx.ModelProto(ir_version=model.ir_version)
+    copy.opset_import.extend(model.opset_import)
+    if protos.nesting(model.graph.node) > limits.NESTING:
+        raise Error(_too_deep())
+    copy.functions.extend(model.functions)
+    if model.HasField("graph"):
+        copy.graph.name = str(model.graph.name)
+        for field in ("node", "input", "output", "sparse_initializer"):
+            getattr(copy.graph, field).extend(getattr(model.graph, field))
+    return copy
+
+
+def _inner_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """The tensors in attributes and subgraphs."""
+    for owner in (model.graph, *model.functions):
+        for node in protos.all_nodes(owner.node):
+            yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+            for graph in protos.subgraphs(node):
+                yield from graph.initializer
+
+
+def _dtype(tensor: onnx.TensorProto) -> np.dtype:
+    try:
+        check_shape(tensor.dims)
+        if min(tensor.dims, default=0) < 0:
+            raise Error(f"its shape is {list(tensor.dims)}")
+        return numpy_dtype(tensor.data_type)
+    except Error as error:
+        raise Error(f"tensor {tensor.name!r} cannot be read: {error}") from None
+
+
+def _bits(tensor: onnx.TensorProto) -> int:
+    dtype = _dtype(tensor)
+    if dtype.itemsize > 1 or dtype == np.bool_:
+        return 8 * dtype.itemsize
+    return (ml_dtypes.finfo if is_float(dtype) else ml_dtypes.iinfo)(dtype).bits
+
+
+def _weight(tensor: onnx.TensorProto, buffer: np.ndarray | None, path: Path | None) -> Weight:
+    dtype, shape, bits = _dtype(tensor), tuple(tensor.dims), _bits(tensor)
+    size = -(-math.prod(shape) * bits // 8)
+    read: Callable[[], np.ndarray]
+    if is_external(tensor):
+        read = external_reader(tensor, size, path)
+    elif buffer is None:
+        return Weight.of(protos.to_array(tensor))
+    elif buffer.size == size:
+        read = buffer.view
+    else:
+        raise Error(
+            f"tensor {tensor.name!r} has {buffer.size:,} bytes, but its shape and type need {size:,}"
+        )
+    if bits >= 8:
+        return Weight(shape, dtype, lambda: read().view(dtype).reshape(shape))
+    packed = {"dims": shape, "data_type": tensor.data_type}
+    return Weight(
+        shape, dtype, lambda: protos.to_array(onnx.TensorProto(raw_data=read().tobytes(), **packed))
+    )
