@@ -36,19 +36,39 @@ class Builder:
         self._output_names: list[str] = []
         self._anchors: dict[str, Anchor] = {}
         self._batch_axes: dict[str, int] = {}
+        self._per_replica: set[str] = set()
 
     def stream(
-        self, name: str, shape: Sequence[int], dtype: Any = "float32", batch_axis: int | None = None
+        self,
+        name: str,
+        shape: Sequence[int],
+        dtype: Any = "float32",
+        *,
+        batch_axis: int | None = None,
+        broadcast: bool = False,
     ) -> Tensor:
-        """An input that the host sends. `batch_axis` is the axis that holds its samples."""
+        """An input that the host sends: to each replica its own, or to all a `broadcast`.
+
+        `batch_axis` is the axis that holds its samples.
+        """
+        if not broadcast:
+            self._per_replica.add(name)
         if batch_axis is not None:
             self._batch_axes[name] = batch_axis
         return self._emitter.parameter(_spec(shape, dtype), name, Kind.STREAM)
 
-    def variable(self, name: str, value: Any, dtype: Any = None) -> Tensor:
-        """A value that stays on the device between runs. `update` gives it a new one."""
+    def variable(
+        self, name: str, value: Any, dtype: Any = None, *, per_replica: bool = False
+    ) -> Tensor:
+        """A value that stays on the device between runs. `update` gives it a new one.
+
+        Replicas must keep it equal, unless it is `per_replica`: `value` then has a row for each.
+        """
         data = _narrowed(value, dtype)
-        tensor = self._emitter.parameter(Spec(data.shape, data.dtype), name, Kind.VARIABLE)
+        if per_replica:
+            self._per_replica.add(name)
+        spec = Spec(data.shape[1:] if per_replica else data.shape, data.dtype)
+        tensor = self._emitter.parameter(spec, name, Kind.VARIABLE)
         tensor.data = data
         return tensor
 
@@ -170,6 +190,7 @@ class Builder:
         """A verified copy of what has been built, with this graph as the main one."""
         program = Program(self.graph, self._output_names, self._anchors)
         program.batch_axes = self._batch_axes
+        program.per_replica = self._per_replica
         for graph in program.graphs():
             graph.ops = sorted_ops(graph)
         verify(program)

@@ -11,7 +11,7 @@ _NONE: frozenset[Hashable] = frozenset()
 
 
 def effects(op: Op) -> frozenset[Hashable]:
-    """The resources that an op touches besides its operands. Ops that share one keep their order."""
+    """What an op touches besides its operands. Ops that share a resource keep their order."""
     attrs = op.attrs
     if "buffer" in attrs:
         return frozenset([attrs["buffer"]])
@@ -48,7 +48,7 @@ def successors(before: dict[Op, list[Op]]) -> dict[Op, list[Op]]:
 
 
 def sorted_ops(graph: Graph, key: Callable[[Op], Any] = lambda op: 0) -> list[Op]:
-    """A valid order: of the ops that are ready, the least `key` and then the earliest goes first."""
+    """A valid order: of the ready ops, the least `key` and then the earliest goes first."""
     before = predecessors(graph)
     after = successors(before)
     position = {op: index for index, op in enumerate(graph.ops)}

@@ -104,6 +104,8 @@ class _Listing:
             return f"@{self._graph_names[value]}"
         if isinstance(value, np.dtype):
             return value.name
+        if type(value) is tuple and len(value) > 16:
+            return f"({self._attribute(value[0])}, ... {len(value)} in all)"
         if type(value) is tuple:
             return f"({', '.join(map(self._attribute, value))})"
         return "custom" if callable(value) else str(value)

@@ -8,7 +8,13 @@ from numpy.typing import DTypeLike
 from ipusim.lowering.tiles.contraction.cost import Operand, contraction_cost
 from ipusim.lowering.tiles.contraction.problem import Contraction, Precision, Window
 from ipusim.lowering.tiles.contraction.search import plan_contraction
-from ipusim.lowering.tiles.mapping import Layout, Shape, linear_layout, stored_itemsize, vector_width
+from ipusim.lowering.tiles.mapping import (
+    Layout,
+    Shape,
+    linear_layout,
+    stored_itemsize,
+    vector_width,
+)
 from ipusim.lowering.tiles.op_plan import Choices, OpPlan
 from ipusim.lowering.tiles.splits import spread
 from ipusim.lowering.tiles.targets import Target

@@ -1,0 +1,24 @@
+"""Removes what only differentiation needs, once that is done."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ipusim.ir.editing import Emitter, rewrite
+from ipusim.ir.graph import Op, Tensor
+from ipusim.ir.passes import Pass
+from ipusim.ir.program import Program
+
+
+@dataclass(frozen=True)
+class DropDerivatives(Pass):
+    """Inlines the calls that carry a custom derivative, and removes `stop_gradient`."""
+
+    def run(self, program: Program) -> None:
+        for graph in program.graphs():
+            rewrite(graph, _drop)
+
+
+def _drop(e: Emitter, op: Op) -> Sequence[Tensor] | None:
+    if op.kind == "call" and op.attrs["derivative"]:
+        return e.inline(op.attrs["body"], op.inputs)
+    return op.inputs if op.kind == "stop_gradient" else None

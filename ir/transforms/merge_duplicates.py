@@ -1,0 +1,54 @@
+"""Computes once what a graph computes twice."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from ipusim.ir.dependencies import effects
+from ipusim.ir.editing import Emitter, rewrite
+from ipusim.ir.graph import Graph, Op, Section, Tensor
+from ipusim.ir.passes import Pass
+from ipusim.ir.program import Program
+
+_SMALL = 64  # constants of up to this many elements are compared by value
+
+
+@dataclass(frozen=True)
+class MergeDuplicates(Pass):
+    def run(self, program: Program) -> None:
+        for graph in program.graphs():
+            merge_duplicates(graph)
+
+
+def merge_duplicates(graph: Graph) -> None:
+    constants: dict[Hashable, Tensor] = {}
+    seen: dict[Hashable, Op] = {}
+    ordered = {earlier for op in graph.ops for earlier in op.after}
+
+    def shared(tensor: Tensor) -> Tensor:
+        if not tensor.is_constant or tensor.name:
+            return tensor
+        assert tensor.data is not None
+        content = tensor.data.tobytes() if tensor.size <= _SMALL else id(tensor.data)
+        return constants.setdefault((tensor.shape, tensor.dtype, content), tensor)
+
+    def merge(_: Emitter, op: Op) -> list[Tensor] | None:
+        op.inputs = [shared(tensor) for tensor in op.inputs]
+        if op.after or op in ordered or effects(op):
+            return None
+        first = seen.setdefault((signature(op), tuple(op.inputs), _place(op)), op)
+        return None if first is op else first.outputs
+
+    rewrite(graph, merge)
+
+
+def signature(op: Op) -> Hashable:
+    """What an op computes, apart from its operands."""
+    # The type is there because NumPy holds float64 equal to None.
+    return op.kind, tuple((key, type(value), value) for key, value in sorted(op.attrs.items()))
+
+
+def _place(op: Op) -> Hashable:
+    """The settings that two ops must share for one to stand in for the other."""
+    s = op.settings
+    once_a_step = s.section is Section.UPDATE
+    return s.ipu, s.stage, s.phase, s.tile_set, s.recomputed, s.partials, once_a_step

@@ -1,0 +1,102 @@
+"""Collectives, over replicas that lie on a device axis and a folded (vmap) axis."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ipusim.ir.graph import Op
+from ipusim.ir.ops.exchange import Groups
+from ipusim.lowering.xla.rules import REDUCERS, Rule
+
+DEVICE_AXIS = "ipusim_devices"
+FOLD_AXIS = "ipusim_folded"
+_NATIVE: dict[str, Callable[..., Any]] = {"add": lax.psum, "max": lax.pmax, "min": lax.pmin}
+
+
+@dataclass(frozen=True)
+class Replicas:
+    """Replica `d * folded + f` is the f-th on device d."""
+
+    devices: int = 1
+    folded: int = 1
+
+    def rules(self) -> dict[str, Rule]:
+        def each(function: Callable[[Op, Array], Array]) -> Rule:
+            return lambda op, *operands: [function(op, jnp.asarray(x)) for x in operands]
+
+        return {
+            "replica_index": lambda op: self._index(),
+            "all_reduce": each(self._all_reduce),
+            "reduce_scatter": each(self._reduce_scatter),
+            "all_gather": each(lambda op, x: self._gather(x, op.attrs["groups"])),
+            "all_to_all": each(self._all_to_all),
+            "permute": each(self._permute),
+        }
+
+    @property
+    def _axes(self) -> list[str]:
+        """The axes in use, innermost first."""
+        sizes = {FOLD_AXIS: self.folded, DEVICE_AXIS: self.devices}
+        return [axis for axis, size in sizes.items() if size > 1]
+
+    def _index(self) -> Array:
+        strides = {FOLD_AXIS: 1, DEVICE_AXIS: self.folded}
+        return sum((lax.axis_index(axis) * strides[axis] for axis in self._axes), jnp.int32(0))
+
+    def _own(self, table: Sequence[Any] | np.ndarray) -> Array:
+        """This replica's entry of a table with one for each."""
+        return jnp.asarray(table)[self._index()]
+
+    def _places(self, groups: Groups) -> tuple[np.ndarray, np.ndarray]:
+        """The group of each replica, and its rank there."""
+        return np.divmod(np.argsort(np.ravel(groups)), len(groups[0]))
+
+    def _everyone(self, x: Array) -> Array:
+        gathered = x
+        for axis in self._axes:
+            gathered = lax.all_gather(gathered, axis)
+        return gathered.reshape(self.devices * self.folded, *x.shape)
+
+    def _gather(self, x: Array, groups: Groups) -> Array:
+        # JAX has no grouped collective under vmap, so gather from all and choose.
+        by_group = self._everyone(x)[np.array(groups)]
+        return by_group[0] if len(groups) == 1 else by_group[self._own(self._places(groups)[0])]
+
+    def _all_reduce(self, op: Op, x: Array) -> Array:
+        groups, combine = op.attrs["groups"], op.attrs["op"]
+        if combine == "square_add":
+            x = lax.square(x)
+        total = self._reduce(x, "add" if combine in ("mean", "square_add") else combine, groups)
+        return lax.div(total, jnp.asarray(len(groups[0]), x.dtype)) if combine == "mean" else total
+
+    def _reduce(self, x: Array, combine: str, groups: Groups) -> Array:
+        if x.dtype == bool:
+            combine = {"add": "or", "max": "or", "mul": "and", "min": "and"}.get(combine, combine)
+        if len(groups) == 1 and combine in _NATIVE:
+            for axis in self._axes:
+                x = _NATIVE[combine](x, axis)
+            return x
+        totals = REDUCERS[combine](self._everyone(x)[np.array(groups)], (1,))
+        return totals[self._own(self._places(groups)[0])]
+
+    def _reduce_scatter(self, op: Op, x: Array) -> Array:
+        groups = op.attrs["groups"]
+        flat = self._all_reduce(op, x).ravel()
+        parts = jnp.pad(flat, (0, -flat.size % len(groups[0]))).reshape(len(groups[0]), -1)
+        return parts[self._own(self._places(groups)[1])]
+
+    def _all_to_all(self, op: Op, x: Array) -> Array:
+        groups = op.attrs["groups"]
+        group, rank = self._places(groups)
+        return self._everyone(x)[self._own(np.array(groups)[group]), self._own(rank)]
+
+    def _permute(self, op: Op, x: Array) -> Array:
+        sources = np.full(self.devices * self.folded, -1)
+        for source, destination in op.attrs["pairs"]:
+            sources[destination] = source
+        source = self._own(sources)
+        return jnp.where(source >= 0, self._everyone(x)[source], jnp.zeros_like(x))

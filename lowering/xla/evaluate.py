@@ -1,0 +1,144 @@
+"""Runs a graph as JAX code: its ops in order, its control flow, and its off-chip buffers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ipusim.ir.errors import GraphError
+from ipusim.ir.graph import Graph, Op, Tensor
+from ipusim.ir.program import Buffer
+from ipusim.lowering.xla.rules import RULES, Rule, apply
+
+_Key = tuple[str, Buffer]  # ("data" or "cursor", buffer)
+
+
+class Evaluator:
+    """Traces graphs with a table of rules. It holds what the buffers contain meanwhile."""
+
+    def __init__(
+        self,
+        overrides: Mapping[str, Rule] | None = None,
+        buffers: Mapping[Buffer, Any] | None = None,
+    ) -> None:
+        self._rules: dict[str, Rule] = {
+            **RULES,
+            "call": self._call,
+            "loop": self._loop,
+            "if": self._if,
+            "host_load": self._host_load,
+            "host_store": self._host_store,
+            "remote_load": self._load,
+            "remote_store": self._store,
+            **(overrides or {}),
+        }
+        self._state: dict[_Key, Any] = {}
+        for buffer, data in (buffers or {}).items():
+            self._state["data", buffer] = data
+            self._state["cursor", buffer] = np.int32(0)
+
+    def contents(self, buffer: Buffer) -> Array:
+        return self._state["data", buffer]
+
+    def run(self, graph: Graph, arguments: Sequence[Any]) -> list[Any]:
+        """The values of `graph.results`."""
+        values = dict(zip(graph.inputs, arguments, strict=True))
+
+        def read(tensors: Sequence[Tensor]) -> list[Any]:
+            return [tensor.data if tensor.is_constant else values[tensor] for tensor in tensors]
+
+        for op in graph.ops:
+            values.update(zip(op.outputs, self.apply(op, read(op.inputs)), strict=True))
+        return read(graph.results)
+
+    def apply(self, op: Op, operands: Sequence[Any]) -> Sequence[Array]:
+        if op.kind not in self._rules:
+            raise GraphError(f"{op} cannot run: no pass replaced it, and it has no JAX rule.")
+        try:
+            return apply(self._rules[op.kind], op, operands)
+        except TypeError as error:  # JAX's way to refuse an operand's type
+            raise GraphError(f"{op} cannot run: {error}") from error
+
+    def _call(self, op: Op, *arguments: Array) -> Sequence[Array]:
+        # A call keeps its derivative only in a program that JAX is about to differentiate.
+        derivative = op.attrs["derivative"]
+        return derivative(*arguments) if derivative else self.run(op.attrs["body"], arguments)
+
+    def _loop(self, op: Op, *operands: Array) -> Sequence[Array]:
+        attrs = op.attrs
+        carried, end = attrs["carried"], attrs["carried"] + attrs["sliced"]
+        keys = _changed_state(op)
+
+        def run(graph: Graph, carry: Any, entries: Sequence[Array] = ()) -> Any:
+            values, state = carry
+            return self._run_with(graph, [*values, *entries, *operands[end:]], keys, state)
+
+        def trip(carry: Any, entries: Sequence[Array] = ()) -> Any:
+            results, state = run(attrs["body"], carry, entries)
+            return (results[:carried], state), results[carried:]
+
+        carry = (list(operands[:carried]), [self._state[key] for key in keys])
+        if attrs["condition"]:
+            stacks = []
+            carry = lax.while_loop(
+                lambda c: run(attrs["condition"], c)[0][0], lambda c: trip(c)[0], carry
+            )
+        else:
+            schedule = attrs["count"], attrs["reverse"], attrs["unroll"]
+            carry, stacks = lax.scan(trip, carry, operands[carried:end], *schedule)
+        self._state.update(zip(keys, carry[1], strict=True))
+        return [*carry[0], *stacks]
+
+    def _if(self, op: Op, which: Array, *arguments: Array) -> Sequence[Array]:
+        keys = _changed_state(op)
+        branches = [
+            lambda values, state, graph=graph: self._run_with(graph, values, keys, state)
+            for graph in op.attrs["branches"]
+        ]
+        index = lax.convert_element_type(which, np.int32)
+        results, state = lax.switch(index, branches, arguments, [self._state[k] for k in keys])
+        self._state.update(zip(keys, state, strict=True))
+        return results
+
+    def _run_with(
+        self, graph: Graph, arguments: Sequence[Any], keys: list[_Key], state: Sequence[Any]
+    ) -> tuple[list[Any], list[Any]]:
+        """`run` as a pure function of some of the buffers' state, as JAX's control flow needs."""
+        outer = self._state
+        self._state = {**outer, **dict(zip(keys, state, strict=True))}
+        try:
+            return self.run(graph, arguments), [self._state[key] for key in keys]
+        finally:
+            self._state = outer
+
+    def _load(self, op: Op, slot: Array) -> Array:
+        return lax.dynamic_index_in_dim(self.contents(op.attrs["buffer"]), slot, keepdims=False)
+
+    def _store(self, op: Op, slot: Array, x: Array) -> Sequence[Array]:
+        buffer = op.attrs["buffer"]
+        stored = lax.dynamic_update_index_in_dim(self.contents(buffer), jnp.asarray(x), slot, 0)
+        self._state["data", buffer] = stored
+        return []
+
+    def _host_load(self, op: Op) -> Array:
+        return self._load(op, self._advance(op.attrs["buffer"]))
+
+    def _host_store(self, op: Op, x: Array) -> Sequence[Array]:
+        return self._store(op, self._advance(op.attrs["buffer"]), x)
+
+    def _advance(self, buffer: Buffer) -> Any:
+        slot = self._state["cursor", buffer]
+        self._state["cursor", buffer] = (slot + np.int32(1)) % np.int32(buffer.slots)
+        return slot
+
+
+def _changed_state(op: Op) -> list[_Key]:
+    keys: dict[_Key, None] = {}
+    for inner in (o for below in op.subgraphs for graph in below.graphs() for o in graph.ops):
+        if inner.kind in ("host_load", "host_store"):
+            keys["cursor", inner.attrs["buffer"]] = None
+        if inner.kind in ("host_store", "remote_store"):
+            keys["data", inner.attrs["buffer"]] = None
+    return list(keys)

@@ -1,0 +1,230 @@
+"""The JAX rule of each op that is a plain function of its operands."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ipusim.ir.graph import Op, is_float
+from ipusim.ir.ops import elementwise
+
+# Called with the op and the values of its operands; returns one array, or one for each result.
+Rule = Callable[..., Any]
+RULES: dict[str, Rule] = {}
+
+
+def rule(*kinds: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(kinds, function))
+        return function
+
+    return register
+
+
+def apply(function: Rule, op: Op, operands: Sequence[Any]) -> Sequence[Array]:
+    results = function(op, *operands)
+    return results if isinstance(results, list | tuple) else [results]
+
+
+_LAX_SPELLINGS = {kind: f"bitwise_{kind}" for kind in ("and", "or", "xor", "not")}
+
+
+@rule(*elementwise.UNARY, *elementwise.BINARY, *elementwise.COMPARISONS)
+@rule("is_finite", "pow", "stop_gradient")
+def _as_in_lax(op: Op, *operands: Array) -> Array:
+    return getattr(lax, _LAX_SPELLINGS.get(op.kind, op.kind))(*operands)
+
+
+@rule("round")
+def _round(op: Op, x: Array) -> Array:
+    methods = lax.RoundingMethod
+    return lax.round(x, methods.TO_NEAREST_EVEN if op.attrs["to_even"] else methods.AWAY_FROM_ZERO)
+
+
+@rule("integer_pow")
+def _integer_pow(op: Op, x: Array) -> Array:
+    return lax.integer_pow(x, op.attrs["exponent"])
+
+
+def _stretched(operands: Sequence[Array], keep_scalars: Sequence[int]) -> list[Array]:
+    shape = np.broadcast_shapes(*map(np.shape, operands))
+    return [
+        x if position in keep_scalars and not np.ndim(x) else jnp.broadcast_to(x, shape)
+        for position, x in enumerate(operands)
+    ]
+
+
+@rule("select")
+def _select(op: Op, *operands: Array) -> Array:
+    return lax.select_n(*_stretched(operands, keep_scalars=[0]))
+
+
+@rule("clamp")
+def _clamp(op: Op, *operands: Array) -> Array:
+    return lax.clamp(*_stretched(operands, keep_scalars=[0, 2]))
+
+
+@rule("cast")
+def _cast(op: Op, x: Array) -> Array:
+    return lax.convert_element_type(x, jax.dtypes.canonicalize_dtype(op.attrs["dtype"]))
+
+
+@rule("identity", "ipu_copy", "tile_copy")
+def _unchanged(op: Op, *operands: Array) -> Sequence[Array]:
+    return operands
+
+
+@rule("reshape")
+def _reshape(op: Op, x: Array) -> Array:
+    return lax.reshape(x, op.attrs["shape"])
+
+
+@rule("transpose")
+def _transpose(op: Op, x: Array) -> Array:
+    return lax.transpose(x, op.attrs["permutation"])
+
+
+@rule("broadcast")
+def _broadcast(op: Op, x: Array) -> Array:
+    axes = op.attrs["axes"]
+    if list(axes) != sorted(axes):
+        x = lax.transpose(x, np.argsort(axes).tolist())
+    return lax.broadcast_in_dim(x, op.attrs["shape"], sorted(axes))
+
+
+@rule("slice")
+def _slice(op: Op, x: Array) -> Array:
+    steps = op.attrs["steps"]
+    return lax.slice(x, op.attrs["starts"], op.attrs["stops"], None if set(steps) <= {1} else steps)
+
+
+@rule("reverse")
+def _reverse(op: Op, x: Array) -> Array:
+    return lax.rev(x, op.attrs["axes"])
+
+
+@rule("concat")
+def _concat(op: Op, *parts: Array) -> Array:
+    return lax.concatenate(parts, op.attrs["axis"])
+
+
+@rule("pad")
+def _pad(op: Op, x: Array, value: Array) -> Array:
+    return lax.pad(x, value, op.attrs["padding"])
+
+
+def _one_type(starts: Sequence[Array]) -> Sequence[Array]:
+    if len({start.dtype for start in starts}) <= 1:
+        return starts
+    return [lax.convert_element_type(start, np.int32) for start in starts]
+
+
+@rule("dynamic_slice")
+def _dynamic_slice(op: Op, x: Array, *starts: Array) -> Array:
+    return lax.dynamic_slice(x, _one_type(starts), op.attrs["sizes"], allow_negative_indices=False)
+
+
+@rule("dynamic_update")
+def _dynamic_update(op: Op, x: Array, patch: Array, *starts: Array) -> Array:
+    return lax.dynamic_update_slice(x, patch, _one_type(starts), allow_negative_indices=False)
+
+
+@rule("iota")
+def _iota(op: Op) -> Array:
+    return lax.broadcasted_iota(op.attrs["dtype"], op.attrs["shape"], op.attrs["axis"])
+
+
+REDUCERS: dict[str, Callable[..., Array]] = {
+    "add": lax.reduce_sum,
+    "mul": lax.reduce_prod,
+    "max": lax.reduce_max,
+    "min": lax.reduce_min,
+    "log_add": jax.nn.logsumexp,
+    "and": lax.reduce_and,
+    "or": lax.reduce_or,
+}
+
+
+@rule("reduce")
+def _reduce(op: Op, x: Array) -> Array:
+    combine, axes = op.attrs["op"], op.attrs["axes"]
+    if combine == "square_add":
+        x, combine = lax.square(x), "add"
+    if combine in ("add", "mul") and is_float(x.dtype) and x.dtype.itemsize == 2:
+        # Halves accumulate in float, on an IPU as in jax.numpy.
+        return REDUCERS[combine](x.astype(np.float32), axes).astype(x.dtype)
+    return REDUCERS[combine](x, axes)
+
+
+@rule("arg_reduce")
+def _arg_reduce(op: Op, x: Array) -> Array:
+    choose = lax.argmax if op.attrs["op"] == "max" else lax.argmin
+    return choose(x, op.attrs["axis"], op.attrs["dtype"])
+
+
+@rule("matmul")
+def _matmul(op: Op, lhs: Array, rhs: Array) -> Array:
+    attrs = op.attrs
+    axes = (attrs["contract"], attrs["batch"])
+    return lax.dot_general(lhs, rhs, axes, attrs["precision"], attrs["dtype"])
+
+
+@rule("pool")
+def _pool(op: Op, x: Array) -> Array:
+    attrs = op.attrs
+    if attrs["op"] == "add":
+        start: Any = 0
+    elif jnp.issubdtype(x.dtype, jnp.floating):
+        start = -np.inf if attrs["op"] == "max" else np.inf
+    else:
+        start = jnp.iinfo(x.dtype).min if attrs["op"] == "max" else jnp.iinfo(x.dtype).max
+    geometry = [attrs[key] for key in ("window", "strides", "padding")]
+    dilations = attrs["input_dilation"], attrs["window_dilation"]
+    combine = getattr(lax, attrs["op"])
+    return lax.reduce_window(x, np.array(start, x.dtype), combine, *geometry, *dilations)
+
+
+@rule("pool_grad")
+def _pool_grad(op: Op, gradient: Array, x: Array) -> Array:
+    return lax.select_and_scatter_add_p.bind(
+        gradient,
+        x,
+        select_prim=lax.ge_p if op.attrs["op"] == "max" else lax.le_p,
+        window_dimensions=op.attrs["window"],
+        window_strides=op.attrs["strides"],
+        padding=op.attrs["padding"],
+    )
+
+
+def _index_hints(op: Op) -> dict[str, Any]:
+    return {key: op.attrs[key] for key in ("mode", "unique_indices", "indices_are_sorted")}
+
+
+@rule("gather")
+def _gather(op: Op, table: Array, indices: Array) -> Array:
+    attrs = op.attrs
+    axes = lax.GatherDimensionNumbers(*(attrs[key] for key in lax.GatherDimensionNumbers._fields))
+    return lax.gather(
+        table,
+        indices,
+        axes,
+        attrs["slice_sizes"],
+        fill_value=attrs["fill_value"],
+        **_index_hints(op),
+    )
+
+
+@rule("scatter")
+def _scatter(op: Op, table: Array, indices: Array, updates: Array) -> Array:
+    attrs = op.attrs
+    axes = lax.ScatterDimensionNumbers(*(attrs[key] for key in lax.ScatterDimensionNumbers._fields))
+    scatter = getattr(lax, "scatter" if attrs["op"] == "set" else f"scatter_{attrs['op']}")
+    return scatter(table, indices, updates, axes, **_index_hints(op))
+
+
+@rule("opaque")
+def _opaque(op: Op, *operands: Array) -> Sequence[Array]:
+    return op.attrs["function"](*operands)
