@@ -1,0 +1,52 @@
+"""The list of passes that a set of options stands for."""
+
+from ipusim._driver import memory, numerics, pod
+from ipusim._options import Options
+from ipusim._tracing.gradients import vjp_rule
+from ipusim.ir.passes import Checkpoint, Custom, Pass
+from ipusim.ir.transforms.autodiff import Autodiff
+from ipusim.ir.transforms.drop_derivatives import DropDerivatives
+from ipusim.ir.transforms.fold_constants import FoldConstants
+from ipusim.ir.transforms.fuse_reductions import FuseReductions
+from ipusim.ir.transforms.main_loops import MainLoops
+from ipusim.ir.transforms.merge_duplicates import MergeDuplicates
+from ipusim.ir.transforms.patterns import ApplyPatterns, patterns_at
+from ipusim.ir.transforms.prune import Prune
+from ipusim.ir.transforms.schedule import Schedule
+from ipusim.lowering.tiles.targets import Target
+
+
+def passes_for(options: Options, target: Target) -> list[Pass]:
+    def checkpoint(label: str) -> list[Pass]:
+        own = [step for where, step in options.passes if where == label]  # type: ignore[misc]
+        return [*(s if isinstance(s, Pass) else Custom(s) for s in own), Checkpoint(label)]
+
+    return [
+        *checkpoint("imported"),
+        Prune(),
+        *numerics.before_autodiff(options, target),
+        *pod.before_autodiff(options, target),
+        *memory.before_autodiff(options),
+        *checkpoint("forward"),
+        # Simplifying waits until now, since it would bypass tensors whose gradient is asked for.
+        Autodiff(vjp_rule),
+        DropDerivatives(),
+        FoldConstants(),
+        ApplyPatterns(patterns_at(options.patterns, dict(options.pattern_switches))),
+        MergeDuplicates(),
+        Prune(),
+        FuseReductions(),
+        *checkpoint("backward"),
+        *memory.after_autodiff(options),
+        *numerics.before_loops(options, target),
+        *pod.before_loops(options, target),
+        MainLoops(options.device_iterations, options.accumulation),
+        *checkpoint("loops"),
+        *memory.after_loops(options),
+        *pod.after_loops(options, target),
+        Prune(),
+        Schedule(),
+        *pod.after_scheduling(options, target),
+        *memory.after_scheduling(options),
+        *checkpoint("final"),
+    ]

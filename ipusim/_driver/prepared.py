@@ -1,0 +1,82 @@
+"""A program after its passes: the one thing that is both run and costed."""
+
+import functools
+import importlib.util
+import warnings
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from ipusim._driver import numerics, tiled
+from ipusim._driver.pipeline import passes_for
+from ipusim._options import CHECKPOINTS, Options
+from ipusim.ir.editing import clone_program
+from ipusim.ir.errors import Error, IpusimWarning, OutOfMemoryError, suggest
+from ipusim.ir.passes import Checkpoint, PassManager
+from ipusim.ir.program import Program
+from ipusim.lowering.tiles.targets import Target
+from ipusim.lowering.xla.devices import serialised
+from ipusim.lowering.xla.execute import Results
+
+if TYPE_CHECKING:
+    from ipusim._report import Report
+
+
+class Prepared:
+    """Runs the passes at once, on a copy, so that bad input is refused before anything compiles."""
+
+    def __init__(self, source: Program, target: Target, options: Options) -> None:
+        self.source, self.target, self.options = source, target, options
+        self.passes = PassManager(passes_for(options, target), options.verify_passes)
+        self.program = self._start()
+        self.timings = self.passes.run(self.program)
+
+    def at(self, checkpoint: str) -> Program:
+        """The program as it stood at a checkpoint."""
+        if checkpoint not in CHECKPOINTS:
+            raise Error(f"Unknown checkpoint {checkpoint!r}. {suggest(checkpoint, CHECKPOINTS)}")
+        if checkpoint == "final":
+            return self.program
+        program, passes = self._start(), self.passes.passes
+        PassManager(passes[: passes.index(Checkpoint(checkpoint))]).run(program)
+        return program
+
+    def text(self, checkpoint: str = "final", format: str = "text") -> str:
+        return str(self.at(checkpoint))
+
+    @functools.cached_property
+    def report(self) -> "Report":
+        from ipusim._report import build_report
+
+        return build_report(self.program, self.target, self.options)
+
+    def announce(self) -> None:
+        """Tell the user, before the first run, what the passes noted and if it would not fit."""
+        for note in self.program.notes:
+            warnings.warn(note, IpusimWarning, stacklevel=2)
+        policy = self.options.when_out_of_memory
+        if (
+            policy != "ignore"
+            and importlib.util.find_spec("ipusim._report")
+            and not self.report.fits
+        ):
+            if policy == "raise":
+                raise OutOfMemoryError(self.report.overflow_message())
+            warnings.warn(self.report.overflow_message(), IpusimWarning, stacklevel=2)
+
+    def run(self, values: Mapping[str, Any]) -> Results:
+        """The lowered program, for `jax.jit` to trace."""
+        options, target = self.options, self.target
+        return numerics.run(
+            self.program, options, target, lambda p: tiled.run(p, values, options, target)
+        )
+
+    def _start(self) -> Program:
+        program = clone_program(self.source)
+        program.replicas = self.options.replicas
+        return program
+
+
+def dispatcher(jitted: Callable[..., Any], options: Options) -> Callable[..., Any]:
+    """How to call a jitted function that runs a prepared program: if it can be, directly."""
+    uses_devices = options.replicas > 1 or options.execution == "tiled"
+    return numerics.guarded(serialised(jitted) if uses_devices else jitted, options)

@@ -1,0 +1,77 @@
+"""The array arguments of one call of a user's function, flattened and named."""
+
+import inspect
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+import jax
+
+from ipusim._tracing.values import leaf_names
+from ipusim.lowering.xla import compat
+
+Position = int | str  # of a positional argument, or a keyword
+
+
+def parameter_names(function: Callable[..., Any]) -> list[str]:
+    """The names of the parameters that can be given by position."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def as_tuple(chosen: Position | Iterable[Position] | None) -> tuple[Any, ...]:
+    if chosen is None:
+        return ()
+    return (chosen,) if isinstance(chosen, int | str) else tuple(chosen)
+
+
+class Arguments:
+    """Made under `jax.jit`, where the arguments that are not static hold tracers."""
+
+    def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]):
+        self._function, self._count = function, len(args)
+        given: dict[Position, Any] = {**dict(enumerate(args)), **kwargs}
+        self._titles = dict(enumerate(parameter_names(function)))
+        dynamic = {k: v for k, v in given.items() if any(map(compat.is_tracer, jax.tree.leaves(v)))}
+        self._static = {key: value for key, value in given.items() if key not in dynamic}
+        self._positions = list(dynamic)
+        leaves, self._tree = jax.tree.flatten(list(dynamic.values()))
+        self.names: dict[Position, list[str]] = {
+            key: leaf_names(value, self._title(key)) for key, value in dynamic.items()
+        }
+        names = [name for group in self.names.values() for name in group]
+        self.shapes = {
+            name: jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=jax.typeof(x).weak_type)
+            for name, x in zip(names, leaves, strict=True)
+        }
+
+    def leaves(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        """The arrays of a call like this one, in the order of `shapes`."""
+        return jax.tree.leaves(
+            [args[k] if isinstance(k, int) else kwargs[k] for k in self._positions]
+        )
+
+    def call(self, *leaves: Any) -> Any:
+        dynamic = zip(self._positions, jax.tree.unflatten(self._tree, leaves), strict=True)
+        given = {**self._static, **dict(dynamic)}
+        args = [given.pop(position) for position in range(self._count)]
+        return self._function(*args, **given)  # type: ignore[misc]
+
+    def names_at(self, chosen: Collection[Position]) -> list[str]:
+        """The leaves of some arguments, each chosen by its number or by its name."""
+        titles = {
+            self._title(k % self._count if isinstance(k, int) and k < 0 else k) for k in chosen
+        }
+        return [
+            name
+            for key, names in self.names.items()
+            if self._title(key) in titles
+            for name in names
+        ]
+
+    def _title(self, position: Position) -> str:
+        return (
+            position if isinstance(position, str) else self._titles.get(position, f"arg{position}")
+        )

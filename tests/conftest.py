@@ -1,0 +1,6 @@
+import os
+
+# Four devices, so that replicas run both on devices of their own and folded.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+# Tests compile far more than they compute.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
