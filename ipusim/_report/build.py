@@ -1,0 +1,151 @@
+"""Making a report from a prepared program."""
+
+import dataclasses
+import functools
+import re
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from ipusim._options import Options
+from ipusim._report import timeline
+from ipusim._report.fixes import find_fixes
+from ipusim._report.ipus import describe_ipus
+from ipusim._report.parts import OpCost, StageCost
+from ipusim._report.report import Report
+from ipusim._report.units import format_bytes
+from ipusim.ir.program import Program
+from ipusim.lowering.tiles.op_plan import Choices
+from ipusim.lowering.tiles.targets import Target
+from ipusim.lowering.tiles.walk import TileProgram, plan_program
+from ipusim.lowering.tiles.walk.graphs import WHILE_TRIPS
+from ipusim.lowering.tiles.walk.routine import Place, Routine, Step
+from ipusim.lowering.tiles.walk.timing import count_runs, schedule
+
+
+def build_report(
+    program: Program,
+    target: Target,
+    options: Options,
+    report_with: Callable[[Options], Report] | None = None,
+) -> Report:
+    """`report_with` reports on the same source under other options, to predict what fixes do."""
+    choices = Choices(
+        partials=options.partials,
+        available_memory_proportion=options.available_memory_proportion,
+        input_layout=options.input_layout,
+    )
+    tiles = plan_program(
+        program, target, choices, io_tiles=options.io_tiles, ipus=options.ipus_per_replica
+    )
+    routines = tiles.routines
+    device = schedule(routines, lambda step: step.plan.cycles)
+    whole = schedule(routines, lambda s: s.plan.cycles + target.cycles(s.plan.host_seconds))
+    runs = count_runs(routines)
+    awaited = {r: [r.steps[index] for index in device[r].critical] for r in routines}
+    awaited_runs = count_runs(routines, awaited.__getitem__)
+    ops = _op_costs(runs, {s: awaited_runs[r] for r in routines for s in awaited[r]})
+
+    def total(field: str) -> Any:
+        return sum(n * sum(getattr(step.plan, field) for step in r.steps) for r, n in runs.items())
+
+    waiting = whole[tiles.main].cycles - device[tiles.main].cycles
+    transfers = total("host_seconds")
+    host_seconds = min(transfers, waiting / target.clock_hz)
+    remote = (buffer for buffer in program.buffers() if buffer.space == "remote")
+    steps, ipus = describe_ipus(tiles, whole, _busy_cycles(runs))
+    report = Report(
+        name=program.main.name,
+        target=target,
+        options=changed_options(options),
+        replicas=program.replicas,
+        samples=program.samples,
+        compute_cycles=sum(op.compute_cycles for op in ops),
+        exchange_cycles=sum(op.exchange_cycles for op in ops),
+        sync_cycles=sum(op.sync_cycles for op in ops),
+        rough_cycles=sum(op.cycles for op in ops if op.rough),
+        flops=int(total("flops")),
+        host_seconds=float(host_seconds),
+        hidden_host_seconds=float(transfers - host_seconds),
+        host_bytes=int(total("host_bytes")),
+        link_bytes=int(total("link_bytes")),
+        streaming_bytes=int(total("streaming_bytes")),
+        remote_bytes=sum(buffer.slots * buffer.slot_bytes for buffer in remote),
+        notes=tuple(program.notes),
+        ipus=ipus,
+        stages=_stage_costs(runs),
+        ops=ops,
+        steps=steps,
+        timeline=timeline.spans(routines, whole),
+        _find_fixes=report_with and functools.partial(find_fixes, options, report_with),
+    )
+    return dataclasses.replace(report, notes=(*report.notes, *_own_notes(report, tiles)))
+
+
+def changed_options(options: Options) -> dict[str, str]:
+    # A function prints with its address, which would make equal reports differ.
+    changed = options.changed().items()
+    return {name: re.sub(r" at 0x[0-9a-f]+", "", repr(value)) for name, value in changed}
+
+
+def _op_costs(runs: dict[Routine, int], awaited: dict[Step, int]) -> tuple[OpCost, ...]:
+    rows: dict[tuple[Any, ...], list[int]] = {}
+    for routine, times in runs.items():
+        for step in routine.steps if times else ():
+            plan, origin, counted = step.plan, step.origin, awaited.get(step, 0)
+            if not plan.cycles:
+                continue
+            section = "recompute" if step.settings.recomputed else step.settings.section.value
+            source = (origin.file, origin.line, origin.module, origin.node)
+            key = (timeline.name_of(step), *source, section, step.place.ipu, plan.rough)
+            row = rows.setdefault(key, [0] * 6)
+            row[0] += times
+            row[1] += counted * plan.compute_cycles
+            row[2] += counted * plan.exchange_cycles
+            row[3] += counted * plan.sync_cycles
+            row[4] += times * plan.cycles
+            row[5] += times * plan.flops
+    costs = [OpCost._make((*key[:-1], *map(int, row), bool(key[-1]))) for key, row in rows.items()]
+    return tuple(sorted(costs, key=lambda cost: (-cost.cycles, -cost.busy_cycles)))
+
+
+def _busy_cycles(runs: dict[Routine, int]) -> Counter[Place]:
+    busy: Counter[Place] = Counter()
+    for routine, times in runs.items():
+        for step in routine.steps:
+            busy[step.clock or step.place] += int(times * step.plan.cycles)
+    return busy
+
+
+def _stage_costs(runs: dict[Routine, int]) -> tuple[StageCost, ...]:
+    """The work of each stage. A step that has no stage of its own has its caller's."""
+    work: Counter[tuple[int, int]] = Counter()
+    callers: dict[Routine, Counter[int | None]] = {routine: Counter() for routine in runs}
+    callers[next(reversed(runs))][None] = 1
+    for routine in reversed(runs):
+        for step in routine.steps:
+            own = step.settings.stage
+            for inherited, times in callers[routine].items():
+                stage = inherited if own is None else own
+                if stage is not None:
+                    work[stage, step.place.ipu] += int(times * step.plan.cycles)
+                for callee, trips in step.callees:
+                    callers[callee][stage] += times * trips
+    return tuple(StageCost(*key, cycles) for key, cycles in sorted(work.items()) if cycles)
+
+
+def _own_notes(report: Report, tiles: TileProgram) -> list[str]:
+    notes = []
+    steps = (step for routine in tiles.routines for step in routine.steps)
+    for op in (step.op for step in steps if step.kind == "loop"):
+        if op and op.attrs["count"] is None:
+            notes.append(
+                f"The trips of the while {op} are not known. It is costed as making {WHILE_TRIPS}."
+            )
+    if not report.fits_streaming_memory:
+        room = format_bytes(report.target.streaming_bytes * len(report.ipus))
+        notes.append(
+            f"The program keeps {format_bytes(report.remote_bytes)} in streaming memory, "
+            f"of which a replica on {report.target.name} has {room}."
+        )
+    return list(dict.fromkeys(notes))

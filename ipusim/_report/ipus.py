@@ -1,0 +1,145 @@
+"""Describing each IPU's memory, and the steps of the program with what is live at each."""
+
+import heapq
+from collections.abc import Mapping
+
+import numpy as np
+
+from ipusim._report.parts import IpuReport, LiveTensor, MemoryUse, StepRow
+from ipusim._report.timeline import name_of
+from ipusim.lowering.tiles.mapping import Ints
+from ipusim.lowering.tiles.walk import TileProgram
+from ipusim.lowering.tiles.walk.liveness import held_on_tile, needed_by_step, peak_stash_bytes
+from ipusim.lowering.tiles.walk.memory import Memory, Peak, find_peak
+from ipusim.lowering.tiles.walk.routine import Place, Routine, Storage
+from ipusim.lowering.tiles.walk.timing import Schedule
+
+# Past this many rows, only the first run of a subgraph shows the steps inside it.
+_MOST_STEPS = 20_000
+_MOST_TENSORS = 25
+
+
+def describe_ipus(
+    tiles: TileProgram, schedules: dict[Routine, Schedule], busy: Mapping[Place, int]
+) -> tuple[tuple[StepRow, ...], tuple[IpuReport, ...]]:
+    ipus = range(tiles.machine.ipus)
+    memories = [[tiles.memory[place] for place in tiles.machine.places(ipu)] for ipu in ipus]
+    fullest = [max(sets, key=lambda memory: memory.total.max()) for sets in memories]
+    watched = [(memory, int(memory.total.argmax())) for memory in fullest]
+    peaks = [find_peak(tiles.main, memory.place, tile) for memory, tile in watched]
+    table = _StepTable(tiles, schedules, watched, peaks)
+
+    reports = []
+    for ipu, sets, (memory, tile), peak in zip(ipus, memories, watched, peaks, strict=True):
+        totals = np.concatenate([each.total for each in sets])
+        reports.append(
+            IpuReport(
+                index=ipu,
+                tile_bytes=tuple(totals.tolist()),
+                always_live_bytes=tuple(np.concatenate([m.resident for m in sets]).tolist()),
+                fullest_tile=int(totals.argmax()),
+                peak_step=table.peak_rows[ipu],
+                peak_op=_describe_step(peak),
+                memory=_uses(sets, int(totals.argmax())),
+                live_tensors=_largest(memory, tile, peak),
+                stash_bytes=peak_stash_bytes(tiles.routines, ipu),
+                busy_cycles=busy[Place(ipu)],
+            )
+        )
+    return tuple(table.rows), tuple(reports)
+
+
+def _describe_step(peak: Peak) -> str:
+    if peak.step is None:
+        return "the start"
+    source = str(peak.step.origin)
+    return f"{name_of(peak.step)} at {source}" if source else name_of(peak.step)
+
+
+def _uses(sets: list[Memory], tile: int) -> tuple[MemoryUse, ...]:
+    tables = [memory.always_live | {"temporary": memory.temporary} for memory in sets]
+    uses = []
+    for category in dict.fromkeys(name for table in tables for name in table):
+        parts = [table.get(category, 0 * table["temporary"]) for table in tables]
+        amounts = np.concatenate(parts)
+        if amounts.any():
+            figures = (amounts[tile], amounts.max(), amounts.sum())
+            uses.append(MemoryUse(category, *map(int, figures)))
+    return tuple(sorted(uses, key=lambda use: -use.on_fullest_tile))
+
+
+def _largest(memory: Memory, tile: int, peak: Peak) -> tuple[LiveTensor, ...]:
+    def described(storage: Storage, category: str) -> LiveTensor:
+        tensor, sizes = storage.tensor, (storage.bytes_on(tile), storage.nbytes)
+        return LiveTensor(tensor.name, str(tensor.spec), category, str(storage.origin), *sizes)
+
+    live = [(storage, "stash" if storage.is_stash else "temporary") for storage in peak.live]
+    largest = heapq.nlargest(
+        _MOST_TENSORS, memory.residents + live, key=lambda pair: pair[0].bytes_on(tile)
+    )
+    tensors = [described(*pair) for pair in largest]
+    if peak.step and peak.working_bytes:
+        name, source = f"working memory of {name_of(peak.step)}", str(peak.step.origin)
+        needed = np.broadcast_to(peak.step.plan.temporary_bytes, memory.temporary.shape)
+        sizes = (peak.working_bytes, int(needed.sum()))
+        tensors.append(LiveTensor(name, "", "temporary", source, *sizes))
+    return tuple(sorted((t for t in tensors if t.tile_bytes), key=lambda t: -t.tile_bytes))
+
+
+class _StepTable:
+    """The program's steps with subgraphs opened, and the bytes on each IPU's watched tile."""
+
+    def __init__(
+        self,
+        tiles: TileProgram,
+        schedules: dict[Routine, Schedule],
+        watched: list[tuple[Memory, int]],
+        peaks: list[Peak],
+    ) -> None:
+        self.rows: list[StepRow] = []
+        self.peak_rows = [0] * len(peaks)
+        self._schedules, self._watched, self._peaks = schedules, watched, peaks
+        self._held: dict[Routine, Ints] = {}  # by step and IPU
+        resident = np.array([memory.resident[tile] for memory, tile in watched])
+        self._add(tiles.main, 0, 0, resident, list(range(len(peaks))))
+
+    def _add(self, routine: Routine, depth: int, start: int, held: Ints, toward: list[int]) -> None:
+        """`toward` lists the IPUs whose peak lies inside this run of the routine."""
+        if routine not in self._held:
+            columns = [held_on_tile(routine, m.place, tile) for m, tile in self._watched]
+            self._held[routine] = np.stack(columns, axis=1)
+        live = self._held[routine] + held
+        times = self._schedules[routine]
+        peaking: dict[int, list[int]] = {}
+        for ipu in toward:
+            if self._peaks[ipu].path[depth:] and self._peaks[ipu].path[depth][0] is routine:
+                peaking.setdefault(self._peaks[ipu].path[depth][1], []).append(ipu)
+
+        for index, (step, amounts) in enumerate(zip(routine.steps, live.tolist(), strict=True)):
+            ipu, begin = step.place.ipu, int(start + times.starts[index])
+            memory, tile = self._watched[ipu]
+            here = peaking.get(index, [])
+            for peaked in here:
+                self.peak_rows[peaked] = len(self.rows)
+            opened = [
+                (callee, runs)
+                for callee, runs in step.callees
+                if here or callee not in self._held or len(self.rows) < _MOST_STEPS
+            ]
+            needed = 0 if opened else needed_by_step(routine, index, memory.place, tile)
+            self.rows.append(
+                StepRow(
+                    name_of(step),
+                    str(step.origin),
+                    depth,
+                    ipu,
+                    (step.clock or step.place).tile_set,
+                    begin,
+                    int(times.ends[index] - times.starts[index]),
+                    amounts[ipu] + needed,
+                )
+            )
+            for callee, runs in opened:
+                if runs or here:
+                    self._add(callee, depth + 1, begin, live[index], here)
+                    begin += self._schedules[callee].cycles * runs

@@ -1,0 +1,126 @@
+"""The rows of a report's tables."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ipusim.ir.graph import Origin
+
+
+class MemoryUse(NamedTuple):
+    """The bytes of one category, such as "weights", "exchange_code" or "temporary"."""
+
+    category: str
+    on_fullest_tile: int
+    most_on_a_tile: int
+    total: int
+
+
+class LiveTensor(NamedTuple):
+    """A tensor that is live when the fullest tile is at its peak."""
+
+    name: str
+    type: str
+    category: str
+    source: str
+    tile_bytes: int  # on that tile
+    bytes: int
+
+
+@dataclass(frozen=True, repr=False)
+class IpuReport:
+    """One IPU of a replica. Its IO tiles, if it has any, are the last."""
+
+    index: int
+    tile_bytes: tuple[int, ...]  # each tile at its own peak
+    always_live_bytes: tuple[int, ...]
+    fullest_tile: int
+    peak_step: int  # a position in `Report.steps`
+    peak_op: str
+    memory: tuple[MemoryUse, ...]
+    live_tensors: tuple[LiveTensor, ...]  # the largest, largest first
+    stash_bytes: int
+    busy_cycles: int  # of its compute tiles
+
+    @property
+    def peak_tile_bytes(self) -> int:
+        return max(self.tile_bytes)
+
+    def __repr__(self) -> str:
+        return f"<IPU {self.index}: {self.peak_tile_bytes:,} bytes on tile {self.fullest_tile}>"
+
+
+class OpCost(NamedTuple):
+    """All the ops of one kind that came from one place in the user's program.
+
+    Compute, exchange and sync count the runs that the whole program waits for, so they add up to
+    the report's. `busy_cycles` also counts runs that overlap with work on other tiles.
+    """
+
+    kind: str
+    file: str
+    line: int
+    module: str
+    node: str
+    section: str
+    ipu: int
+    runs: int
+    compute_cycles: int
+    exchange_cycles: int
+    sync_cycles: int
+    busy_cycles: int
+    flops: int
+    rough: bool
+
+    @property
+    def cycles(self) -> int:
+        return self.compute_cycles + self.exchange_cycles + self.sync_cycles
+
+    @property
+    def source(self) -> str:
+        return str(Origin(self.file, self.line, self.module, self.node))
+
+
+class StepRow(NamedTuple):
+    """A step of the program, followed by those inside it. A loop shows its first trip.
+
+    Times are in cycles and include host transfers.
+    """
+
+    kind: str
+    source: str
+    depth: int
+    ipu: int
+    tile_set: str
+    start: int
+    cycles: int
+    live_bytes: int  # on the fullest tile of its IPU
+
+
+class Span(NamedTuple):
+    """A stretch of the timeline in which a set of tiles works on one stage or section."""
+
+    ipu: int
+    tile_set: str
+    label: str
+    start: int
+    cycles: int
+
+
+class StageCost(NamedTuple):
+    """The work of one pipeline stage, over all micro-batches."""
+
+    stage: int
+    ipu: int
+    cycles: int
+
+
+class Fix(NamedTuple):
+    """A change of options, and what the report would then say."""
+
+    changes: dict[str, Any]
+    fits: bool
+    peak_tile_bytes: int
+    seconds: float
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in self.changes.items())

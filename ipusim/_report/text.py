@@ -1,0 +1,183 @@
+"""A report in words."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import TYPE_CHECKING
+
+from ipusim._report.units import (
+    format_bytes,
+    format_number,
+    format_seconds,
+    format_share,
+    format_table,
+    printable,
+)
+
+if TYPE_CHECKING:
+    from ipusim._report.report import Report
+
+_SHOWN_TENSORS = 6
+_SHOWN_OPS = 4
+
+
+def summary(report: Report) -> str:
+    rows = [("Memory", line) for line in _memory(report)]
+    rows += [("Time", line) for line in _time(report)]
+    rows += [("Traffic", line) for line in _traffic(report)]
+    rows += [("IPUs", line) for line in _ipus(report)]
+    rows += [("Rough", _rough(report)), *(("Note", note) for note in report.notes)]
+    lines = [f"{title(report)}: {verdict(report)}"]
+    for index, (heading, line) in enumerate(rows):
+        repeated = index and rows[index - 1][0] == heading and heading != "Note"
+        lines.append(f"  {'' if repeated else heading:<9}{line}")
+    if not report.fits:
+        lines += ["", *_peak(report)]
+    return "\n".join(map(printable, lines))
+
+
+def title(report: Report) -> str:
+    machine, ipus = report.target.name, len(report.ipus)
+    if report.replicas > 1 or ipus > 1:
+        machine += f" ({_counted(report.replicas, 'replica')} of {_counted(ipus, 'IPU')})"
+    return f"{report.name} on {machine}"
+
+
+def verdict(report: Report) -> str:
+    if report.fits:
+        return f"fits, and takes a modelled {format_seconds(report.seconds)}"
+    return f"does not fit, by {format_bytes(report.peak_tile_bytes - report.target.bytes_per_tile)}"
+
+
+def bottleneck(report: Report) -> str:
+    """What to look at first, in a sentence."""
+    if not report.fits:
+        use = report.fullest_ipu.memory[0]
+        share = format_share(use.on_fullest_tile, report.peak_tile_bytes)
+        return f"The largest part of the fullest tile, {share}, is {category_name(use.category)}."
+    if 2 * report.host_seconds > report.seconds:
+        return (
+            f"Host transfers take {format_share(report.host_seconds, report.seconds)} of the time."
+        )
+    if report.bubble > 0.4:
+        return f"Even the busiest IPU waits for the others for {report.bubble:.0%} of the cycles."
+    if not report.cycles:
+        return "The device has nothing to compute."
+    kind, cycles = next(iter(report.cycles_by("op").items()))
+    costliest = next((op.source for op in report.ops if op.kind == kind), "")
+    where = f", led by {short_source(costliest)}" if costliest else ""
+    return f"The costliest op is {kind}, with {format_share(cycles, report.cycles)} of the cycles{where}."
+
+
+def overflow(report: Report) -> str:
+    lines = [f"{title(report)} {verdict(report)}.", *_peak(report)]
+    return "\n".join(map(printable, lines))
+
+
+def category_name(category: str) -> str:
+    return "temporary data" if category == "temporary" else category.replace("_", " ")
+
+
+def short_source(source: str) -> str:
+    """A source line, with its file named from the current folder or by its last two parts."""
+    found = re.match(r"(.+?)(:\d+( \(.*)?)$", source, re.DOTALL)
+    if not found or not os.path.isabs(found[1]):
+        return source
+    path = found[1].removeprefix(os.path.join(os.getcwd(), ""))
+    return (os.sep.join(path.split(os.sep)[-2:]) if path == found[1] else path) + found[2]
+
+
+def _peak(report: Report) -> list[str]:
+    ipu, room = report.fullest_ipu, report.target.bytes_per_tile
+    over = sum(amount > room for each in report.ipus for amount in each.tile_bytes)
+    op, at, source = ipu.peak_op.partition(" at ")
+    lines = [
+        f"Tile {ipu.fullest_tile} of IPU {ipu.index} needs {ipu.peak_tile_bytes:,} of its "
+        f"{room:,} bytes at step {ipu.peak_step}, {op}{at}{short_source(source)}.",
+        f"{_counted(over, 'tile')} {'overflows' if over == 1 else 'overflow'}. That one holds "
+        + ", ".join(
+            f"{format_bytes(use.on_fullest_tile)} of {category_name(use.category)}"
+            for use in ipu.memory[:4]
+        )
+        + ". Its largest live tensors:",
+    ]
+    rows = [
+        (format_bytes(t.tile_bytes), f"{t.name} {t.type}".strip(), short_source(t.source))
+        for t in ipu.live_tensors[:_SHOWN_TENSORS]
+    ]
+    return lines + format_table(rows, "><<", "  ")  # type: ignore[arg-type]
+
+
+def _memory(report: Report) -> list[str]:
+    ipu, room = report.fullest_ipu, report.target.bytes_per_tile
+    peak, always = ipu.peak_tile_bytes, ipu.always_live_bytes[ipu.fullest_tile]
+    whole = report.target.memory_bytes * len(report.ipus)
+    return [
+        f"fullest tile {format_bytes(peak)} of {format_bytes(room)} ({format_share(peak, room)}): "
+        f"{format_bytes(always)} always live, {format_bytes(peak - always)} temporary",
+        f"all tiles {format_bytes(report.total_bytes)} of {format_bytes(whole)}",
+    ]
+
+
+def _time(report: Report) -> list[str]:
+    cycles = report.cycles
+    phases = {
+        "compute": report.compute_cycles,
+        "exchange": report.exchange_cycles,
+        "sync": report.sync_cycles,
+    }
+    kinds = dict(list(report.cycles_by("op").items())[:_SHOWN_OPS])
+
+    def shares(parts: dict[str, int]) -> str:
+        return ", ".join(f"{name} {format_share(part, cycles)}" for name, part in parts.items())
+
+    device = format_seconds(cycles / report.target.clock_hz)
+    lines = [f"{cycles:,} cycles ({device}): {shares(phases)}"]
+    if kinds:
+        lines.append(shares(kinds))
+    rates = [f"{format_number(report.flops_per_second / 1e12)} TFLOP/s"] if report.flops else []
+    if report.replicas > 1:
+        rates = [f"{rate} a replica" for rate in rates]
+    if report.samples_per_second:
+        rates.append(f"{format_number(report.samples_per_second)} samples/s")
+    return lines + ([", ".join(rates)] if rates else [])
+
+
+def _traffic(report: Report) -> list[str]:
+    host = f"host {format_bytes(report.host_bytes)}, adding {format_seconds(report.host_seconds)}"
+    if report.hidden_host_seconds > 0.001 * report.seconds:
+        host += f" ({format_seconds(report.hidden_host_seconds)} more is overlapped)"
+    lines = [host]
+    if report.link_bytes:
+        lines.append(f"IPU links {format_bytes(report.link_bytes)}")
+    if report.streaming_bytes or report.remote_bytes:
+        moved, kept = format_bytes(report.streaming_bytes), format_bytes(report.remote_bytes)
+        lines.append(f"streaming memory {moved}, which holds {kept}")
+    return lines
+
+
+def _ipus(report: Report) -> list[str]:
+    if len(report.ipus) == 1:
+        return []
+    lines = []
+    for ipu in report.ipus:
+        stash = f", stashes {format_bytes(ipu.stash_bytes)}" if ipu.stash_bytes else ""
+        lines.append(
+            f"IPU {ipu.index}: fullest tile {format_bytes(ipu.peak_tile_bytes)}, "
+            f"busy {format_share(ipu.busy_cycles, report.cycles)}{stash}"
+        )
+    slowest = report.slowest_stage
+    stage = f", slowest stage {slowest.stage} on IPU {slowest.ipu}" if slowest else ""
+    return [*lines, f"bubble {format_share(report.bubble, 1)}{stage}"]
+
+
+def _rough(report: Report) -> str:
+    names = report.rough_ops
+    listed = ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")
+    share = format_share(report.rough_cycles, report.cycles)
+    return f"{share} of the cycles are only roughly costed" + (f": {listed}" if names else "")
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

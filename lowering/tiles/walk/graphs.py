@@ -1,0 +1,353 @@
+"""Turning graphs into routines: calls, loops and branches, and the main graph's host transfers.
+
+A graph is planned where it is first used. Its inputs are passed by reference, so later callers
+rearrange their arguments into the layouts that the first one left.
+"""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Hashable, Sequence
+
+from ipusim.ir.graph import Graph, Kind, Op, Origin, Settings, Tensor
+from ipusim.lowering.tiles import constants
+from ipusim.lowering.tiles.mapping import Layout, linear_layout
+from ipusim.lowering.tiles.op_plan import OpPlan
+from ipusim.lowering.tiles.phases import copy_phase, exchange_phase
+from ipusim.lowering.tiles.targets import Target
+from ipusim.lowering.tiles.transfers import plan_host_transfer
+from ipusim.lowering.tiles.walk.liveness import WriteBack, find_lifetimes
+from ipusim.lowering.tiles.walk.routine import Place, Reuse, Routine, Step, Storage, Value
+from ipusim.lowering.tiles.walk.steps import Machine, StepWriter, new_storage
+from ipusim.lowering.tiles.walk.timing import buffers_of, clocks_of
+
+WHILE_TRIPS = 1  # what a loop with a condition is taken to make
+_NOWHERE = Origin()
+_BRANCH = OpPlan(code_bytes=constants.CONTROL_CODE_BYTES)
+# A stack may take this much more than an even spread on a tile, to keep each entry in place.
+_STACK_SLACK_BYTES = 1024
+
+
+class Walker:
+    """Plans every graph of one program."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self.routines: dict[Hashable, Routine] = {}  # callees before their callers
+
+    def main(self, graph: Graph) -> Routine:
+        parameters = [Value(new_storage(tensor, _NOWHERE)) for tensor in graph.inputs]
+        writer = StepWriter(self.machine, graph, parameters, None)
+        self._write_ops(writer, graph)
+        homes = [writer.value(variable) for variable in graph.updates]
+        write_backs = self._write_back(writer, homes, list(graph.updates.values()), None)
+        for value in parameters:
+            self.machine.settle(value.storage, Place())
+
+        steps = writer.routine.steps
+        streams = [value for value in parameters if value.storage.tensor.kind is Kind.STREAM]
+        steps[:0] = [self._host_transfer(writer, "host_input", value) for value in streams]
+        updated = set(graph.updates.values())
+        outputs = [writer.value(x) for x in dict.fromkeys(graph.outputs) if x not in updated]
+        steps += [self._host_transfer(writer, "host_output", value) for value in outputs]
+        return self._finish(writer, graph, [value.storage for value in outputs], write_backs)
+
+    def _host_transfer(self, writer: StepWriter, kind: str, value: Value) -> Step:
+        storage = value.storage
+        self.machine.settle(storage, Place())
+        assert storage.place is not None and value.layout is not None
+        plan = plan_host_transfer(value.layout.stored(), self.machine.at(storage.place))
+        plan = writer.merged(plan, (storage.place.ipu, kind))
+        step = Step(kind, plan, storage.place, storage.origin, Settings())
+        step.clock = Place(storage.place.ipu)
+        (step.makes if kind == "host_input" else step.reads).append(storage)
+        return step
+
+    def _write_ops(self, writer: StepWriter, graph: Graph) -> None:
+        for op in graph.ops:
+            if op.kind == "loop":
+                self._loop(writer, op)
+            elif op.subgraphs:
+                self._call(writer, op)
+            else:
+                writer.write(op)
+            for tensor in op.inputs:
+                # An input is known by the line that first reads it.
+                if not tensor.is_constant and writer.values[tensor].storage.origin is _NOWHERE:
+                    writer.values[tensor].storage.origin = op.origin
+        writer.routine.results = [writer.value(tensor) for tensor in graph.outputs]
+
+    def _finish(
+        self, writer: StepWriter, key: Hashable, kept: list[Storage], write_backs: list[WriteBack]
+    ) -> Routine:
+        routine = self.routines[key] = writer.routine
+        find_lifetimes(routine, kept, write_backs)
+        for step in routine.steps:
+            routine.clocks.update(dict.fromkeys(clocks_of(step)))
+            routine.buffers.update(dict.fromkeys(buffers_of(step)))
+            routine.work += step.plan.cycles + sum(c.work * runs for c, runs in step.callees)
+        return routine
+
+    def _write_back(
+        self, writer: StepWriter, homes: Sequence[Value], news: Sequence[Tensor], op: Op | None
+    ) -> list[WriteBack]:
+        """Move the next value of each variable or carried value to where the old one is."""
+        write_backs = []
+        for home, tensor in zip(homes, news, strict=True):
+            new = writer.value(tensor)
+            if new.storage is not home.storage:
+                self.machine.settle(new.storage, home.storage.place or Place(writer.ipu or 0))
+                home.storage.place = place = home.storage.place or new.storage.place
+                assert place is not None and new.layout is not None
+                if home.layout is None and place.tile_set == new.storage.place.tile_set:  # type: ignore[union-attr]
+                    home.lay_out(new.layout)
+                self.machine.settle(home.storage, place)
+                # The copy goes straight into its home, and does not keep its source live.
+                steps = len(writer.routine.steps)
+                writer.bring(new, tensor, home.layout, place, op)
+                for step in writer.routine.steps[steps:]:
+                    step.reads, step.makes = [], []
+                    step.plan = step.plan.replace(temporary_bytes=0)
+            write_backs.append((home.storage, new.storage))
+        return write_backs
+
+    # Calls and branches.
+
+    def _enter(
+        self, caller: StepWriter, op: Op, graph: Graph, arguments: Sequence[Value | None]
+    ) -> StepWriter:
+        """A writer for a subgraph whose inputs lie as these arguments do."""
+        parameters = []
+        for tensor, argument in zip(graph.inputs, arguments, strict=True):
+            storage = new_storage(tensor, _NOWHERE)
+            if argument is not None:
+                storage.layout, storage.place = argument.layout, argument.storage.place
+                storage.origin = argument.storage.origin
+            parameters.append(Value(storage))
+        return StepWriter(self.machine, graph, parameters, _ipu_of(caller, op))
+
+    def _callee(self, caller: StepWriter, op: Op, graph: Graph, arguments: list[Value]) -> Routine:
+        key = (graph, _ipu_of(caller, op))
+        if key not in self.routines:
+            writer = self._enter(caller, op, graph, arguments)
+            self._write_ops(writer, graph)
+            self._finish(writer, key, [value.storage for value in writer.routine.results], [])
+        return self.routines[key]
+
+    def _pass(
+        self, writer: StepWriter, op: Op, tensor: Tensor, argument: Value, parameter: Storage
+    ) -> Value:
+        """An argument, where and as the subgraph expects it."""
+        if argument.storage.origin is _NOWHERE:
+            argument.storage.origin = parameter.origin
+        if parameter.place is None:
+            return argument
+        return writer.bring(argument, tensor, parameter.layout, parameter.place, op)
+
+    def _call(self, writer: StepWriter, op: Op) -> None:
+        is_branch = op.kind == "if"
+        tensors = op.inputs[is_branch:]
+        arguments = [writer.value(tensor) for tensor in tensors]
+        step = _control_step(writer, op)
+        passed = {}
+        for graph in op.subgraphs:
+            callee = self._callee(writer, op, graph, arguments)
+            passed[callee] = [
+                self._pass(writer, op, tensor, argument, parameter.storage)
+                for tensor, argument, parameter in zip(
+                    tensors, arguments, callee.parameters, strict=True
+                )
+            ]
+            step.reads += [value.storage for value in passed[callee]]
+        timed = max(passed, key=lambda callee: callee.work)
+        step.callees = tuple((callee, int(callee is timed)) for callee in passed)
+        if is_branch:
+            step.reads.append(writer.value(op.inputs[0]).storage)
+            step.plan = self._decision(step.place)
+        self._return(writer, step, op, timed, passed[timed])
+        writer.routine.steps.append(step)
+
+    def _return(
+        self, writer: StepWriter, step: Step, op: Op, callee: Routine, arguments: list[Value]
+    ) -> None:
+        """Give the caller a value for each of a subgraph's results."""
+        given = {p.storage: x for p, x in zip(callee.parameters, arguments, strict=True)}
+        returned: dict[Storage, Storage] = {}
+        for tensor, result in zip(op.outputs, callee.results, strict=True):
+            inner = result.storage
+            if inner in given:
+                argument = given[inner]
+                view = result.view and Value(argument.storage, result.view, result.transposes)
+                writer.values[tensor] = view or argument.transposed(result.transposes)
+                continue
+            if inner.tensor.is_constant:
+                writer.values[tensor] = result
+                continue
+            if inner not in returned:
+                named = tensor if tensor.size == inner.tensor.size and tensor.name else inner.tensor
+                outer = returned[inner] = new_storage(
+                    named, inner.origin, inner.layout, inner.place
+                )
+                outer.is_stash |= inner.is_stash
+                if inner.root in given:
+                    step.makes.append(outer)
+                    step.reuses.append(Reuse(outer, given[inner.root].storage, True))
+                else:
+                    step.receives.append(outer)
+            writer.values[tensor] = Value(returned[inner], result.view, result.transposes)
+
+    def _decision(self, place: Place) -> OpPlan:
+        """Telling every tile which way to branch."""
+        target = self.machine.at(place)
+        return _BRANCH.then(exchange_phase(4, target.tiles, target))
+
+    # Loops.
+
+    def _loop(self, writer: StepWriter, op: Op) -> None:
+        carried, sliced = op.attrs["carried"], op.attrs["sliced"]
+        count = WHILE_TRIPS if op.attrs["count"] is None else op.attrs["count"]
+        arguments = [writer.value(tensor) for tensor in op.inputs]
+        body = self._body(writer, op, arguments, count)
+        step = _control_step(writer, op)
+        step.callees = ((body, count),)
+
+        for index, (tensor, value) in enumerate(zip(op.inputs, body.parameters, strict=True)):
+            parameter = value.storage
+            if carried <= index < carried + sliced and parameter.layout and parameter.place:
+                stack = _stacked(parameter.layout, tensor, self.machine.at(parameter.place))
+                parameter = dataclasses.replace(parameter, layout=stack)
+            arguments[index] = self._pass(writer, op, tensor, arguments[index], parameter)
+        step.reads = [value.storage for value in arguments]
+        uses = Counter(step.reads)
+
+        for index, tensor in enumerate(op.outputs):
+            entry = body.parameters[index] if index < carried else body.results[index]
+            layout, place = entry.layout, entry.storage.place
+            if index < carried and body.results[index].storage is entry.storage and not layout:
+                writer.values[tensor] = arguments[index]  # no trip touches it
+                continue
+            storage = new_storage(tensor, entry.storage.origin, layout, place)
+            storage.is_stash |= entry.storage.is_stash
+            if index >= carried and layout and place:
+                storage.layout = _stacked(layout.stored(), tensor, self.machine.at(place))
+            self.machine.settle(storage, step.place)
+            step.makes.append(storage)
+            writer.values[tensor] = Value(storage)
+            if index < carried:
+                self.machine.settle(arguments[index].storage, step.place)
+                if uses[arguments[index].storage] == 1:
+                    step.reuses.append(Reuse(storage, arguments[index].storage))
+
+        if op.attrs["condition"] is not None:
+            condition = self._callee(writer, op, op.attrs["condition"], arguments)
+            step.callees += ((condition, count + 1),)
+            step.plan = self._decision(step.place).repeated(count + 1)
+        writer.routine.steps.append(step)
+
+    def _body(self, caller: StepWriter, op: Op, arguments: list[Value], count: int) -> Routine:
+        graph, carried, sliced = op.attrs["body"], op.attrs["carried"], op.attrs["sliced"]
+        key = (graph, _ipu_of(caller, op), carried, sliced)
+        if key in self.routines:
+            return self.routines[key]
+
+        entries: list[Value | None] = list(arguments)
+        for index, argument in enumerate(arguments[: carried + sliced]):
+            layout = argument.layout
+            if index >= carried:
+                entry = layout and _entry_of(layout, count)
+                place = entry and argument.storage.place
+                entries[index] = Value(
+                    dataclasses.replace(argument.storage, layout=entry, place=place)
+                )
+            elif layout and (layout.view_of or argument.storage.tensor.is_constant):
+                entries[index] = None  # filled in before the loop, however the body wants it
+        writer = self._enter(caller, op, graph, entries)
+        self._write_ops(writer, graph)
+        routine = writer.routine
+        homes = routine.parameters[:carried]
+        write_backs = self._write_back(writer, homes, graph.outputs[:carried], op)
+
+        for row in routine.results[carried:]:
+            self.machine.settle(row.storage, caller.place_of(op))
+        self._add_row_copies(op, routine)
+        return self._finish(writer, key, [], write_backs)
+
+    def _add_row_copies(self, op: Op, body: Routine) -> None:
+        """Slice each entry just before its first use, and stack each as soon as it is made."""
+        carried, sliced = op.attrs["carried"], op.attrs["sliced"]
+        inputs = {row.storage: row for row in body.parameters[carried : carried + sliced]}
+        outputs: dict[Storage, list[Value]] = {}
+        for row in body.results[carried:]:
+            outputs.setdefault(row.storage, []).append(row)
+        steps = []
+        for step in body.steps:
+            for storage in filter(inputs.__contains__, step.reads):
+                row = inputs.pop(storage)
+                steps += [self._row_copy(op, "loop_slice", row)] if row.layout else []
+            steps.append(step)
+            for storage in (*step.makes, *step.receives):
+                steps += [self._row_copy(op, "loop_stack", x) for x in outputs.pop(storage, ())]
+        steps += [self._row_copy(op, "loop_slice", row) for row in inputs.values() if row.layout]
+        steps += [
+            self._row_copy(op, "loop_stack", row) for rows in outputs.values() for row in rows
+        ]
+        body.steps = steps
+
+    def _row_copy(self, op: Op, kind: str, row: Value) -> Step:
+        """Copying one trip's entry out of a stack, or into one."""
+        layout, place = row.layout, row.storage.place
+        assert layout is not None and place is not None
+        target = self.machine.at(place)
+        plan = copy_phase(layout.max_elements, layout.itemsize, layout.tiles_used, target)
+        if not _stacks_evenly(layout, op.attrs["count"], target):
+            plan = exchange_phase(layout.max_bytes, layout.tiles_used, target).then(plan)
+        step = Step(kind, plan, place, op.origin, op.settings)
+        (step.makes if kind == "loop_slice" else step.reads).append(row.storage)
+        return step
+
+
+def _ipu_of(caller: StepWriter, op: Op) -> int | None:
+    return caller.ipu if op.settings.ipu is None else op.settings.ipu
+
+
+def _control_step(writer: StepWriter, op: Op) -> Step:
+    return Step(op.kind, _BRANCH, writer.place_of(op), op.origin, op.settings, op=op)
+
+
+def _stacks_evenly(entry: Layout, count: int, target: Target) -> bool:
+    even = count * entry.nbytes / target.tiles
+    return not entry.placement and count * entry.max_bytes <= 2 * even + _STACK_SLACK_BYTES
+
+
+def _stacked(entry: Layout, stack: Tensor, target: Target) -> Layout:
+    """Each entry of a stack on the tiles where a trip wants it, unless that crowds those tiles."""
+    count = stack.shape[0]
+    if not count or not _stacks_evenly(entry, count, target):
+        return linear_layout(stack.shape, stack.dtype, target)
+    return dataclasses.replace(
+        entry,
+        shape=(count, *entry.shape),
+        splits=(1, *entry.splits),
+        grains=(1, *entry.grains),
+        transposes=tuple(
+            ((count, *shape), (0, *(axis + 1 for axis in order)))
+            for shape, order in entry.transposes
+        ),
+    )
+
+
+def _entry_of(stack: Layout, count: int) -> Layout | None:
+    """The inverse of `_stacked`, for a layout that has that form."""
+    leading = {shape[:1] + order[:1] for shape, order in stack.transposes} - {(count, 0)}
+    if stack.view_of or leading or len(stack.shape) < 2 or stack.shape[0] != count:
+        return None
+    if stack.splits[0] != 1 or stack.placement:
+        return None
+    return dataclasses.replace(
+        stack,
+        shape=stack.shape[1:],
+        splits=stack.splits[1:],
+        grains=stack.grains[1:],
+        transposes=tuple(
+            (shape[1:], tuple(axis - 1 for axis in order[1:])) for shape, order in stack.transposes
+        ),
+    )

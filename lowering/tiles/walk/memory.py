@@ -1,0 +1,101 @@
+"""What each set of tiles holds: all the time, at its peak, and on its fullest tile."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from ipusim.ir.graph import Kind
+from ipusim.lowering.tiles.mapping import Ints
+from ipusim.lowering.tiles.op_plan import OpPlan
+from ipusim.lowering.tiles.walk.liveness import held_on_tile, needed_by_step
+from ipusim.lowering.tiles.walk.routine import Place, Routine, Step, Storage
+from ipusim.lowering.tiles.walk.steps import Machine
+
+_CODE = {
+    "control_code": "code_bytes",
+    "vertex_state": "vertex_state_bytes",
+    "exchange_code": "exchange_code_bytes",
+}
+
+
+@dataclass(frozen=True)
+class Memory:
+    """The memory of one set of tiles. Each array has one entry a tile."""
+
+    place: Place
+    always_live: dict[str, Ints]  # by category
+    temporary: Ints  # at each tile's own peak
+    residents: list[tuple[Storage, str]]  # variables and constants, with their categories
+
+    @property
+    def resident(self) -> Ints:
+        return sum(self.always_live.values(), np.zeros_like(self.temporary))
+
+    @property
+    def total(self) -> Ints:
+        return self.resident + self.temporary
+
+
+@dataclass(frozen=True)
+class Peak:
+    """The fullest moment of one tile."""
+
+    path: list[tuple[Routine, int]]  # the step in the main routine, then those inside it
+    live: list[Storage]
+    working_bytes: int  # what the innermost step needs for itself
+
+    @property
+    def step(self) -> Step | None:
+        return self.path[-1][0].steps[self.path[-1][1]] if self.path else None
+
+
+def find_memory(
+    machine: Machine, routines: list[Routine], roles: dict[str, str]
+) -> dict[Place, Memory]:
+    main = routines[-1]
+    residents: dict[Place | None, list[tuple[Storage, str]]] = defaultdict(list)
+    for value in main.parameters:
+        tensor = value.storage.tensor
+        if tensor.kind is not Kind.STREAM:
+            category = roles.get(tensor.name, "variables")
+            residents[value.storage.place].append((value.storage, category))
+    for value in machine.constants.values():
+        # A scalar lives in the state of the vertices that read it.
+        if value.storage.layout and value.storage.tensor.size > 1:
+            residents[value.storage.place].append((value.storage, "constants"))
+    plans: dict[Place, Counter[OpPlan]] = defaultdict(Counter)
+    for routine in routines:
+        for step in routine.steps:
+            plans[step.place][step.plan] += 1
+
+    found = {}
+    for place in (place for ipu in range(machine.ipus) for place in machine.places(ipu)):
+        zeros = np.zeros(machine.at(place).tiles, dtype=np.int64)
+        always: dict[str, Ints] = defaultdict(zeros.copy)
+        machine.spreader.spread(storage for storage, _ in residents[place])
+        for storage, category in residents[place]:
+            storage.add_to(always[category])
+        kernels = dict(kernel for plan in plans[place] for kernel in plan.kernels)
+        always["vertex_code"] += sum(kernels.values())
+        for plan, count in plans[place].items():
+            for category, field in _CODE.items():
+                always[category] += count * getattr(plan, field)
+        found[place] = Memory(place, dict(always), main.peaks.get(place, zeros), residents[place])
+    return found
+
+
+def find_peak(main: Routine, place: Place, tile: int) -> Peak:
+    path: list[tuple[Routine, int]] = []
+    live: list[Storage] = []
+    routine: Routine | None = main
+    working = 0
+    while routine and routine.steps:
+        needs = [needed_by_step(routine, i, place, tile) for i in range(len(routine.steps))]
+        index = int(np.argmax(held_on_tile(routine, place, tile) + needs))
+        path.append((routine, index))
+        live += [s for s in routine.temporaries if s.place == place and s.first <= index <= s.last]
+        working = needs[index]
+        callees = (callee for callee, _ in routine.steps[index].callees if place in callee.peaks)
+        routine = next((c for c in callees if c.peaks[place][tile] == working), None)
+    return Peak(path, live, working)

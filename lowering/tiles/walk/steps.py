@@ -1,0 +1,228 @@
+"""Turning ops into steps: where each runs, and the copies that bring its operands there."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from ipusim.ir.errors import Error
+from ipusim.ir.graph import Graph, Op, Origin, Settings, Tensor
+from ipusim.ir.ops import Family, family
+from ipusim.lowering.tiles import constants
+from ipusim.lowering.tiles.mapping import Layout, linear_layout
+from ipusim.lowering.tiles.op_plan import Choices, OpPlan
+from ipusim.lowering.tiles.phases import exchange_phase
+from ipusim.lowering.tiles.planner import plan_op
+from ipusim.lowering.tiles.rearrange import plan_rearrangement
+from ipusim.lowering.tiles.targets import Target
+from ipusim.lowering.tiles.transfers import plan_ipu_copy
+from ipusim.lowering.tiles.walk.liveness import Spreader
+from ipusim.lowering.tiles.walk.routine import Place, Reuse, Routine, Step, Storage, Value
+
+STASH_PREFIX = "stash"  # of the names of the tensors in which a pipeline keeps activations
+_SAME_ELEMENTS = ("identity", "stop_gradient", "reshape")
+_REDUCED_IN_PLACE = ("all_reduce",)
+
+
+class Machine:
+    """The tiles of one replica, and what all of a program's routines share."""
+
+    def __init__(self, target: Target, choices: Choices, io_tiles: int, ipus: int) -> None:
+        if not 0 <= io_tiles < target.tiles:
+            raise Error(f"{target.name} has {target.tiles} tiles, so io_tiles must be fewer.")
+        self.target, self.choices, self.io_tiles, self.ipus = target, choices, io_tiles, ipus
+        self._tile_sets = {"compute": target}
+        if io_tiles:
+            self._tile_sets["compute"] = dataclasses.replace(target, tiles=target.tiles - io_tiles)
+            self._tile_sets["io"] = dataclasses.replace(target, tiles=io_tiles)
+        self.constants: dict[tuple[Tensor, Place | None], Value] = {}
+        self.spreader = Spreader()
+
+    def at(self, place: Place) -> Target:
+        """A target with just the tiles of this place."""
+        return self._tile_sets[place.tile_set]
+
+    def place(self, ipu: int, tile_set: str) -> Place:
+        return Place(ipu, tile_set if self.io_tiles else "compute")
+
+    def places(self, ipu: int) -> list[Place]:
+        return [Place(ipu, tile_set) for tile_set in self._tile_sets]
+
+    def constant(self, tensor: Tensor, place: Place | None) -> Value:
+        """Each place that reads a constant has a copy of its own."""
+        if (tensor, place) not in self.constants:
+            self.constants[tensor, place] = Value(Storage(tensor, place=place))
+        return self.constants[tensor, place]
+
+    def settle(self, storage: Storage, place: Place) -> None:
+        """Map storage linearly on `place`, unless a reader has already said where it goes."""
+        storage.place = storage.place or place
+        if storage.layout is None:
+            tensor = storage.tensor
+            storage.layout = linear_layout(tensor.shape, tensor.dtype, self.at(storage.place))
+
+
+def new_storage(
+    tensor: Tensor, origin: Origin, layout: Layout | None = None, place: Place | None = None
+) -> Storage:
+    return Storage(tensor, origin, layout, place, is_stash=tensor.name.startswith(STASH_PREFIX))
+
+
+class StepWriter:
+    """Writes the steps of one routine."""
+
+    def __init__(
+        self, machine: Machine, graph: Graph, parameters: list[Value], ipu: int | None
+    ) -> None:
+        self.machine, self.ipu = machine, ipu
+        self.routine = Routine(graph.name, parameters)
+        self.values = dict(zip(graph.inputs, parameters, strict=True))
+        self._open_exchanges: set[tuple[object, ...]] = set()
+
+    def value(self, tensor: Tensor, place: Place | None = None) -> Value:
+        if tensor.is_constant:
+            return self.machine.constant(tensor, place)
+        return self.values[tensor]
+
+    def place_of(self, op: Op) -> Place:
+        """Where an op is placed, or else where its caller is, or else beside its operands."""
+        ipu = op.attrs["source"] if op.kind == "ipu_copy" else op.settings.ipu
+        if ipu is None:
+            ipu = self.ipu
+        if ipu is None:
+            places = (self.value(x).storage.place for x in op.inputs if not x.is_constant)
+            ipu = next((place.ipu for place in places if place), 0)
+        if op.kind == "tile_copy":
+            return self.machine.place(ipu, "compute" if op.attrs["destination"] == "io" else "io")
+        return self.machine.place(ipu, op.settings.tile_set)
+
+    def write(self, op: Op) -> None:
+        """Add the steps of an op that has no subgraph."""
+        place = self.place_of(op)
+        operands = [self.value(tensor, place) for tensor in op.inputs]
+        if op.kind in _SAME_ELEMENTS:
+            self.values[op.output] = operands[0]
+            return
+        if op.kind == "transpose":
+            turn = (op.inputs[0].shape, op.attrs["permutation"])
+            self.values[op.output] = operands[0].transposed((turn,))
+            return
+        if family(op.kind) is Family.VIEW:
+            place = operands[0].storage.place or place
+
+        operands = [
+            self.bring(value, tensor, None, place, op)
+            for value, tensor in zip(operands, op.inputs, strict=True)
+        ]
+        layouts = [value.layout for value in operands]
+        plan = plan_op(self._on_ipus(op), layouts, self.machine.at(place), self.machine.choices)
+        for index, wish in enumerate(plan.input_layouts):
+            if wish is not None and wish is not layouts[index]:
+                operands[index] = self.bring(operands[index], op.inputs[index], wish, place, op)
+        if plan.is_view:
+            self.values[op.output] = Value(operands[0].storage, plan.output_layouts[0])
+            return
+
+        reads = [value.storage for value in operands]
+        step = Step(op.kind, plan, place, op.origin, op.settings, reads, op=op)
+        self._make_results(step, op)
+        if op.attrs.get("merged") is not None:
+            step.plan = self.merged(plan, (place, op.kind.partition("_")[0], op.attrs["merged"]))
+        if op.kind == "tile_copy" or not op.attrs.get("overlapped", "buffer" not in op.attrs):
+            step.clock = Place(place.ipu)
+        elif op.attrs.get("overlapped"):
+            step.clock = self.machine.place(place.ipu, "io")
+        self.routine.steps.append(step)
+
+    def _make_results(self, step: Step, op: Op) -> None:
+        place = step.place
+        layouts: Sequence[Layout] = step.plan.output_layouts
+        if op.kind == "ipu_copy":
+            place = Place(op.attrs["destination"], place.tile_set)
+        elif op.kind == "tile_copy":
+            place = self.machine.place(place.ipu, op.attrs["destination"])
+            layouts = [linear_layout(x.shape, x.dtype, self.machine.at(place)) for x in op.outputs]
+            busiest = max(
+                sum(x.max_bytes for x in side) for side in (layouts, step.plan.output_layouts)
+            )
+            step.plan = exchange_phase(
+                busiest, self.machine.at(step.place).tiles, self.machine.at(step.place)
+            )
+        for tensor, layout in zip(op.outputs, layouts, strict=False):
+            storage = new_storage(tensor, op.origin, layout.stored(), place)
+            step.makes.append(storage)
+            self.values[tensor] = Value(storage)
+        if op.in_place:
+            step.reuses = [
+                Reuse(step.makes[new], step.reads[old], True) for new, old in op.in_place
+            ]
+        elif op.kind in _REDUCED_IN_PLACE:
+            step.reuses = list(map(Reuse, step.makes, step.reads))
+
+    def _on_ipus(self, op: Op) -> Op:
+        """A collective among replicas, as one among the IPUs that do this part of each."""
+        ipus = self.machine.ipus
+        if ipus == 1 or "groups" not in op.attrs or family(op.kind) is not Family.COLLECTIVE:
+            return op
+        groups = tuple(tuple(ipus * replica for replica in group) for group in op.attrs["groups"])
+        return dataclasses.replace(op, attrs={**op.attrs, "groups": groups})
+
+    def merged(self, plan: OpPlan, exchange: tuple[object, ...]) -> OpPlan:
+        """Of the transfers in one exchange, only the first pays the sync and the latency."""
+        if exchange not in self._open_exchanges:
+            self._open_exchanges.add(exchange)
+            return plan
+        latency = self.machine.target.cycles(constants.STREAMING_LATENCY_SECONDS)
+        return plan.replace(
+            sync_cycles=0,
+            exchange_cycles=max(0, plan.exchange_cycles - latency),
+            host_seconds=max(0.0, plan.host_seconds - constants.HOST_LATENCY_SECONDS),
+        )
+
+    def bring(
+        self, value: Value, tensor: Tensor, want: Layout | None, place: Place, reader: Op | None
+    ) -> Value:
+        """`value` on `place`, and in layout `want` if one is given. It is copied if need be."""
+        storage = value.storage
+        if storage.place is None:
+            storage.place = place
+        if storage.place == place and want is None:
+            return value
+        if storage.layout is None:
+            if storage.place == place and want is not None:
+                value.lay_out(want)
+                return value
+            self.machine.settle(storage, place)
+        have = value.layout
+        assert have is not None
+        if storage.place == place and have == want:
+            return value
+
+        target = self.machine.at(place)
+        if want is None:
+            same_tiles = have.tiles == target.tiles
+            want = have if same_tiles else linear_layout(tensor.shape, tensor.dtype, target)
+        is_everywhere = storage.tensor.is_constant or storage.tensor.size <= 1
+        if storage.place != place and is_everywhere and (want.view_of or want.size <= 1):
+            return Value(storage, want)
+        plan = self._plan_copy(have, want.stored(), storage, place)
+        if not plan.cycles:
+            return Value(storage, want)
+        origin, settings = (
+            (reader.origin, reader.settings) if reader else (storage.origin, Settings())
+        )
+        copy = Storage(tensor, origin, want.stored(), place, is_stash=storage.is_stash)
+        self.routine.steps.append(
+            Step("rearrange", plan, place, origin, settings, [storage], [copy])
+        )
+        return Value(copy)
+
+    def _plan_copy(self, have: Layout, want: Layout, storage: Storage, place: Place) -> OpPlan:
+        assert storage.place is not None
+        target = self.machine.at(place)
+        if have.tiles != want.tiles or storage.place.tile_set != place.tile_set:
+            plan = exchange_phase(max(have.max_bytes, want.max_bytes), want.tiles_used, target)
+        else:
+            plan = plan_rearrangement(have, want, target)
+        hops = abs(storage.place.ipu - place.ipu)
+        if hops and not storage.tensor.is_constant and storage.tensor.size > 1:
+            plan = plan_ipu_copy(want, target, hops).then(plan)
+        return plan
