@@ -67,7 +67,8 @@ def bottleneck(report: Report) -> str:
     kind, cycles = next(iter(report.cycles_by("op").items()))
     costliest = next((op.source for op in report.ops if op.kind == kind), "")
     where = f", led by {short_source(costliest)}" if costliest else ""
-    return f"The costliest op is {kind}, with {format_share(cycles, report.cycles)} of the cycles{where}."
+    share = format_share(cycles, report.cycles)
+    return f"The costliest op is {kind}, with {share} of the cycles{where}."
 
 
 def overflow(report: Report) -> str:

@@ -199,7 +199,7 @@ def test_io_tiles_hide_a_prefetch():
     assert plain.cycles == hidden.cycles and plain.hidden_host_seconds < 1e-7
     assert hidden.host_seconds < plain.host_seconds / 4
     assert hidden.host_seconds + hidden.hidden_host_seconds == pytest.approx(plain.host_seconds)
-    assert hidden.ipus[0].fullest_tile >= 12
+    assert min(hidden.ipus[0].tile_bytes[12:]) >= 4 * UNIT
 
 
 def test_merged_transfers_share_their_latency():

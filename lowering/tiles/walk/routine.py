@@ -22,10 +22,10 @@ class Place(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Storage:
-    """The memory behind a tensor and its views. An input's waits for its first reader to say where."""
+    """The memory behind a tensor and its views. An input's first reader says where it lies."""
 
     tensor: Tensor
-    origin: Origin = Origin()
+    origin: Origin
     layout: Layout | None = None
     place: Place | None = None
     # What liveness finds, for the storage that a routine owns: the steps from which and to which

@@ -49,7 +49,7 @@ class Machine:
     def constant(self, tensor: Tensor, place: Place | None) -> Value:
         """Each place that reads a constant has a copy of its own."""
         if (tensor, place) not in self.constants:
-            self.constants[tensor, place] = Value(Storage(tensor, place=place))
+            self.constants[tensor, place] = Value(Storage(tensor, Origin(), place=place))
         return self.constants[tensor, place]
 
     def settle(self, storage: Storage, place: Place) -> None:
