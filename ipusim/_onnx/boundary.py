@@ -31,7 +31,8 @@ class Port:
     def __str__(self) -> str:
         sizes = ["..."] if self.shape is None else ["?" if s is None else s for s in self.shape]
         tensor = f"{self.dtype or 'any'}[{', '.join(map(str, sizes))}]"
-        return f"{self.name}: {'optional ' * self.is_optional}{'sequence of ' * self.is_sequence}{tensor}"
+        wrapping = "optional " * self.is_optional + "sequence of " * self.is_sequence
+        return f"{self.name}: {wrapping}{tensor}"
 
 
 def read_port(info: onnx.ValueInfoProto, role: str) -> Port:
@@ -112,10 +113,10 @@ def placeholder(port: Port) -> jax.ShapeDtypeStruct:
     if port.is_sequence or port.dtype is None:
         raise Error(f"the input {port} is not known well enough without example inputs")
     if port.shape is None or not all(isinstance(size, int) for size in port.shape):
+        example = tuple(size if isinstance(size, int) else 1 for size in port.shape or [1])
         raise Error(
             f"the input {port} has an unbound dimension. Give its shape, as in "
-            f"shapes={{{port.name!r}: {tuple(s if isinstance(s, int) else 1 for s in port.shape or [1])}}}, "
-            "or run the model first"
+            f"shapes={{{port.name!r}: {example}}}, or run the model first"
         )
     check_shape(port.shape)  # type: ignore[arg-type]
     return jax.ShapeDtypeStruct(port.shape, port.dtype)

@@ -147,7 +147,8 @@ def _weight(tensor: onnx.TensorProto, buffer: np.ndarray | None, path: Path | No
         read = buffer.view
     else:
         raise Error(
-            f"tensor {tensor.name!r} has {buffer.size:,} bytes, but its shape and type need {size:,}"
+            f"tensor {tensor.name!r} has {buffer.size:,} bytes, "
+            f"but its shape and type need {size:,}"
         )
     if bits >= 8:
         return Weight(shape, dtype, lambda: read().view(dtype).reshape(shape))

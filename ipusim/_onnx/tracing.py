@@ -20,7 +20,7 @@ from ipusim.ir.errors import Error
 
 
 class NeedsValue(BaseException):
-    """Tracing has to start again with this input as a constant. Not an error, so not caught as one."""
+    """Tracing must start again with this input as a constant. No handler of errors sees it."""
 
     def __init__(self, name: str) -> None:
         self.name = name

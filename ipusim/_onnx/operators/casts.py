@@ -59,7 +59,9 @@ def cast_to(
     if not _is_tiny(dtype):
         return x.astype(dtype)
     if is_integer(dtype):
-        return x.astype(np.int32).astype(dtype)  # through int32, so that the high bits are dropped
+        if is_float(x.dtype):  # out of range is undefined, and zero in ONNX's reference
+            x = xp.where((x > jnp.iinfo(dtype).min - 1) & (x < jnp.iinfo(dtype).max + 1), x, 0)
+        return x.astype(np.int32).astype(dtype)
     x = x.astype(np.float32)
     if dtype == ml_dtypes.float8_e8m0fnu:
         return _to_power_of_two(node, x, saturate, round_mode)

@@ -263,5 +263,6 @@ def gelu(x: Tensor, approximate: str = "none") -> Tensor:
     if approximate not in ("none", "tanh"):
         raise Error(f"approximate is 'none' or 'tanh', not {approximate!r}")
     if approximate == "tanh":
-        return jax.nn.gelu(x, approximate=True)
+        # The same function, without the cancellation in 1 + tanh.
+        return x * jax.nn.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
     return 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5)))

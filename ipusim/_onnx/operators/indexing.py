@@ -80,9 +80,8 @@ def _scatter(x: Tensor, index: tuple[Tensor, ...], updates: Tensor, reduction: s
     if reduction == "mean":
         counts = jnp.ones(x.shape, np.int32).at[index].add(1)
         total = widened(x).at[index].add(widened(updates))
-        if is_integer(x.dtype):
-            return lax.div(total, counts.astype(x.dtype))
-        return (total / counts).astype(x.dtype)
+        counts = counts.astype(total.dtype)
+        return (total // counts if is_integer(x.dtype) else total / counts).astype(x.dtype)
     if x.dtype == np.bool_:
         reduction = {"add": "max", "mul": "min"}.get(reduction, reduction)
     methods = {"none": "set", "add": "add", "mul": "multiply", "max": "max", "min": "min"}

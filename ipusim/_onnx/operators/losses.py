@@ -1,10 +1,10 @@
 """Classification losses."""
 
-import jax
 import jax.numpy as jnp
 
 from ipusim._onnx.node import Node
 from ipusim._onnx.operators.indexing import positions
+from ipusim._onnx.operators.reductions import log_softmax
 from ipusim._onnx.registry import operator
 from ipusim._onnx.values import Tensor, widened
 from ipusim.ir.errors import Error
@@ -41,6 +41,6 @@ def negative_log_likelihood(
 def softmax_cross_entropy(
     node: Node, scores: Tensor, labels: Tensor, class_weights: Tensor = None, **attributes: Tensor
 ) -> tuple[Tensor, Tensor]:
-    log_probabilities = jax.nn.log_softmax(widened(scores), 1)
+    log_probabilities = log_softmax(widened(scores), 1)
     loss = negative_log_likelihood(node, log_probabilities, labels, class_weights, **attributes)
     return loss.astype(scores.dtype), log_probabilities.astype(scores.dtype)

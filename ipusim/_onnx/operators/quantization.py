@@ -87,6 +87,18 @@ def quantize_dynamically(node: Node, x: Tensor) -> tuple[Tensor, Tensor, Tensor]
     return quantize(node, x, scale, zero_point), scale, zero_point
 
 
+@operator("DequantizePacked", static=["payload"])
+def dequantize_packed(
+    node: Node, payload: Tensor, *, format: str, shape: list[int], output_dtype: int = 1
+) -> Tensor:
+    """GGUF blocks are a way to store weights, so they are decoded on the host, by onnx itself."""
+    from onnx.reference import ReferenceEvaluator
+
+    node.allocate_on_host(*shape)
+    decoder = ReferenceEvaluator(node.proto, opsets={"": node.opset})
+    return decoder.run(None, {node.proto.input[0]: payload})[0]  # type: ignore[index]
+
+
 def _centred(x: Tensor, zero_point: Tensor, axis: int) -> Tensor:
     """`x` minus a zero point that is a scalar, a vector along `axis`, or ready to broadcast."""
     x = jnp.asarray(x).astype(np.int32 if is_integer(x.dtype) else np.float32)

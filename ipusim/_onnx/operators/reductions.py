@@ -99,6 +99,14 @@ def _register_softmax(op_type: str, function: Callable[[Tensor, int], Tensor]) -
         return along_axis(node, rows).reshape(x.shape)
 
 
+def log_softmax(x: Tensor, axis: int) -> Tensor:
+    """Leaves the largest term's 1 out of the sum, so that a probability near 1 keeps its digits."""
+    shifted = x - lax.stop_gradient(jnp.max(x, axis, keepdims=True))
+    is_largest = (shifted == 0).astype(x.dtype)
+    ties = is_largest.sum(axis, keepdims=True) - 1
+    return shifted - jnp.log1p((jnp.exp(shifted) - is_largest).sum(axis, keepdims=True) + ties)
+
+
 def _hardmax(x: Tensor, axis: int) -> Tensor:
     return jax.nn.one_hot(jnp.argmax(x, axis), x.shape[axis], axis=axis)
 
@@ -116,5 +124,5 @@ _register_search("ArgMin", "argmin")
 _register_running("CumSum", lax.cumsum, 0)
 _register_running("CumProd", lax.cumprod, 1)
 _register_softmax("Softmax", jax.nn.softmax)
-_register_softmax("LogSoftmax", jax.nn.log_softmax)
+_register_softmax("LogSoftmax", log_softmax)
 _register_softmax("Hardmax", _hardmax)
