@@ -11,9 +11,7 @@ from ipusim.ir.editing import with_entry
 from ipusim.ir.errors import Error, suggest
 from ipusim.ir.graph import Shape
 from ipusim.ir.ops.scatter_reduce import REDUCTIONS
-from ipusim.lowering.xla.scatter_reduce import tensors
-
-_op = jax.jit(tensors.scatter_reduce, static_argnames=("axis", "size", "reduction"))
+from ipusim.lowering.xla.scatter_reduce.op import scatter_reduce_op
 
 
 def scatter_reduce(
@@ -62,13 +60,13 @@ def scatter_reduce(
     size = _result_length(size, index, initial, axis, src.ndim)
     attrs: dict[str, Any] = {"axis": axis, "size": size, "reduction": reduction}
     if initial is None:
-        return _op(src, index, **attrs)
+        return scatter_reduce_op(src, index, **attrs)
 
     shape = with_entry(src.shape, axis, size)
     src, initial = _checked_initial(src, initial, shape, grouped)
     if initial.shape == shape:
-        return _op(src, index, initial, **attrs)
-    covered = _op(src, index, initial[_corner(shape)], **attrs)
+        return scatter_reduce_op(src, index, initial, **attrs)
+    covered = scatter_reduce_op(src, index, initial[_corner(shape)], **attrs)
     return jax.lax.dynamic_update_slice(initial, covered, (0,) * src.ndim)
 
 

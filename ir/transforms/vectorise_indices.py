@@ -66,10 +66,17 @@ def _corner(
 def _find_uniform_axes(graph: Graph, uniform: _Uniform) -> None:
     for tensor in graph.inputs:
         uniform.setdefault(tensor, frozenset())
+    before_reshapes: dict[Tensor, Tensor] = {}
     for op in graph.ops:
         for subgraph in op.subgraphs:
             _pass_arguments(op, subgraph, uniform)
-        if len(op.outputs) == 1 and op.output.dtype.kind in "biu" and op.output.size:
+        if len(op.outputs) != 1 or op.output.dtype.kind not in "biu" or not op.output.size:
+            continue
+        if op.kind == "reshape":  # a flat shape on the way would hide the axes
+            source = before_reshapes[op.output] = before_reshapes.get(op.inputs[0], op.inputs[0])
+            known = _axes_of(source, uniform)
+            uniform[op.output] = _reshaped_axes(source.shape, known, op.output.shape)
+        else:
             uniform[op.output] = _result_axes(op, uniform)
 
 
@@ -97,8 +104,6 @@ def _result_axes(op: Op, uniform: _Uniform) -> frozenset[int]:
         return every - {to for axis, to in enumerate(op.attrs["axes"]) if axis not in known}
     if op.kind == "transpose":
         return frozenset(to for to, axis in enumerate(op.attrs["permutation"]) if axis in known)
-    if op.kind == "reshape":
-        return _reshaped_axes(source.shape, known, result.shape)
     return known if op.kind in ("identity", "stop_gradient", "slice", "reverse") else frozenset()
 
 

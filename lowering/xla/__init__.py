@@ -1,3 +1,6 @@
 """Execution: a prepared program as a JAX function."""
 
-from ipusim.lowering.xla import convolution  # noqa: F401  (registers its rule)
+# Importing these registers their rules.
+import ipusim.lowering.xla.convolution
+import ipusim.lowering.xla.numerics.rules
+import ipusim.lowering.xla.scatter_reduce.op  # noqa: F401

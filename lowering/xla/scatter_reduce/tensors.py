@@ -1,4 +1,4 @@
-"""The `scatter_reduce` op on whole tensors, through its matrix form."""
+"""The values of a scatter-reduce on whole tensors, through its matrix form."""
 
 from typing import Any
 
@@ -47,7 +47,7 @@ class Matrices:
         return xp.where((index >= 0) & (index < self.size), slots, self.table_size).reshape(-1)
 
 
-def scatter_reduce(
+def reduce_tensor(
     src: Any, index: Any, initial: Any = None, *, axis: int, size: int, reduction: str
 ) -> jax.Array:
     src = jnp.asarray(src)

@@ -1,0 +1,1 @@
+"""The IPU's arithmetic: rounding, overflow, half partials and traps."""

@@ -1,0 +1,72 @@
+"""Rounding float32 values to a narrower format, to the nearest or stochastically."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+_MANTISSA_BITS, _BIAS, _EXPONENT_MASK = 23, 127, 0x7F800000  # of float32
+_GOLDEN = 0x9E3779B1  # 2**32 over the golden ratio: consecutive multiples lie far apart
+
+
+def round_to(
+    x: Array, seed: Array | None, dtype: Any, overflow: str, infinity_overflows: bool = False
+) -> Array:
+    """`x` as `dtype`. With a seed, a value between two neighbours goes to each in proportion to
+    how near it is. Written out in arithmetic, because XLA may drop a plain cast and its way back.
+    """
+    info = jnp.finfo(dtype)
+    if dtype == np.float32:
+        return jnp.where(x == x, x, np.float32(np.nan))  # a barrier to fused multiply-add
+    if info.nexp == 8:
+        return lax.reduce_precision(x, info.nexp, info.nmant).astype(dtype)
+
+    # The spacing of the format at x is a power of two, and is constant below the smallest normal.
+    exponent = lax.bitcast_convert_type(x, np.int32) & _EXPONENT_MASK
+    exponent = jnp.maximum(exponent, (info.minexp + _BIAS) << _MANTISSA_BITS)
+    spacing_bits = exponent - (info.nmant << _MANTISSA_BITS)
+    inverse_bits = (2 * _BIAS << _MANTISSA_BITS) - spacing_bits
+    steps = x * lax.bitcast_convert_type(inverse_bits, np.float32)
+    if seed is None:
+        whole = lax.round(steps, lax.RoundingMethod.TO_NEAREST_EVEN)
+    else:
+        below = jnp.floor(steps)
+        whole = jnp.where(steps - below > _uniform(seed, x.shape), below + 1, below)
+    rounded = whole * lax.bitcast_convert_type(spacing_bits, np.float32)
+
+    largest = np.float32(info.max)
+    if overflow == "saturate":
+        limited = lax.clamp(-largest, rounded, largest)
+    elif overflow == "nan":
+        limited = jnp.where(jnp.abs(rounded) > largest, np.float32(np.nan), rounded)
+    else:
+        return rounded.astype(dtype)
+    if dtype == np.float16 and not infinity_overflows:
+        limited = jnp.where(exponent == _EXPONENT_MASK, x, limited)
+    return limited.astype(dtype)
+
+
+def mix(bits: Array) -> Array:
+    """An integer hash: the finaliser of MurmurHash3."""
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        bits = (bits ^ (bits >> shift)) * np.uint32(factor)
+    return bits ^ (bits >> 16)
+
+
+def spread_positions(shape: tuple[int, ...], start: Array) -> Array:
+    """`start` plus a multiple of each element's flat position, made without a reshape."""
+    total = jnp.broadcast_to(start, shape)
+    for axis in range(len(shape)):
+        stride = np.uint32(math.prod(shape[axis + 1 :]) * _GOLDEN % 2**32)
+        total += lax.broadcasted_iota(np.uint32, shape, axis) * stride
+    return total
+
+
+def _uniform(seed: Array, shape: tuple[int, ...]) -> Array:
+    """24 random bits an element, in [0, 1). Threefry would take longer than the op itself."""
+    bits = spread_positions(shape, mix(seed))
+    bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
+    bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
+    return (bits >> 8).astype(np.int32).astype(np.float32) * np.float32(2.0**-24)
