@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from ipusim._scatter_reduce import scatter_reduce
-from ipusim.ir.errors import Error
-from ipusim.lowering.xla.scatter_reduce import buckets, tensors
+import ipusim
+from ipusim import Error, scatter_reduce
 
 REDUCTIONS = ["sum", "mean", "max", "min", "mul", "none"]
 SIZE = 4
@@ -99,6 +98,12 @@ def test_values_and_gradients_in_every_form(reduction):
     )
 
 
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+def test_the_same_on_the_emulator(reduction):
+    cases = [("vector", True), ("grouped elementwise", False), ("corner", True)]
+    check_against_loop(ipusim.jit, reduction, cases)
+
+
 @pytest.mark.parametrize("dtype", [np.uint32, np.int32, np.uint8])
 def test_extreme_integers(dtype):
     low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
@@ -143,28 +148,10 @@ def test_vmap_forward_mode_and_second_derivatives():
     np.testing.assert_allclose(hessian, [[0, 5, 3], [5, 0, 2], [3, 2, 0]], atol=1e-5)
 
 
-@pytest.mark.parametrize(("reduction", "initial"), [("max", None), ("min", np.ones((12, 2), "f4"))])
-def test_buckets_equal_the_scatter(monkeypatch, reduction, initial):
-    rng = np.random.default_rng(0)
-    index = rng.permutation(np.repeat([-1, 0, 2, 3, 5, 8, 12], [3, 1, 2, 5, 40, 5, 2]))[:, None]
-    src = rng.integers(-9, 9, (len(index), 2)).astype(np.float32)
-
-    def evaluate(x):
-        y, back = jax.vjp(
-            lambda x: tensors.scatter_reduce(
-                x, index, initial, axis=0, size=12, reduction=reduction
-            ),
-            x,
-        )
-        return y, back(y + 1)[0]
-
-    expected, scattered = (
-        jax.jit(lambda x: evaluate(x))(src),
-        str(jax.make_jaxpr(lambda x: evaluate(x))(src)),
-    )
-    monkeypatch.setattr(buckets, "pays_off", lambda *shape: True)
-    assert str(jax.make_jaxpr(evaluate)(src)).count("gather") > scattered.count("gather")
-    jax.tree.map(np.testing.assert_array_equal, jax.jit(evaluate)(src), expected)
+def test_the_gradient_of_a_half_product_survives_its_underflow():
+    src = jnp.float16([2**-13, 2**-13])
+    gradient = jax.grad(lambda x: scatter_reduce(x, [0, 0], reduction="mul")[0])(src)
+    assert gradient.tolist() == src.tolist()
 
 
 @pytest.mark.parametrize(
