@@ -1,20 +1,35 @@
 """The passes that make a program fit one IPU, by their place in the list."""
 
 from ipusim._options import Options
+from ipusim._tracing.sharded_derivatives import sharded_derivative
 from ipusim.ir.passes import Pass
+from ipusim.ir.transforms.batch_serialization import SerializeBatch
+from ipusim.ir.transforms.dynamic_gradients import AccumulateDynamicGradients
+from ipusim.ir.transforms.in_place import InPlace
+from ipusim.ir.transforms.matmul_serialization import SerializeMatmuls
+from ipusim.ir.transforms.outline import Outline
+from ipusim.ir.transforms.recompute import Recompute
+from ipusim.ir.transforms.trim_loops import TrimLoops
 
 
 def before_autodiff(options: Options) -> list[Pass]:
-    return []
+    matmuls = SerializeMatmuls(options.matmul_serialization, options.shard_method)
+    return [*_serialize_batch(options, "forward"), matmuls]
 
 
 def after_autodiff(options: Options) -> list[Pass]:
-    return []
-
-
-def after_scheduling(options: Options) -> list[Pass]:
-    return []
+    return [Recompute(options.recompute), TrimLoops(), *_serialize_batch(options, "backward")]
 
 
 def after_loops(options: Options) -> list[Pass]:
-    return []
+    return [AccumulateDynamicGradients()]
+
+
+def after_scheduling(options: Options) -> list[Pass]:
+    return [*([Outline()] if options.outline else []), *([InPlace()] if options.in_place else [])]
+
+
+def _serialize_batch(options: Options, context: str) -> list[Pass]:
+    if options.batch_serialization == 1 or options.batch_serialization_context != context:
+        return []
+    return [SerializeBatch(options.batch_serialization, options.shard_method, sharded_derivative)]
