@@ -6,6 +6,7 @@ import os
 import re
 from typing import TYPE_CHECKING
 
+from ipusim._report.parts import Fix
 from ipusim._report.units import (
     format_bytes,
     format_number,
@@ -25,9 +26,9 @@ _SHOWN_OPS = 4
 def summary(report: Report) -> str:
     rows = [("Memory", line) for line in _memory(report)]
     rows += [("Time", line) for line in _time(report)]
-    rows += [("Traffic", line) for line in _traffic(report)]
+    rows += [("Traffic", line) for line in traffic(report)]
     rows += [("IPUs", line) for line in _ipus(report)]
-    rows += [("Rough", _rough(report)), *(("Note", note) for note in report.notes)]
+    rows += [("Rough", roughness(report)), *(("Note", note) for note in report.notes)]
     lines = [f"{title(report)}: {verdict(report)}"]
     for index, (heading, line) in enumerate(rows):
         repeated = index and rows[index - 1][0] == heading and heading != "Note"
@@ -76,6 +77,47 @@ def overflow(report: Report) -> str:
     return "\n".join(map(printable, lines))
 
 
+def peak_step(report: Report) -> str:
+    op, at, source = report.fullest_ipu.peak_op.partition(" at ")
+    return f"step {report.fullest_ipu.peak_step}, {op}{at}{short_source(source)}"
+
+
+def phases(report: Report) -> str:
+    names = ("compute", "exchange", "sync")
+    return _shares({name: getattr(report, f"{name}_cycles") for name in names}, report.cycles)
+
+
+def pipeline(report: Report) -> str:
+    slowest = report.slowest_stage
+    stage = f", slowest stage {slowest.stage} on IPU {slowest.ipu}" if slowest else ""
+    return f"bubble {format_share(report.bubble, 1)}{stage}"
+
+
+def fixes(report: Report) -> str:
+    if not report.fixes:
+        return no_fixes(report)
+    rows = [
+        (str(f), "fits" if f.fits else "does not fit", *fix_effect(report, f)) for f in report.fixes
+    ]
+    header = ("Fixes", "", "fullest tile", "modelled time")
+    return "\n".join(format_table([header, *rows], "<<>>"))
+
+
+def fix_effect(report: Report, fix: Fix) -> tuple[str, str]:
+    memory = fix.peak_tile_bytes / report.peak_tile_bytes - 1
+    time = fix.seconds / report.seconds - 1 if report.seconds else 0.0
+    return (
+        f"{format_bytes(fix.peak_tile_bytes)} ({memory:+.0%})",
+        f"{format_seconds(fix.seconds)} ({time:+.0%})",
+    )
+
+
+def no_fixes(report: Report) -> str:
+    if report._find_fixes is None:
+        return "Fixes are predicted from the program itself, which a saved report does not hold."
+    return "None of the options that were tried lowers the peak. Try a smaller batch or type."
+
+
 def category_name(category: str) -> str:
     return "temporary data" if category == "temporary" else category.replace("_", " ")
 
@@ -92,10 +134,9 @@ def short_source(source: str) -> str:
 def _peak(report: Report) -> list[str]:
     ipu, room = report.fullest_ipu, report.target.bytes_per_tile
     over = sum(amount > room for each in report.ipus for amount in each.tile_bytes)
-    op, at, source = ipu.peak_op.partition(" at ")
     lines = [
         f"Tile {ipu.fullest_tile} of IPU {ipu.index} needs {ipu.peak_tile_bytes:,} of its "
-        f"{room:,} bytes at step {ipu.peak_step}, {op}{at}{short_source(source)}.",
+        f"{room:,} bytes at {peak_step(report)}.",
         f"{_counted(over, 'tile')} {'overflows' if over == 1 else 'overflow'}. That one holds "
         + ", ".join(
             f"{format_bytes(use.on_fullest_tile)} of {category_name(use.category)}"
@@ -123,20 +164,11 @@ def _memory(report: Report) -> list[str]:
 
 def _time(report: Report) -> list[str]:
     cycles = report.cycles
-    phases = {
-        "compute": report.compute_cycles,
-        "exchange": report.exchange_cycles,
-        "sync": report.sync_cycles,
-    }
     kinds = dict(list(report.cycles_by("op").items())[:_SHOWN_OPS])
-
-    def shares(parts: dict[str, int]) -> str:
-        return ", ".join(f"{name} {format_share(part, cycles)}" for name, part in parts.items())
-
     device = format_seconds(cycles / report.target.clock_hz)
-    lines = [f"{cycles:,} cycles ({device}): {shares(phases)}"]
+    lines = [f"{cycles:,} cycles ({device}): {phases(report)}"]
     if kinds:
-        lines.append(shares(kinds))
+        lines.append(_shares(kinds, cycles))
     rates = [f"{format_number(report.flops_per_second / 1e12)} TFLOP/s"] if report.flops else []
     if report.replicas > 1:
         rates = [f"{rate} a replica" for rate in rates]
@@ -145,7 +177,7 @@ def _time(report: Report) -> list[str]:
     return lines + ([", ".join(rates)] if rates else [])
 
 
-def _traffic(report: Report) -> list[str]:
+def traffic(report: Report) -> list[str]:
     host = f"host {format_bytes(report.host_bytes)}, adding {format_seconds(report.host_seconds)}"
     if report.hidden_host_seconds > 0.001 * report.seconds:
         host += f" ({format_seconds(report.hidden_host_seconds)} more is overlapped)"
@@ -168,16 +200,18 @@ def _ipus(report: Report) -> list[str]:
             f"IPU {ipu.index}: fullest tile {format_bytes(ipu.peak_tile_bytes)}, "
             f"busy {format_share(ipu.busy_cycles, report.cycles)}{stash}"
         )
-    slowest = report.slowest_stage
-    stage = f", slowest stage {slowest.stage} on IPU {slowest.ipu}" if slowest else ""
-    return [*lines, f"bubble {format_share(report.bubble, 1)}{stage}"]
+    return [*lines, pipeline(report)]
 
 
-def _rough(report: Report) -> str:
+def roughness(report: Report) -> str:
     names = report.rough_ops
     listed = ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")
     share = format_share(report.rough_cycles, report.cycles)
     return f"{share} of the cycles are only roughly costed" + (f": {listed}" if names else "")
+
+
+def _shares(parts: dict[str, int], whole: int) -> str:
+    return ", ".join(f"{name} {format_share(part, whole)}" for name, part in parts.items())
 
 
 def _counted(count: int, noun: str) -> str:
