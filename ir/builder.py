@@ -7,7 +7,8 @@ import dataclasses
 import math
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,8 @@ from ipusim.ir.dependencies import sorted_ops
 from ipusim.ir.editing import Emitter, clone_program
 from ipusim.ir.errors import GraphError, suggest
 from ipusim.ir.graph import Graph, Kind, Op, Origin, Settings, Spec, Tensor, constant
-from ipusim.ir.program import Anchor, Program
+from ipusim.ir.program import Anchor, Buffer, Program
+from ipusim.ir.transforms.resolve_aliases import ResolveAliases
 from ipusim.ir.verifier import verify
 
 Operand = Tensor | np.ndarray | float  # host values become constants
@@ -28,6 +30,10 @@ class Builder:
     """Builds one graph. Each op is checked as it is added and remembers the line that made it.
 
     `op` adds any kind of op; the other methods are shorthands for the common ones.
+
+    Ops give fresh values. Only `view` shares storage, and only `in_place`, `write`, `block` and
+    what a call or loop `modifies` overwrite it. Every other use of that storage must come before
+    or after the write, through data or by `order`.
     """
 
     def __init__(self, name: str = "main") -> None:
@@ -37,6 +43,7 @@ class Builder:
         self._anchors: dict[str, Anchor] = {}
         self._batch_axes: dict[str, int] = {}
         self._per_replica: set[str] = set()
+        self._variants: dict[tuple[int, ...], Graph] = {}
 
     def stream(
         self,
@@ -74,6 +81,24 @@ class Builder:
 
     def constant(self, value: Any, dtype: Any = None) -> Tensor:
         return constant(_narrowed(value, dtype))
+
+    def host_buffer(
+        self, name: str, shape: Sequence[int], dtype: Any = "float32", slots: int = 1
+    ) -> Buffer:
+        """A stream that any graph may `load` from or `store` to. Each transfer moves on a slot."""
+        return Buffer(name, *_spec(shape, dtype), _slot_count(slots), "host")
+
+    def remote_buffer(
+        self, name: str, shape: Sequence[int], dtype: Any = "float32", slots: int = 1
+    ) -> Buffer:
+        """Streaming memory of each replica, which keeps its contents between runs."""
+        return Buffer(name, *_spec(shape, dtype), _slot_count(slots), "remote")
+
+    def load(self, buffer: Buffer, slot: Tensor | int | None = None, name: str = "") -> Tensor:
+        return self.op(f"{buffer.space}_load", *self._slot(buffer, slot), buffer=buffer, name=name)
+
+    def store(self, buffer: Buffer, x: Tensor, slot: Tensor | int | None = None) -> Op:
+        return self.emit(f"{buffer.space}_store", *self._slot(buffer, slot), x, buffer=buffer)
 
     def input(self, shape: Sequence[int], dtype: Any = "float32", name: str = "") -> Tensor:
         """An input of a subgraph."""
@@ -140,8 +165,38 @@ class Builder:
         order = range(x.rank)[::-1] if permutation is None else permutation
         return self.op("transpose", x, permutation=list(order), name=name)
 
-    def call(self, body: Builder, *arguments: Operand) -> list[Tensor]:
-        return self.emit("call", *arguments, body=body.graph).outputs
+    def view(self, kind: str, *operands: Tensor, name: str = "", **attrs: Any) -> Tensor:
+        """A reshape, transpose, slice, reverse or concat that shares its operands' storage."""
+        return self.op("view", *operands, body=_single_op(kind, operands, attrs), name=name)
+
+    def in_place(self, kind: str, target: Tensor, *others: Operand, **attrs: Any) -> Tensor:
+        """Add an op whose result overwrites its first operand, and return a new name for that."""
+        operands = self._tensors([target, *others])
+        return self.block(_single_op(kind, operands, attrs), *operands, writes={0: 0}).output
+
+    def write(self, target: Tensor, value: Operand) -> Tensor:
+        """Overwrite `target`, and return a new name for it."""
+        operands = self._tensors([target, value])
+        inputs = [Tensor(*x.spec) for x in operands]
+        return self.block(Graph("write", inputs, inputs[1:]), *operands, writes={0: 0}).output
+
+    def block(
+        self, body: Builder | Graph, *operands: Operand, writes: Mapping[int, int] | None = None
+    ) -> Op:
+        """Add the ops of `body` as one step. `writes` maps the position of a result to that of
+        the operand that it overwrites."""
+        graph = body.graph if isinstance(body, Builder) else body
+        return self.emit("block", *operands, body=graph, writes=tuple((writes or {}).items()))
+
+    def call(
+        self, body: Builder, *arguments: Operand, modifies: Sequence[int] = ()
+    ) -> list[Tensor]:
+        """The body works on copies. Those at the positions in `modifies` are copied back."""
+        if not modifies:
+            return self.emit("call", *arguments, body=body.graph).outputs
+        operands, count = self._tensors(arguments), len(body.graph.outputs)
+        call = _single_op("call", operands, {"body": body._returning_inputs(tuple(modifies))})
+        return self.block(call, *operands, writes=dict(enumerate(modifies, count))).outputs[:count]
 
     def loop(
         self,
@@ -150,17 +205,25 @@ class Builder:
         carried: Sequence[Operand],
         sliced: Sequence[Operand] = (),
         whole: Sequence[Operand] = (),
+        modifies: Sequence[int] = (),
     ) -> list[Tensor]:
         """Run `body` `count` times, or while the graph `count` returns True.
 
         The body takes the carried values, one row of each sliced value, and the whole ones. It
-        returns the next carried values; further outputs are stacked over the trips.
+        returns the next carried values; further outputs are stacked over the trips. The carried
+        operands at the positions in `modifies` are overwritten with their last values.
         """
         end: dict[str, Any] = (
             {"condition": count.graph} if isinstance(count, Builder) else {"count": count}
         )
-        sizes = {"carried": len(carried), "sliced": len(sliced)}
-        return self.emit("loop", *carried, *sliced, *whole, body=body.graph, **sizes, **end).outputs
+        attrs = {"body": body.graph, "carried": len(carried), "sliced": len(sliced), **end}
+        operands = self._tensors([*carried, *sliced, *whole])
+        if not modifies:
+            return self.emit("loop", *operands, **attrs).outputs
+        if not all(0 <= position < len(carried) for position in modifies):
+            raise GraphError(f"A loop modifies only what it carries, not {tuple(modifies)}.")
+        loop = _single_op("loop", operands, attrs)
+        return self.block(loop, *operands, writes={n: n for n in modifies}).outputs
 
     def cond(
         self, condition: Tensor, then: Builder, otherwise: Builder, *arguments: Operand
@@ -186,15 +249,45 @@ class Builder:
         with self._emitter.like(**changes):
             yield
 
-    def program(self) -> Program:
-        """A verified copy of what has been built, with this graph as the main one."""
+    def program(self, *, check_order: bool = True) -> Program:
+        """A verified copy of what has been built, with this graph as the main one and with
+        plain values for its views and writes.
+
+        Without `check_order`, a write and a use that have no order run as they were added.
+        """
         program = Program(self.graph, self._output_names, self._anchors)
         program.batch_axes = self._batch_axes
-        program.per_replica = self._per_replica
+        buffers = Counter(buffer.name for buffer in program.buffers())
+        for name in (name for name, count in buffers.items() if count > 1):
+            raise GraphError(f"Different buffers are named {name!r}. Give each its own name.")
+        program.per_replica = self._per_replica | buffers.keys()
         for graph in program.graphs():
-            graph.ops = sorted_ops(graph)
+            graph.ops[:] = sorted_ops(graph)
         verify(program)
-        return clone_program(program)
+        program = clone_program(program)
+        ResolveAliases(check_order).run(program)
+        return program
+
+    def _returning_inputs(self, positions: tuple[int, ...]) -> Graph:
+        """This graph, with what some inputs hold at its end as further outputs."""
+        graph = self.graph
+        if not all(0 <= position < len(graph.inputs) for position in positions):
+            raise GraphError(f"Graph {graph.name} has no inputs at the positions {positions}.")
+        outputs = [*graph.outputs, *(graph.inputs[position] for position in positions)]
+        if positions not in self._variants or self._variants[positions].outputs != outputs:
+            self._variants[positions] = Graph(graph.name, graph.inputs, outputs, graph.ops)
+        return self._variants[positions]
+
+    def _slot(self, buffer: Buffer, slot: Tensor | int | None) -> list[Tensor]:
+        if buffer.space == "host":
+            if slot is not None:
+                raise GraphError(f"{buffer.name} is a stream: it takes its slots in turn.")
+            return []
+        if isinstance(slot, Tensor):
+            return [slot]
+        if not 0 <= (slot or 0) < buffer.slots:
+            raise GraphError(f"{buffer.name} has {buffer.slots} slots, and so no slot {slot}.")
+        return [constant(slot or 0, np.int32)]
 
     def _tensors(self, operands: Sequence[Operand]) -> list[Tensor]:
         # A Python number takes the type of the last tensor, which is never a select's predicate.
@@ -217,6 +310,19 @@ def caller_origin() -> Origin:
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         frame = frame.f_back
     return Origin(frame.f_code.co_filename, frame.f_lineno)
+
+
+def _single_op(kind: str, operands: Sequence[Tensor], attrs: dict[str, Any]) -> Graph:
+    body = Builder(kind)
+    inputs = [body.input(*x.spec) for x in operands]
+    body.graph.outputs = list(body.emit(kind, *inputs, **attrs).outputs)
+    return body.graph
+
+
+def _slot_count(slots: int) -> int:
+    if not isinstance(slots, int | np.integer) or slots < 1:
+        raise GraphError(f"A buffer has 1 or more slots, not {slots!r}.")
+    return int(slots)
 
 
 def _scalar_type(value: Any, neighbour: np.dtype | None) -> np.dtype | None:
