@@ -66,8 +66,9 @@ class Prepared:
     def run(self, values: Mapping[str, Any]) -> Results:
         """The lowered program, for `jax.jit` to trace."""
         options, target = self.options, self.target
+        timed = tiled.with_clock(self.program, options, target)
         return numerics.run(
-            self.program, options, target, lambda p: tiled.run(p, values, options, target)
+            timed, options, target, lambda p: tiled.run(p, values, options, target, self.program)
         )
 
     def _start(self) -> Program:

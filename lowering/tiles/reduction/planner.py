@@ -292,7 +292,7 @@ def _check_scale(scale: Any, op: str, dtype: np.dtype[Any]) -> None:
         limits = np.iinfo(dtype)
         if not limits.min <= scale <= limits.max or scale != int(scale):
             raise Error(f"The scale {scale!r} is out of range: it must be a value of {dtype}.")
-    elif not abs(scale) <= float(np.finfo(np.float32).max):
+    elif not abs(float(scale)) <= float(np.finfo(np.float32).max):
         raise Error(f"The scale {scale!r} is out of range: it must be a finite float32.")
 
 

@@ -9,6 +9,7 @@ from ipusim.lowering.tiles.rules import (
     opaque,
     pooling,
     reductions,
+    tile_programs,
 )
 from ipusim.lowering.tiles.rules.registry import PLANNERS, planner
 
@@ -23,4 +24,5 @@ __all__ = [
     "planner",
     "pooling",
     "reductions",
+    "tile_programs",
 ]

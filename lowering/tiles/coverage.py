@@ -1,0 +1,27 @@
+"""Which ops tiled execution runs tile by tile, so that a report can list the others."""
+
+from collections.abc import Iterable
+
+from ipusim.ir.graph import Op
+from ipusim.ir.ops import Family, family
+from ipusim.lowering.tiles.op_plan import OpPlan
+
+PLANNED_KINDS = ("reduce", "matmul", "conv", "gather", "scatter", "scatter_reduce")
+
+
+def runs_whole(op: Op, plan: OpPlan) -> bool:
+    """Whether tiled execution computes an op on whole tensors. Moving data does not count."""
+    if op.kind not in PLANNED_KINDS:
+        return family(op.kind) is Family.COMPUTE and not op.kind.startswith("tile_")
+    empty = not all(tensor.size for tensor in (*op.inputs, *op.outputs))
+    # Booleans have no sums or products to keep partials of.
+    logical = op.kind not in ("reduce", "gather") and op.output.dtype.kind == "b"
+    return plan.detail is None or empty or logical
+
+
+def whole_ops_notes(planned: Iterable[tuple[Op, OpPlan]]) -> list[str]:
+    """The report's sentence on the ops that run whole, if there are any."""
+    whole = dict.fromkeys(str(op) for op, plan in planned if runs_whole(op, plan))
+    if not whole:
+        return []
+    return [f"Tiled execution runs these ops whole, not tile by tile: {'; '.join(whole)}."]

@@ -1,0 +1,131 @@
+"""Tile programming: the user has said where everything lives, so only the cost is left to find."""
+
+import dataclasses
+
+import numpy as np
+
+from ipusim.ir.errors import Error
+from ipusim.ir.graph import Graph, Op, Tensor
+from ipusim.lowering.tiles import constants
+from ipusim.lowering.tiles.mapping import Ints, Layout, placed_layout, stored_itemsize
+from ipusim.lowering.tiles.op_plan import Choices, OpPlan
+from ipusim.lowering.tiles.phases import copy_cycles, exchange_phase
+from ipusim.lowering.tiles.rules.registry import Layouts, or_linear, planner
+from ipusim.lowering.tiles.targets import Target
+
+# Reading the counter, as measured on Bow hardware.
+CLOCK_CYCLES = 45
+
+
+def check_tiles(op: Op, target: Target) -> None:
+    highest = max(op.attrs["tiles"])
+    if highest >= target.tiles:
+        raise Error(
+            f"{op} uses tile {highest}, but target {target.name!r} has {target.tiles} tiles. "
+            f"Choose tiles from 0 to {target.tiles - 1}."
+        )
+
+
+@planner("tile_put")
+def _put(op: Op, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
+    home = _placed(op, op.output, target)
+    return OpPlan(input_layouts=(home,), output_layouts=(home,), is_view=True)
+
+
+@planner("tile_clock")
+def _clock(op: Op, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
+    home = _placed(op, op.output, target)
+    return _vertices("cycle_count", CLOCK_CYCLES, _entries(op, target)).replace(
+        output_layouts=(home,)
+    )
+
+
+@planner("tile_gather")
+def _gather(op: Op, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
+    """An entry that many tiles want is sent once. One that is already there is copied."""
+    x, home = op.inputs[0], _placed(op, op.output, target)
+    source, indices = or_linear(layouts[0], x, target).stored(), np.array(op.attrs["indices"])
+    entry = x.size // x.shape[0]
+    first, last = (source.tile_of(indices * entry + at) for at in (0, entry - 1))
+    tiles = home.block_tiles()
+    stays = (first == tiles) & (last == tiles)
+
+    plan = OpPlan(output_layouts=(home,))
+    if not stays.all():
+        _, distinct = np.unique(indices[~stays], return_index=True)
+        sent = np.bincount(first[~stays][distinct]).max() * entry
+        received = np.bincount(tiles[~stays], minlength=target.tiles)
+        busiest = max(min(sent, source.max_elements), received.max() * entry) * home.itemsize
+        involved = np.isin(np.arange(target.tiles), [first[~stays], tiles[~stays]])
+        exchange = exchange_phase(busiest, target.tiles, target, messages=int(received.max()))
+        plan = plan.then(
+            exchange.replace(exchange_code_bytes=involved * exchange.exchange_code_bytes)
+        )
+    if stays.any():
+        copies = np.bincount(tiles[stays], minlength=target.tiles)
+        cycles = copy_cycles(copies.max() * entry, home.itemsize)
+        plan = plan.then(_vertices("copy", int(cycles), copies))
+    return plan
+
+
+@planner("tile_map")
+def _map(op: Op, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
+    """Entries that share a tile take turns."""
+    homes = [_placed(op, tensor, target) for tensor in (*op.inputs, *op.outputs)]
+    work, entries = op.attrs["work"], _entries(op, target)
+    if work.cycles is None:
+        one = _on_one_tile(work.graph, dataclasses.replace(target, tiles=1), choices)
+    else:
+        one = _vertices(op.attrs["name"], work.cycles, np.ones(1, dtype=np.int64))
+    return OpPlan(
+        compute_cycles=one.compute_cycles * int(entries.max()),
+        flops=one.flops * int(entries.sum()),
+        rough=one.rough,
+        temporary_bytes=(entries > 0) * one.temporary_bytes,
+        code_bytes=(entries > 0) * one.code_bytes,
+        vertex_state_bytes=entries * one.vertex_state_bytes,
+        kernels=one.kernels,
+        input_layouts=tuple(homes[: len(op.inputs)]),
+        output_layouts=tuple(homes[len(op.inputs) :]),
+    )
+
+
+def _on_one_tile(graph: Graph, tile: Target, choices: Choices) -> OpPlan:
+    """A graph's ops, each planned for a chip of one tile. Its results are not temporaries."""
+    from ipusim.lowering.tiles.planner import plan_op  # which imports this module
+
+    last_use = {tensor: op for op in graph.ops for tensor in (*op.outputs, *op.inputs)}
+    live: dict[Tensor, int] = {}
+    total = OpPlan()
+    for op in graph.ops:
+        if op.subgraphs:
+            plans = [_on_one_tile(subgraph, tile, choices) for subgraph in op.subgraphs]
+            count = op.attrs.get("count", 1)
+            plan = max(plans, key=lambda plan: plan.cycles).repeated(1 if count is None else count)
+            plan = plan.replace(rough=plan.rough or count is None)
+        else:
+            plan = plan_op(op, [None] * len(op.inputs), tile, choices)
+        if not plan.is_view:
+            made = (tensor for tensor in op.outputs if tensor not in graph.outputs)
+            live.update((tensor, tensor.size * stored_itemsize(tensor.dtype)) for tensor in made)
+        total = total.then(plan.replace(temporary_bytes=plan.temporary_bytes + sum(live.values())))
+        live = {tensor: size for tensor, size in live.items() if last_use[tensor] is not op}
+    return total
+
+
+def _vertices(name: str, cycles: int, counts: Ints) -> OpPlan:
+    return OpPlan(
+        compute_cycles=cycles,
+        code_bytes=(counts > 0) * constants.CONTROL_CODE_BYTES,
+        vertex_state_bytes=counts * constants.VERTEX_STATE_BYTES,
+        kernels=((name, constants.SMALL_KERNEL_BYTES),),
+    )
+
+
+def _entries(op: Op, target: Target) -> Ints:
+    return np.bincount(op.attrs["tiles"], minlength=target.tiles)
+
+
+def _placed(op: Op, tensor: Tensor, target: Target) -> Layout:
+    check_tiles(op, target)
+    return placed_layout(tensor.shape, tensor.dtype, op.attrs["tiles"], target)

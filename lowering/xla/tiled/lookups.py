@@ -1,0 +1,174 @@
+"""Runs the plan of a gather or a scatter, on a table of (groups, rows, features)."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ipusim.lowering.tiles.mapping import Shape, ceil_div
+from ipusim.lowering.tiles.slicing import SlicePlan
+from ipusim.lowering.xla.tiled.tile_axis import Devices, join_axes, split_axis
+
+NO_ROW = -1
+_COMBINERS = {"add": lax.add, "mul": lax.mul, "max": lax.max, "min": lax.min}
+_MERGERS: dict[str, Any] = {"add": jnp.sum, "mul": jnp.prod, "max": jnp.max, "min": jnp.min}
+
+
+def gather_rows(plan: SlicePlan, table: Array, rows: Array, devices: Devices) -> Array:
+    """(groups, lookups, features). Each part of the rows offers a candidate, and one is chosen."""
+    groups, _, features = table.shape
+    blocks = devices.shard(_to_blocks(plan, table), (0, 2, 4))
+    blocks = blocks.reshape(-1, *blocks.shape[2:])
+
+    def one_group(block: Array, rows: Array) -> Array:
+        part, within = jnp.divmod(jnp.maximum(rows, 0), block.shape[1])
+        candidates = block.at[:, within].get(mode="promise_in_bounds")
+        return jnp.take_along_axis(candidates, part[None, ..., None, None], 0, mode="clip")[0]
+
+    def step(rows: Array) -> Array:
+        rows = split_axis(rows, 0, blocks.shape[:1])
+        return jax.vmap(one_group)(blocks, rows)[:groups]
+
+    steps = _deal_lookups(plan, rows, 0)
+    found = step(steps[0])[None] if len(steps) == 1 else lax.map(step, steps)
+    return join_axes(join_axes(jnp.moveaxis(found, 0, 1), 1, 3, rows.shape[1]), 2, 2, features)
+
+
+def scatter_rows(
+    plan: SlicePlan, combine: str, table: Array, rows: Array, updates: Array, devices: Devices
+) -> Array:
+    """Each part of the lookups updates its own copy of the table, and the copies are merged."""
+    blocks = _to_blocks(plan, table)
+    padded_rows = math.prod(blocks.shape[2:4])
+    slots = math.prod(blocks.shape[:4])
+    slot_of = jnp.where(rows == NO_ROW, slots, rows + padded_rows * np.arange(len(rows))[:, None])
+    updates = split_axis(updates, 2, blocks.shape[4:])
+
+    def update(copy: Array, slot_of: Array, updates: Array) -> Array:
+        flat = copy.reshape(slots, *copy.shape[4:])
+        return getattr(flat.at[slot_of], combine)(updates, mode="drop").reshape(copy.shape)
+
+    def step(blocks: Array, share: Sequence[Array]) -> tuple[Array, None]:
+        if plan.lookup_split == 1:
+            return update(blocks, share[0][:, 0], share[1][:, 0]), None
+        blank = jnp.full_like(blocks, identity(combine, blocks.dtype))
+        copies = devices.shard(jax.vmap(update, (None, 1, 1))(blank, *share), (0, 1, 3, 5))
+        merged = _MERGERS[combine](copies, axis=0).astype(blocks.dtype)
+        return _COMBINERS[combine](blocks, merged), None
+
+    blocks = devices.shard(blocks, (0, 2, 4))
+    shares = (_deal_lookups(plan, slot_of, slots), _deal_lookups(plan, updates, 0))
+    if plan.serial_lookups == 1:
+        blocks, _ = step(blocks, [share[0] for share in shares])
+    else:
+        blocks, _ = lax.scan(step, blocks, shares)
+    for axis, size in enumerate(table.shape):
+        blocks = join_axes(blocks, axis, 2, size)
+    return blocks
+
+
+def identity(combine: str, dtype: np.dtype[Any]) -> Any:
+    if combine in ("set", "add", "mul"):
+        return np.array(combine == "mul", dtype)
+    if jnp.issubdtype(dtype, jnp.integer):
+        return np.array(jnp.iinfo(dtype).min if combine == "max" else jnp.iinfo(dtype).max, dtype)
+    return np.array(-np.inf if combine == "max" else np.inf, dtype)
+
+
+def _to_blocks(plan: SlicePlan, table: Array) -> Array:
+    """Each of the three axes becomes two: the part, and the place within it."""
+    splits = (plan.group_split, plan.row_split, plan.feature_split)
+    for axis, grain in ((2, plan.feature_grain), (1, 1), (0, 1)):
+        size = min(table.shape[axis], ceil_div(table.shape[axis], splits[axis] * grain) * grain)
+        table = split_axis(table, axis, (splits[axis], size))
+    return table
+
+
+def _deal_lookups(plan: SlicePlan, x: Array, padding: int) -> Array:
+    """(groups, lookups, ...) -> (serial step, groups, part, lookups of that part, ...)."""
+    parts = (plan.serial_lookups, plan.lookup_split)
+    dealt = split_axis(x, 1, (*parts, ceil_div(x.shape[1], math.prod(parts))), padding)
+    return jnp.moveaxis(dealt, 1, 0)
+
+
+class RowForm:
+    """Any `lax.gather`, or the scatter that mirrors it, as lookups of whole rows.
+
+    `slices` is the shape of the gather's result or of the scatter's updates.
+    """
+
+    def __init__(
+        self, table: Shape, slices: Shape, axes: lax.GatherDimensionNumbers, window: Shape
+    ) -> None:
+        self.axes, self.window, self.table = axes, window, table
+        groups = tuple(axes.operand_batching_dims)
+        self.features = [
+            axis
+            for axis, size in enumerate(table)
+            if axis not in (*groups, *axes.start_index_map) and window[axis] == size
+        ]
+        self.table_order = _ordered(len(table), groups, self.features)
+        self.sizes = (
+            math.prod(table[a] for a in groups),
+            math.prod(table[a] for a in self.features),
+        )
+
+        shown = [a for a in range(len(table)) if a not in (*groups, *axes.collapsed_slice_dims)]
+        index_axes = [axis for axis in range(len(slices)) if axis not in axes.offset_dims]
+        self.slices = slices
+        self.slice_order = _ordered(
+            len(slices),
+            [index_axes[axis] for axis in axes.start_indices_batching_dims],
+            [out for a, out in zip(shown, axes.offset_dims, strict=True) if a in self.features],
+        )
+
+    @classmethod
+    def of_gather(cls, table: Shape, result: Shape, attrs: Mapping[str, Any]) -> "RowForm":
+        axes = lax.GatherDimensionNumbers(
+            *(attrs[key] for key in lax.GatherDimensionNumbers._fields)
+        )
+        return cls(table, result, axes, attrs["slice_sizes"])
+
+    @classmethod
+    def of_scatter(cls, table: Shape, updates: Shape, attrs: Mapping[str, Any]) -> "RowForm":
+        mirrored = (attrs[key] for key in lax.ScatterDimensionNumbers._fields)
+        axes = lax.GatherDimensionNumbers(*mirrored)
+        single = (*axes.collapsed_slice_dims, *axes.operand_batching_dims)
+        sizes = (updates[axis] for axis in axes.offset_dims)
+        window = tuple(1 if axis in single else next(sizes) for axis in range(len(table)))
+        return cls(table, updates, axes, window)
+
+    def rows(self, indices: Array, clip: bool) -> Array:
+        """Each lookup's row, as (groups, lookups): the same gather, from a table of numbers."""
+        shape = [1 if axis in self.features else size for axis, size in enumerate(self.table)]
+        window = [1 if axis in self.features else size for axis, size in enumerate(self.window)]
+        groups = self.sizes[0]
+        numbers = lax.broadcasted_iota(np.int32, (groups, math.prod(shape) // groups), 1)
+        numbers = _restored(numbers, shape, self.table_order)
+        mode = "clip" if clip else "fill"
+        rows = lax.gather(numbers, indices, self.axes, window, mode=mode, fill_value=NO_ROW)
+        return rows.transpose(self.slice_order).reshape(groups, -1)
+
+    def table_rows(self, table: Array) -> Array:
+        return table.transpose(self.table_order).reshape(self.sizes[0], -1, self.sizes[1])
+
+    def slice_rows(self, slices: Array) -> Array:
+        return slices.transpose(self.slice_order).reshape(self.sizes[0], -1, self.sizes[1])
+
+    def as_table(self, rows: Array) -> Array:
+        return _restored(rows, self.table, self.table_order)
+
+    def as_slices(self, rows: Array) -> Array:
+        return _restored(rows, self.slices, self.slice_order)
+
+
+def _ordered(rank: int, first: Sequence[int], last: Sequence[int]) -> Shape:
+    return (*first, *(axis for axis in range(rank) if axis not in (*first, *last)), *last)
+
+
+def _restored(x: Array, shape: Sequence[int], order: Shape) -> Array:
+    return x.reshape([shape[axis] for axis in order]).transpose(np.argsort(order).tolist())

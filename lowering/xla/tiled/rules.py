@@ -1,0 +1,149 @@
+"""The tiled rule of each op kind: it puts the operands in the form that the op's plan is about."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ipusim.ir.graph import Op, is_float
+from ipusim.ir.ops import Family, family
+from ipusim.lowering.tiles.contraction.problem import ContractionPlan
+from ipusim.lowering.tiles.coverage import runs_whole
+from ipusim.lowering.tiles.op_plan import OpPlan
+from ipusim.lowering.tiles.reduction import ReductionPlan
+from ipusim.lowering.tiles.slicing import SlicePlan
+from ipusim.lowering.xla.rules import RULES, Rule
+from ipusim.lowering.xla.scatter_reduce.tensors import Matrices
+from ipusim.lowering.xla.tiled import contraction, lookups
+from ipusim.lowering.xla.tiled.lookups import NO_ROW, RowForm
+from ipusim.lowering.xla.tiled.reduction import run_reduction
+from ipusim.lowering.xla.tiled.tile_axis import Devices, join_axes, split_axis
+
+Rounding = Callable[[Array], Array]
+
+
+def tiled_rules(
+    plans: Mapping[Op, OpPlan],
+    devices: Sequence[Any],
+    to_half: Rounding,
+) -> dict[str, Rule]:
+    """Overrides for the whole-tensor rules. Tiles are shared out among `devices`.
+
+    `to_half` stores half partials, and so decides what becomes of an overflow.
+    """
+    tiles = _Tiles(Devices(tuple(devices)), to_half)
+    runners: dict[str, Rule] = {
+        "reduce": tiles.reduce,
+        "matmul": tiles.contract,
+        "conv": tiles.contract,
+        "gather": tiles.gather,
+        "scatter": tiles.scatter,
+        "scatter_reduce": tiles.scatter_reduce,
+    }
+
+    def planned(op: Op, *operands: Array) -> Any:
+        if op not in plans or runs_whole(op, plans[op]):
+            return RULES[op.kind](op, *operands)
+        result = runners[op.kind](op, plans[op].detail, *map(jnp.asarray, operands))
+        dtype = jax.dtypes.canonicalize_dtype(op.output.dtype)
+        return result.astype(dtype).reshape(op.output.shape)
+
+    def elementwise(op: Op, *operands: Array) -> Array:
+        result = RULES[op.kind](op, *operands)
+        return tiles.spread(result, plans[op]) if op in plans else result
+
+    pointwise = [kind for kind in RULES if family(kind) is Family.ELEMENTWISE]
+    return dict.fromkeys(runners, planned) | dict.fromkeys(pointwise, elementwise)
+
+
+class _Tiles:
+    def __init__(self, devices: Devices, to_half: Rounding) -> None:
+        self.devices, self.to_half = devices, to_half
+
+    def spread(self, result: Array, plan: OpPlan) -> Array:
+        """An elementwise op has no partials, so its plan only says which tiles work on what.
+
+        XLA carries the sharding of the result back to the operands.
+        """
+        tiles = plan.output_layouts[0].tiles_used if plan.output_layouts else 0
+        if not self.devices.would_shard(result.size, tiles):
+            return result
+        rows = split_axis(result.ravel(), 0, (tiles, -(-result.size // tiles)))
+        return join_axes(self.devices.shard(rows), 0, 2, result.size).reshape(result.shape)
+
+    def reduce(self, op: Op, plan: ReductionPlan, x: Array) -> Array:
+        return run_reduction(plan, x, self.devices)
+
+    def contract(self, op: Op, plan: ContractionPlan, lhs: Array, rhs: Array) -> Array:
+        result = jax.dtypes.canonicalize_dtype(op.output.dtype)
+        wide = next((t for t in (result, lhs.dtype, rhs.dtype) if t.itemsize == 8), None)
+        if wide is None:
+            floating = any(map(is_float, (result, lhs.dtype, rhs.dtype)))
+            wide = np.dtype(np.float32 if floating else np.int32)
+
+        def stored(sums: Array) -> Array:
+            if plan.problem.precision.partial >= 4:
+                return sums
+            if lhs.dtype.itemsize == 1 or lhs.dtype == jnp.bfloat16:
+                # An FP8 product is yet to be scaled, and bfloat16 has the range of float32.
+                return lax.reduce_precision(sums, exponent_bits=8, mantissa_bits=10)
+            return self.to_half(sums).astype(wide)
+
+        arithmetic = contraction.Arithmetic(wide, stored, op.attrs["precision"])
+        run = contraction.run_matmul if op.kind == "matmul" else contraction.run_convolution
+        return run(plan, lhs, rhs, op.attrs, arithmetic, self.devices)
+
+    def gather(self, op: Op, plan: SlicePlan, table: Array, indices: Array) -> Array:
+        form = RowForm.of_gather(table.shape, op.output.shape, op.attrs)
+        fills = op.attrs["mode"] == "fill"
+        rows = form.rows(indices, clip=not fills)
+        found = lookups.gather_rows(plan, form.table_rows(table), rows, self.devices)
+        if fills:
+            # What JAX itself gives out of bounds, which by default depends on the type.
+            nothing = jnp.zeros(1, table.dtype).at[np.array([1])]
+            fill = nothing.get(mode="fill", fill_value=op.attrs["fill_value"])
+            found = jnp.where((rows == NO_ROW)[..., None], fill, found)
+        return form.as_slices(found)
+
+    def scatter(
+        self, op: Op, plan: SlicePlan, table: Array, indices: Array, updates: Array
+    ) -> Array:
+        form = RowForm.of_scatter(table.shape, updates.shape, op.attrs)
+        rows = form.rows(indices, clip=op.attrs["mode"] == "clip")
+        combine = op.attrs["op"]
+        if combine == "sub":
+            combine, updates = "add", -updates
+        operands = (form.table_rows(table), rows, form.slice_rows(updates))
+        return form.as_table(lookups.scatter_rows(plan, combine, *operands, self.devices))
+
+    def scatter_reduce(
+        self, op: Op, plan: SlicePlan, src: Array, index: Array, initial: Array | None = None
+    ) -> Array:
+        size, reduction = op.attrs["size"], op.attrs["reduction"]
+        combine = {"sum": "add", "mean": "add", "none": "set"}.get(reduction, reduction)
+        matrices = Matrices(src.shape, index.shape, op.attrs["axis"], size)
+        _, groups, _, features = matrices.form
+        wide = src.dtype
+        if wide.itemsize < 4:
+            wide = np.dtype(np.float32 if is_float(wide) else np.int32)
+
+        def by_group(x: Array) -> Array:
+            return matrices.matrix(x).reshape(groups, -1, features).astype(wide)
+
+        slots = matrices.slots(index).reshape(groups, -1)
+        rows = jnp.where(slots < matrices.table_size, slots % size, NO_ROW)
+        blank = jnp.full((groups, size, features), lookups.identity(combine, wide))
+        start = blank if initial is None else by_group(initial)
+        table = lookups.scatter_rows(plan, combine, start, rows, by_group(src), self.devices)
+
+        counts = jnp.zeros(matrices.table_size, np.int32).at[slots].add(1, mode="drop")
+        counts = counts.reshape(groups, size, 1)
+        if reduction == "mean":
+            terms = jnp.maximum(counts + (initial is not None), 1).astype(wide)
+            table = table / terms if is_float(wide) else table // terms
+        elif reduction in ("max", "min") and initial is None:
+            table = jnp.where(counts > 0, table, 0)
+        return matrices.tensor(table, op.output.shape)
