@@ -4,3 +4,7 @@
 prepares it for inference, `evaluator` runs it as a traceable JAX function of the `operators`,
 and `model` compiles that function and stands at the boundary with NumPy.
 """
+
+from ipusim._onnx.model import Model, load
+
+__all__ = ["Model", "load"]

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import onnx
 
+from ipusim._onnx import limits
 from ipusim._onnx.node import check_shape
 from ipusim._onnx.values import Tensor, Value, convert, is_float, is_integer, numpy_dtype
 from ipusim.ir.errors import Error, suggest
@@ -70,10 +71,10 @@ def bind_shapes(ports: Sequence[Port], shapes: Mapping[str, Any]) -> list[Port]:
         if name in symbols and _is_size(value):
             sizes[name] = int(value)
         elif name not in by_name:
-            raise Error(f"the model has no input {name!r}. {suggest(name, [*by_name, *symbols])}")
+            raise Error(f"The model has no input {name!r}. {suggest(name, [*by_name, *symbols])}")
         elif not isinstance(value, Sequence | np.ndarray) or not all(map(_is_size, value)):
             raise Error(
-                f"the shape of {name!r} must be whole numbers, none negative, not {value!r}"
+                f"The shape of {name!r} must be whole numbers, none negative, not {value!r}"
             )
         else:
             whole[name] = tuple(map(int, value))
@@ -98,7 +99,7 @@ def _match(port: Port, shape: tuple[int, ...], sizes: dict[Dimension, int]) -> N
     check_shape(shape)
     if port.shape is None:
         return
-    problem = f"input {port.name!r} has the shape {shape}, but the model takes {port}"
+    problem = f"Input {port.name!r} has the shape {shape}, but the model takes {port}"
     if len(shape) != len(port.shape):
         raise Error(problem)
     for size, declared in zip(shape, port.shape, strict=True):
@@ -111,15 +112,25 @@ def _match(port: Port, shape: tuple[int, ...], sizes: dict[Dimension, int]) -> N
 def placeholder(port: Port) -> jax.ShapeDtypeStruct:
     """What stands for an input in a report, if the model and `shapes` say enough about it."""
     if port.is_sequence or port.dtype is None:
-        raise Error(f"the input {port} is not known well enough without example inputs")
+        raise Error(f"The input {port} is not known well enough without example inputs")
     if port.shape is None or not all(isinstance(size, int) for size in port.shape):
         example = tuple(size if isinstance(size, int) else 1 for size in port.shape or [1])
         raise Error(
-            f"the input {port} has an unbound dimension. Give its shape, as in "
+            f"The input {port} has an unbound dimension. Give its shape, as in "
             f"shapes={{{port.name!r}: {example}}}, or run the model first"
         )
     check_shape(port.shape)  # type: ignore[arg-type]
     return jax.ShapeDtypeStruct(port.shape, port.dtype)
+
+
+def summarise(values: Mapping[str, Value]) -> dict[str, Value]:
+    """Enough of a run's inputs to report on it later, without keeping large arrays alive."""
+
+    def summary(x: np.ndarray) -> Any:
+        small = x.size <= limits.PER_VALUE_ELEMENTS
+        return x.copy() if small else jax.ShapeDtypeStruct(x.shape, x.dtype)
+
+    return {name: jax.tree.map(summary, value) for name, value in values.items()}
 
 
 def accept(ports: Sequence[Port], defaults: Sequence[Port], given: Any) -> dict[str, Value]:
@@ -127,14 +138,14 @@ def accept(ports: Sequence[Port], defaults: Sequence[Port], given: Any) -> dict[
     known = {port.name: port for port in (*ports, *defaults)}
     if not isinstance(given, Mapping):
         raise Error(
-            f"inputs are a dictionary from name to array, not a {type(given).__name__}. "
+            f"Inputs are a dictionary from name to array, not a {type(given).__name__}. "
             f"The model takes: {'; '.join(map(str, ports))}"
         )
     for name in given:
         if name not in known:
-            raise Error(f"the model has no input {name!r}. {suggest(name, known)}")
+            raise Error(f"The model has no input {name!r}. {suggest(name, known)}")
     if missing := [p for p in ports if given.get(p.name) is None and not p.is_optional]:
-        raise Error(f"inputs are missing: {'; '.join(map(str, missing))}")
+        raise Error(f"Inputs are missing: {'; '.join(map(str, missing))}")
     sizes: dict[Dimension, int] = {}
     values: dict[str, Value] = {}
     for port in (*ports, *(port for port in defaults if given.get(port.name) is not None)):
@@ -146,12 +157,12 @@ def accept(ports: Sequence[Port], defaults: Sequence[Port], given: Any) -> dict[
         elif isinstance(value, list | tuple):
             values[port.name] = [_tensor(port, item, {}) for item in value]
         else:
-            raise Error(f"input {port.name!r} is a sequence, so it must be a list of arrays")
+            raise Error(f"Input {port.name!r} is a sequence, so it must be a list of arrays")
     return values
 
 
 def _tensor(port: Port, value: Any, sizes: dict[Dimension, int]) -> Tensor:
-    what = f"input {port.name!r}"
+    what = f"Input {port.name!r}"
     if isinstance(value, jax.core.Tracer):
         raise Error(f"{what} is being traced by JAX, and a loaded model runs on real arrays")
     if isinstance(value, onnx.TensorProto):

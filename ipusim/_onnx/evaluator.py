@@ -18,7 +18,7 @@ from ipusim._onnx.node import SMALL, Frame, Node, TooBigToFold, check_shape
 from ipusim._onnx.provenance import Provenance
 from ipusim._onnx.registry import Operator, canonical_domain, find_operator, find_schema
 from ipusim._onnx.typing_rules import DeclaredTypes, check_input_types
-from ipusim._onnx.values import Tensor, Value, describe_value, is_integer, narrow, on_host
+from ipusim._onnx.values import Tensor, Value, describe_value, is_float, is_integer, narrow, on_host
 from ipusim.ir.errors import Error
 
 Around = Callable[[onnx.NodeProto], contextlib.AbstractContextManager[Any]]
@@ -40,6 +40,8 @@ class Evaluator:
         local_functions: The model's own functions.
         key: The PRNG key of the random operators.
         around: Gives a context in which to evaluate a node, in subgraphs too.
+        label: Is passed each traced float tensor that a node makes, with its name.
+        training: Every Dropout drops, whatever its `training_mode`.
         strict: Enforce ONNX's type constraints, and collect in `checks` the conditions that can
             only be tested at run time: indices in range, 64-bit results within 32 bits.
     """
@@ -51,12 +53,17 @@ class Evaluator:
         *,
         key: jax.Array | None = None,
         around: Around = contextlib.nullcontext,
+        label: Callable[[Tensor, str], Tensor] | None = None,
+        training: bool = False,
         strict: bool = False,
     ) -> None:
         self.provenance = Provenance()
         self.declared_types = DeclaredTypes()
         self.checks: list[tuple[str, Tensor]] | None = [] if strict else None
         self.draws = 0
+        self.training = training
+        self.largest_tensor = (0, "")
+        self._label = label
         self._top = Frame(opsets, {}, key)
         self._functions = {functions.function_key(each): each for each in local_functions}
         self._around = around
@@ -71,7 +78,7 @@ class Evaluator:
         stored = {t.name: protos.to_array(t) for t in graph.initializer if t.name not in given}
         stored |= {s.values.name: protos.to_dense(s) for s in graph.sparse_initializer}
         scope = ChainMap({**stored, **given}, frame.scope)  # type: ignore[arg-type]
-        self._run(graph.node, scope, frame, self._around)
+        self._run(graph.node, scope, frame)
         return scope
 
     def apply(
@@ -84,6 +91,8 @@ class Evaluator:
                 raise Error(f"it has {len(outputs)} outputs, not {len(proto.output)}")
             for tensor in jax.tree.leaves(outputs):
                 check_shape(tensor.shape)
+                if (size := tensor.size * tensor.dtype.itemsize) > self.largest_tensor[0]:
+                    self.largest_tensor = size, describe_node(proto)
         except NodeError:
             raise
         except Error as error:
@@ -124,7 +133,6 @@ class Evaluator:
         nodes: Iterable[onnx.NodeProto],
         scope: MutableMapping[str, Value],
         frame: Frame,
-        around: Around,
     ) -> None:
         if frame.depth > 2 * limits.NESTING:
             raise Error(f"subgraphs and functions nest past the limit of {limits.NESTING} levels")
@@ -134,9 +142,19 @@ class Evaluator:
                 raise Error(f"the model unfolds past the limit of {limits.NODES:,} nodes")
             if missing := [name for name in proto.input if name and name not in scope]:
                 raise NodeError(f"{describe_node(proto)} reads {missing[0]!r}, which has no value")
-            with around(proto):
+            with self._around(proto) if frame.named else contextlib.nullcontext():
                 outputs = self.apply(proto, [scope[n] if n else None for n in proto.input], frame)
-            scope.update(item for item in zip(proto.output, outputs, strict=True) if item[0])
+                for name, value in zip(proto.output, outputs, strict=True):
+                    if name:
+                        scope[name] = self._labelled(value, name) if frame.named else value
+
+    def _labelled(self, value: Value, name: str) -> Value:
+        if not (self._label and isinstance(value, jax.core.Tracer) and is_float(value.dtype)):
+            return value
+        labelled = self._label(value, name)
+        self.provenance.record(list, [value], [labelled])
+        self.declared_types.declare(labelled, self.declared_types.of(value))
+        return labelled
 
     def _dispatch(
         self, proto: onnx.NodeProto, inputs: Sequence[Value], frame: Frame
@@ -144,17 +162,16 @@ class Evaluator:
         domain = canonical_domain(proto.domain)
         opset = frame.opsets.get(domain, 1)
         if function := self._functions.get(functions.function_key(proto)):
-            return self._call(function, proto, inputs, frame, self._around)
+            return self._call(function, proto, inputs, frame)
         schema = find_schema(domain, proto.op_type, opset)
         if schema and self._strict:
             check_input_types(schema, inputs)
         if operator := find_operator(domain, proto.op_type, opset):
             return self._operate(operator, schema, Node(proto, opset, self, frame), inputs)
         if schema and functions.has_standard_body(schema):
-            # The nodes of a standard body are not the user's, so they stay unnamed.
             body = functions.standard_body(schema, opset, proto, inputs)
             try:
-                return self._call(body, proto, inputs, frame, contextlib.nullcontext)
+                return self._call(body, proto, inputs, dataclasses.replace(frame, named=False))
             except NodeError as error:
                 raise Error(f"in its definition, {error}") from error
         raise Error(operators.why_unsupported(domain, proto.op_type, opset))
@@ -165,12 +182,11 @@ class Evaluator:
         call: onnx.NodeProto,
         inputs: Sequence[Value],
         frame: Frame,
-        around: Around,
     ) -> list[Value]:
         scope = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
         opsets = {**frame.opsets, **protos.opsets_of(function)}
         frame = dataclasses.replace(frame, opsets=opsets, depth=frame.depth + 1)
-        self._run(functions.instantiate(function, call), scope, frame, around)
+        self._run(functions.instantiate(function, call), scope, frame)
         return [scope.get(name) for name in function.output]
 
     def _operate(

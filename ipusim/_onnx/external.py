@@ -22,7 +22,7 @@ def external_reader(
     """Checks where the `size` bytes of `tensor` are, and returns a function that reads them."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
-    what = f"tensor {tensor.name!r} is stored in {location!r}"
+    what = f"Tensor {tensor.name!r} is stored in {location!r}"
     if model_path is None:
         raise Error(f"{what}, which only a model loaded by its path can reach")
     try:

@@ -37,6 +37,8 @@ class Frame:
     depth: int = 0
     staged: bool = False
     """Inside `lax` control flow, which no traced value may leave except as a result."""
+    named: bool = True
+    """The nodes are the user's, and not part of the definition of a standard operator."""
 
 
 @dataclass(frozen=True)

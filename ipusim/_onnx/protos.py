@@ -65,7 +65,7 @@ def names_read(node: onnx.NodeProto) -> list[str]:
 
 def to_array(tensor: onnx.TensorProto) -> np.ndarray:
     """The value of a tensor that is stored in the message itself."""
-    what = f"tensor {tensor.name!r}"
+    what = f"Tensor {tensor.name!r}"
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
         raise Error(f"{what} is stored in another file; load the model by its path")
     try:
@@ -85,7 +85,7 @@ def to_dense(sparse: onnx.SparseTensorProto) -> np.ndarray:
     values, indices = to_array(sparse.values), to_array(sparse.indices)
     if math.prod(sparse.dims) > limits.FOLDED_ELEMENTS:
         raise Error(
-            f"sparse tensor {sparse.values.name!r} is past the limit of "
+            f"Sparse tensor {sparse.values.name!r} is past the limit of "
             f"{limits.FOLDED_ELEMENTS:,} elements that constant folding may allocate"
         )
     dense = np.zeros(tuple(sparse.dims), values.dtype)

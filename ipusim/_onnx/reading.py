@@ -1,5 +1,6 @@
 """Reads a model from a path, bytes or a message, as a graph and its weights."""
 
+import functools
 import io
 import math
 import os
@@ -21,12 +22,15 @@ from ipusim._onnx.weights import Weight
 from ipusim.ir.errors import Error
 
 Source = str | os.PathLike[str] | bytes | BinaryIO | onnx.ModelProto
+Stored = tuple[onnx.ModelProto, dict[str, Weight]]
 
+_KEPT_TWICE = 2**23
+"""Bytes of weights that are worth keeping both as stored and as rewritten."""
 _READ_AT_ONCE = 2**28
 """External weights beyond this many bytes stay on disk until a run: a report needs only shapes."""
 
 
-def read_model(source: Source) -> tuple[onnx.ModelProto, dict[str, Weight]]:
+def read_model(source: Source) -> Stored:
     """A copy of the model whose main graph has no initializers, and those by name."""
     path = Path(source).absolute() if isinstance(source, str | os.PathLike) else None
     if isinstance(source, onnx.ModelProto):
@@ -43,7 +47,7 @@ def read_model(source: Source) -> tuple[onnx.ModelProto, dict[str, Weight]]:
     external = sum(math.prod(t.dims) * _bits(t) // 8 for t in tensors if is_external(t))
     for tensor, buffer in zip(tensors, buffers, strict=True):
         if tensor.name in weights:
-            raise Error(f"the model has two initializers named {tensor.name!r}")
+            raise Error(f"The model has two initializers named {tensor.name!r}")
         weight = _weight(tensor, buffer, path)
         stays_on_disk = is_external(tensor) and external > _READ_AT_ONCE
         weights[tensor.name] = weight if stays_on_disk else Weight.of(weight.read())
@@ -59,6 +63,27 @@ def read_model(source: Source) -> tuple[onnx.ModelProto, dict[str, Weight]]:
     return _without_weights(model), weights
 
 
+def read_twice(source: Source) -> tuple[Stored, Callable[[], Stored]]:
+    """The model, and a way to get it again as it was stored after the caller has rewritten it."""
+    if hasattr(source, "read"):
+        source = source.read()
+    model, weights = read_model(source)
+    if sum(weight.size * weight.dtype.itemsize for weight in weights.values()) <= _KEPT_TWICE:
+        kept = _without_weights(model), dict(weights)
+        return (model, weights), lambda: kept
+    if not isinstance(source, str | os.PathLike):
+        return (model, weights), functools.partial(read_model, source)
+    path = Path(source).absolute()
+    written = path.stat().st_mtime_ns
+
+    def read_again() -> Stored:
+        if not path.exists() or path.stat().st_mtime_ns != written:
+            raise Error(f"{_label(path)} has changed since it was loaded. Load it again.")
+        return read_model(path)
+
+    return (model, weights), read_again
+
+
 def load_proto(source: Source) -> onnx.ModelProto:
     """The model as one message with its weights inside, under the same checks."""
     model, weights = read_model(source)
@@ -69,7 +94,7 @@ def load_proto(source: Source) -> onnx.ModelProto:
 
 
 def _label(source: Source) -> str:
-    return repr(os.fspath(source)) if isinstance(source, str | os.PathLike) else "the input"
+    return repr(os.fspath(source)) if isinstance(source, str | os.PathLike) else "The input"
 
 
 def _parse(source: Any) -> tuple[onnx.ModelProto, list[np.ndarray | None]]:
@@ -81,11 +106,11 @@ def _parse(source: Any) -> tuple[onnx.ModelProto, list[np.ndarray | None]]:
         data = source.read() if hasattr(source, "read") else source
         if not isinstance(data, bytes | bytearray | memoryview):
             raise Error(
-                f"a model is a path, bytes or an onnx.ModelProto, not a {type(source).__name__}"
+                f"A model is a path, bytes or an onnx.ModelProto, not a {type(source).__name__}"
             )
         return wire.parse_model(io.BytesIO(data))
     except OSError as error:
-        raise Error(f"cannot read {_label(source)}: {error.strerror or error}") from None
+        raise Error(f"Cannot read {_label(source)}: {error.strerror or error}") from None
     except (DecodeError, ValueError) as error:
         if "depth" in str(error).lower():
             raise Error(_too_deep()) from None
@@ -93,7 +118,7 @@ def _parse(source: Any) -> tuple[onnx.ModelProto, list[np.ndarray | None]]:
 
 
 def _too_deep() -> str:
-    return f"the model's subgraphs nest past the limit of {limits.NESTING} levels"
+    return f"The model's subgraphs nest past the limit of {limits.NESTING} levels"
 
 
 def _without_weights(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -125,7 +150,7 @@ def _dtype(tensor: onnx.TensorProto) -> np.dtype:
             raise Error(f"its shape is {list(tensor.dims)}")
         return numpy_dtype(tensor.data_type)
     except Error as error:
-        raise Error(f"tensor {tensor.name!r} cannot be read: {error}") from None
+        raise Error(f"Tensor {tensor.name!r} cannot be read: {error}") from None
 
 
 def _bits(tensor: onnx.TensorProto) -> int:
@@ -147,7 +172,7 @@ def _weight(tensor: onnx.TensorProto, buffer: np.ndarray | None, path: Path | No
         read = buffer.view
     else:
         raise Error(
-            f"tensor {tensor.name!r} has {buffer.size:,} bytes, "
+            f"Tensor {tensor.name!r} has {buffer.size:,} bytes, "
             f"but its shape and type need {size:,}"
         )
     if bits >= 8:

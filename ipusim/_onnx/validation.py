@@ -22,7 +22,7 @@ def validate(model: onnx.ModelProto, weight_names: Iterable[str] = ()) -> None:
     newest = onnx.defs.onnx_opset_version()
     if not 1 <= opsets.get("", 1) <= newest:
         raise Error(
-            f"the model has opset {opsets['']}, and the installed onnx package knows opsets up to "
+            f"The model has opset {opsets['']}, and the installed onnx package knows opsets up to "
             f"{newest}"
         )
     functions = {function_key(function): function for function in model.functions}
@@ -39,9 +39,9 @@ def validate(model: onnx.ModelProto, weight_names: Iterable[str] = ()) -> None:
             f"  {op_type} ({_some_nodes(names)}): {reason}"
             for (op_type, reason), names in sorted(unsupported.items())
         ]
-        raise Error("\n".join(["the model has unsupported operators:", *lines]))
+        raise Error("\n".join(["The model has unsupported operators:", *lines]))
     if not model.graph.output:
-        raise Error("the model has no outputs")
+        raise Error("The model has no outputs")
     stored = set(weight_names)
     for node in model.graph.node:
         if clash := stored.intersection(node.output):
@@ -64,7 +64,7 @@ class _Calls:
 
     def reachable_from(self, nodes: Iterable[onnx.NodeProto]) -> list[onnx.FunctionProto]:
         if self._extent(nodes, 0)[0] > limits.NODES:
-            raise Error(f"the model's functions unfold past the limit of {limits.NODES:,} nodes")
+            raise Error(f"The model's functions unfold past the limit of {limits.NODES:,} nodes")
         return [self._functions[key] for key in self._extents]
 
     def _extent(self, nodes: Iterable[onnx.NodeProto], level: int) -> tuple[int, int]:
@@ -77,12 +77,12 @@ class _Calls:
             count += 1 + sum(size for size, _ in inner)
             depth = max([depth, *(below + 1 for _, below in inner)])
         if level + depth > limits.NESTING:
-            raise Error(f"subgraphs and functions nest past the limit of {limits.NESTING} levels")
+            raise Error(f"Subgraphs and functions nest past the limit of {limits.NESTING} levels")
         return count, depth
 
     def _function_extent(self, key: FunctionKey, level: int) -> tuple[int, int]:
         if key in self._open:
-            raise Error(f"function {key[1]!r} is recursive, which ONNX does not allow")
+            raise Error(f"Function {key[1]!r} is recursive, which ONNX does not allow")
         if key not in self._extents:
             self._open.append(key)
             self._extents[key] = self._extent(self._functions[key].node, level)
@@ -153,7 +153,7 @@ def _sort(graph: onnx.GraphProto, outer: set[str]) -> None:
     """A topological sort that keeps the given order where it can."""
     given = protos.given_names(graph)
     if len({info.name for info in graph.input}) != len(graph.input):
-        raise Error(f"graph {graph.name!r} has two inputs of the same name")
+        raise Error(f"Graph {graph.name!r} has two inputs of the same name")
     producers: dict[str, int] = {}
     for index, node in enumerate(graph.node):
         for name in filter(None, node.output):
@@ -172,7 +172,7 @@ def _sort(graph: onnx.GraphProto, outer: set[str]) -> None:
         for producer in needs:
             users[producer].append(index)
     if unknown := [info.name for info in graph.output if info.name not in visible]:
-        raise Error(f"nothing produces the output {unknown[0]!r}")
+        raise Error(f"Nothing produces the output {unknown[0]!r}")
 
     ready, order = [index for index, count in enumerate(waiting) if not count], []
     while ready:
@@ -183,6 +183,6 @@ def _sort(graph: onnx.GraphProto, outer: set[str]) -> None:
                 heapq.heappush(ready, user)
     if len(order) < len(waiting):
         stuck = next(node for node, count in zip(graph.node, waiting, strict=True) if count)
-        raise Error(f"the graph has a cycle, which {describe_node(stuck)} waits on")
+        raise Error(f"The graph has a cycle, which {describe_node(stuck)} waits on")
     if order != sorted(order):
         protos.replace_nodes(graph, [graph.node[index] for index in order])

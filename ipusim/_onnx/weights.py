@@ -25,6 +25,11 @@ class Weight:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def is_constant(self) -> bool:
+        """Scalars and short index vectors are part of the program; the rest are its arguments."""
+        return self.size <= (64 if self.dtype in (np.int64, np.int32, np.bool_) else 1)
+
     def transposed(self, order: tuple[int, ...]) -> "Weight":
         shape = tuple(self.shape[axis] for axis in order)
         return Weight(shape, self.dtype, lambda: self.read().transpose(order))

@@ -4,17 +4,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import onnx
 
 from ipusim._onnx.node import Node
 from ipusim._onnx.registry import operator
 from ipusim._onnx.values import Tensor, widened
 
-RANDOM_OPERATORS = frozenset(
-    {"Bernoulli", "Dropout", "Multinomial"}
-    | {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-)
+
+def may_draw(node: onnx.NodeProto) -> bool:
+    """Whether the node can need a key outside training."""
+    if node.op_type == "Dropout":
+        return any(node.input[2:])
+    return node.op_type in ("Bernoulli", "Multinomial") or node.op_type.startswith("Random")
 
 
 @operator("Dropout", static=["training_mode"])
@@ -27,9 +28,8 @@ def dropout(
     seed: int | None = None,
     is_test: int = 1,
 ) -> tuple[Tensor, Tensor]:
-    """Before opset 12 the mode is not in the graph; a trainer passes `training_mode` itself."""
     mask_dtype = bool if node.opset >= 10 else x.dtype
-    if training_mode is None or not np.asarray(training_mode).item():
+    if not (node.evaluator.training or (training_mode is not None and training_mode.item())):
         return x, jnp.ones(x.shape, mask_dtype)
     keep = 1 - jnp.asarray(0.5 if ratio is None else ratio, "float32").reshape(())
     mask = jax.random.bernoulli(node.key(seed), keep, x.shape)

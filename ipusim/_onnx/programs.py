@@ -1,0 +1,155 @@
+"""Compiles a model for each signature of its inputs, and keeps its weights on the device."""
+
+import functools
+import itertools
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+import onnx
+
+from ipusim._driver.batches import BatchSplit
+from ipusim._driver.prepared import Prepared
+from ipusim._driver.traced_call import TracedCall
+from ipusim._jit import CompiledFunction
+from ipusim._onnx import limits, protos
+from ipusim._onnx.boundary import Port
+from ipusim._onnx.operators.random import may_draw
+from ipusim._onnx.tracing import ModelFunction, NeedsValue
+from ipusim._onnx.values import Value, device_dtype, narrow, on_host
+from ipusim._onnx.weights import Weight, aligned
+from ipusim._options import Options
+from ipusim._tracing.arguments import Arguments
+from ipusim.ir.errors import Error
+from ipusim.lowering.tiles.targets import Target
+
+_KEPT_PROGRAMS = 32
+
+
+@dataclass(frozen=True)
+class _Program:
+    function: ModelFunction
+    compiled: CompiledFunction
+    prepared: Prepared
+    weights: Collection[str]
+    inputs: Collection[str]
+
+
+class Programs:
+    """A signature is the shapes of the inputs, and the values of those that fix other shapes."""
+
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        weights: Mapping[str, Weight],
+        outputs: Sequence[Port],
+        target: Target,
+        options: Options,
+    ) -> None:
+        self._model, self._outputs, self._target, self._options = model, outputs, target, options
+        self._constants = {n: w.read() for n, w in weights.items() if w.is_constant}
+        self._weights = {n: w for n, w in weights.items() if not w.is_constant}
+        self._on_device: dict[str, jax.Array] = {}
+        self._by_value: set[str] = set()
+        self._programs: OrderedDict[Hashable, _Program] = OrderedDict()
+        self._lock = threading.RLock()
+        bodies = (model.graph, *model.functions)
+        self._draws = any(may_draw(node) for b in bodies for node in protos.all_nodes(b.node))
+        self._runs = itertools.count()
+
+    def prepared(self, inputs: Mapping[str, Value]) -> Prepared:
+        return self._program(inputs).prepared
+
+    def run(self, inputs: Mapping[str, Value]) -> dict[str, Value]:
+        program = self._program(inputs)
+        _check_allocation(*program.function.largest_tensor)
+        data = {name: narrow(inputs[name], f"Input {name!r}") for name in program.inputs}
+        weights = {name: self._device_weight(name) for name in program.weights}
+        seed = self._seed(next(self._runs))
+        return program.function.outputs(program.compiled(weights, data, seed))
+
+    def _seed(self, run: int) -> np.ndarray | None:
+        return np.array([self._options.seed, run % 2**32], np.uint32) if self._draws else None
+
+    def _program(self, inputs: Mapping[str, Value]) -> _Program:
+        with self._lock:
+            while (signature := self._signature(inputs)) not in self._programs:
+                try:
+                    self._programs[signature] = self._compile(inputs)
+                except NeedsValue as needed:
+                    self._by_value.add(needed.name)
+            self._programs.move_to_end(signature)
+            if len(self._programs) > _KEPT_PROGRAMS:
+                self._programs.popitem(last=False)[1].compiled.clear_cache()
+            return self._programs[signature]
+
+    def _signature(self, inputs: Mapping[str, Value]) -> Hashable:
+        def describe(name: str, value: Value) -> Hashable:
+            if value is None:
+                return None
+            if isinstance(value, list):
+                return tuple(describe(name, item) for item in value)
+            if name not in self._by_value:
+                return value.shape, value.dtype
+            if not on_host(value):
+                raise Error(
+                    f"The value of the input {name!r} fixes a shape, so its shape is not enough. "
+                    "Give example inputs, or run the model first."
+                )
+            return value.shape, value.dtype, value.tobytes()
+
+        return tuple((name, describe(name, value)) for name, value in inputs.items())
+
+    def _compile(self, inputs: Mapping[str, Value]) -> _Program:
+        fixed = {n: jax.tree.map(np.array, v) for n, v in inputs.items() if n in self._by_value}
+        data = {name: value for name, value in inputs.items() if name not in fixed}
+        weights = {name: weight for name, weight in self._weights.items() if name not in inputs}
+        function = ModelFunction(
+            self._model,
+            self._outputs,
+            self._weights,
+            self._constants | fixed,
+            {name: [x.dtype for x in jax.tree.leaves(value)] for name, value in data.items()},
+            by_rows=BatchSplit.of(self._options).parts > 1,
+        )
+        analyse = functools.partial(_analyse, self._target, self._options)
+        compiled = CompiledFunction(function.trace, self._target, self._options, analyse, {}, {})
+        prepared = compiled.inspect(*jax.tree.map(_abstract, (weights, data, self._seed(0))))
+        return _Program(function, compiled, prepared, list(weights), list(data))
+
+    def _device_weight(self, name: str) -> jax.Array:
+        if name not in self._on_device:
+            with self._lock:
+                weight = self._weights[name]
+                dtype = weight.dtype
+                host = aligned(narrow(weight.read(), f"Weight {name!r}"))
+                array = jax.device_put(host, may_alias=True)
+                # From now on the device's copy is the only one.
+                self._weights[name] = Weight(weight.shape, dtype, lambda: np.asarray(array, dtype))
+                self._on_device[name] = array
+        return self._on_device[name]
+
+
+def _analyse(target: Target, options: Options, arguments: Arguments) -> TracedCall:
+    resident, batch = arguments.names_at([0]), arguments.names_at([1])
+    return TracedCall(arguments, target, options, resident, batch, donated=False)
+
+
+def _abstract(x: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, device_dtype(x.dtype))
+
+
+def _check_allocation(size: int, node: str) -> None:
+    limit = limits.RUN_BYTES
+    if hasattr(os, "sysconf"):
+        limit = min(limit, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    if size > limit:
+        raise Error(
+            f"{node} makes a tensor of {size / 2**30:,.1f} GiB, past the limit of "
+            f"{limit / 2**30:,.1f} GiB that a run may allocate for one. A report needs no memory."
+        )
