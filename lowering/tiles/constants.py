@@ -28,13 +28,17 @@ POOL_TAP_CYCLES = 45.0
 
 # Guessed.
 
+# Copying one element to a place that is not word-aligned: one profile shows 21.7 on a C600.
+UNALIGNED_COPY_CYCLES = 20
 # Each separate piece that a tile receives in an exchange.
 MESSAGE_CYCLES = 2
 MESSAGE_CODE_BYTES = 8
 EXCHANGE_CODE_BYTES = 48
 # Control code that launches one set of vertices, and the state of one vertex.
-CONTROL_CODE_BYTES = 24
+CONTROL_CODE_BYTES = 12
 VERTEX_STATE_BYTES = 30
+# Elementwise ops that are compiled into one vertex, and so share its state and its exchange.
+FUSED_ELEMENTWISE_OPS = 4
 # Code of one kernel.
 SMALL_KERNEL_BYTES = 256
 LARGE_KERNEL_BYTES = 1024

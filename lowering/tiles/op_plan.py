@@ -37,6 +37,8 @@ class OpPlan:
     code_bytes: PerTile = 0
     vertex_state_bytes: PerTile = 0
     exchange_code_bytes: PerTile = 0
+    # Ops with this same plan call one function, so vertex state and exchange code exist once.
+    shares_code: bool = False
     # Always live, once a program however many ops use it: (kernel's name, its bytes on a tile).
     kernels: tuple[tuple[str, int], ...] = ()
 

@@ -9,8 +9,6 @@ from ipusim.lowering.tiles.op_plan import OpPlan
 from ipusim.lowering.tiles.targets import Target
 
 ATOM_BYTES = 4
-# A store of less than a word reads, merges and writes it, one element at a time.
-_SUBWORD_COPY_CYCLES = 20
 
 
 def compute_phase(
@@ -57,7 +55,7 @@ def copy_cycles(elements: Any, itemsize: int, run: int | None = None) -> Any:
     else:
         each = (ceil_div(run * itemsize, VECTOR_BYTES) + constants.COPY_RUN_CYCLES) / run
         if run * itemsize % ATOM_BYTES:
-            each += _SUBWORD_COPY_CYCLES / run
+            each += constants.UNALIGNED_COPY_CYCLES / run
     return constants.COPY_START_CYCLES + elements * each
 
 

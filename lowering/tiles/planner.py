@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Hashable, Sequence
 
 from ipusim.ir.graph import Op
+from ipusim.ir.ops import Family, family
 from ipusim.lowering.tiles.mapping import Layout, linear_layout
 from ipusim.lowering.tiles.op_plan import Choices, OpPlan
 from ipusim.lowering.tiles.rules import PLANNERS, planner
@@ -72,4 +73,6 @@ def _plan(op: Op, layouts: tuple[Layout | None, ...], target: Target, choices: C
             wish or default for wish, default in zip(wishes, defaults, strict=True)
         ),
         output_layouts=plan.output_layouts or outputs,
+        # Poplar's frameworks keep a cache of the functions that they build for such ops.
+        shares_code=family(op.kind) in (Family.COMPUTE, Family.MOVEMENT),
     )

@@ -25,8 +25,6 @@ class Target:
     ipus: int | None = None
     workers: int = 6
     bytes_per_tile: int = 624 * KIB
-    # The low part of a tile's memory, which is not interleaved and is the only home for code.
-    plain_bytes_per_tile: int = 208 * KIB
     clock_hz: float = 1.325e9
 
     # Output channels that the matrix unit (AMP) makes in one pass, by input and partial type.
@@ -98,7 +96,6 @@ _LIMITS: dict[str, tuple[float, float]] = {
     "ipus": (1, 65_536),
     "workers": (1, 64),
     "bytes_per_tile": (1, KIB**4),
-    "plain_bytes_per_tile": (0, KIB**4),
     "clock_hz": (1e6, 1e12),
     "amp_units_half": (1, 1024),
     "amp_units_half_float_partials": (1, 1024),
@@ -121,7 +118,6 @@ CHIPS: dict[str, Target] = {
         name="gc2",
         tiles=1216,
         bytes_per_tile=256 * KIB,
-        plain_bytes_per_tile=128 * KIB,
         clock_hz=1.6e9,
         amp_units_half=8,
         amp_units_float=8,

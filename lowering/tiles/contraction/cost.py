@@ -8,7 +8,14 @@ from ipusim.lowering.tiles.contraction import kernels
 from ipusim.lowering.tiles.contraction.problem import ContractionPlan
 from ipusim.lowering.tiles.mapping import Layout, Shape, ceil_div, linear_layout, on_tiles
 from ipusim.lowering.tiles.op_plan import OpPlan
-from ipusim.lowering.tiles.phases import compute_phase, copy_phase, exchange_phase, loop_cycles
+from ipusim.lowering.tiles.phases import (
+    ATOM_BYTES,
+    compute_phase,
+    copy_cycles,
+    copy_phase,
+    exchange_phase,
+    loop_cycles,
+)
 from ipusim.lowering.tiles.targets import Target
 
 
@@ -68,14 +75,22 @@ def _prepare(
     problem, itemsize = plan.problem, plan.problem.precision.operand
     unrolled = problem.expanded(plan.expanded)
     cost, held = OpPlan(), 0
+    # Rows that end within a word start out of step with the padded rows that the kernel reads.
+    ragged = unrolled.depth == problem.depth > plan.depth_grain
+    ragged = ragged and problem.depth * itemsize % ATOM_BYTES != 0
     for operand in (lhs, rhs):
-        if operand.needs_transpose and plan.method != "groupwise":
-            even = linear_layout((operand.wanted.size,), f"V{itemsize}", target)
-            elements, tiles = even.max_elements, even.tiles_used
-            busiest = max(elements, operand.layout.max_elements) * itemsize
-            cost = cost.then(exchange_phase(busiest, tiles, target, messages=4))
-            cost = cost.then(copy_phase(elements, itemsize, tiles, target, run=1))
-            held += elements * itemsize
+        transposed = operand.needs_transpose and plan.method != "groupwise"
+        if operand.as_planned or not (transposed or ragged):
+            continue
+        even = linear_layout((operand.wanted.size,), f"V{itemsize}", target)
+        busiest = max(even.max_elements, operand.layout.max_elements) * itemsize
+        cost = cost.then(exchange_phase(busiest, even.tiles_used, target, messages=4))
+        if ragged:
+            cycles = copy_cycles(0, itemsize) + even.max_elements * constants.UNALIGNED_COPY_CYCLES
+            cost = cost.then(compute_phase("unaligned_copy", cycles, even.tiles_used, target))
+        else:
+            cost = cost.then(copy_phase(even.max_elements, itemsize, even.tiles_used, target, 1))
+        held += even.max_bytes
     if unrolled.depth > problem.depth:
         elements = ceil_div(unrolled.lhs_size, target.tiles)
         messages = min(unrolled.depth // problem.depth, 32)

@@ -4,6 +4,7 @@ import numpy as np
 
 from ipusim.ir.graph import Op, Tensor, is_float
 from ipusim.ir.ops.elementwise import BINARY, COMPARISONS, UNARY
+from ipusim.lowering.tiles import constants
 from ipusim.lowering.tiles.mapping import Layout, ceil_div, linear_layout, stored_itemsize
 from ipusim.lowering.tiles.op_plan import Choices, OpPlan
 from ipusim.lowering.tiles.phases import compute_phase, exchange_phase
@@ -49,6 +50,7 @@ _ALIKE = {
 }
 _RATES = _SOURCED | _GUESSED
 _RATES |= {kind: _RATES[like] for like, kinds in _ALIKE.items() for kind in kinds}
+_CODE = ("code_bytes", "vertex_state_bytes", "exchange_code_bytes")
 _KINDS = {*UNARY, *BINARY, *_RATES}
 
 
@@ -94,6 +96,7 @@ def _elementwise(op: Op, layouts: Layouts, target: Target, choices: Choices) -> 
         dtype = np.dtype(np.int32)
     plan = plan.then(plan_elementwise(op.kind, dtype, home, target).repeated(_passes(op)))
     return plan.replace(
+        **{name: ceil_div(getattr(plan, name), constants.FUSED_ELEMENTWISE_OPS) for name in _CODE},
         temporary_bytes=fetched,
         input_layouts=tuple(wishes),
         output_layouts=(home.with_itemsize(stored_itemsize(output.dtype)),),

@@ -8,6 +8,7 @@ from ipusim.ir.graph import Op
 from ipusim.lowering.tiles.mapping import ceil_div, linear_layout
 from ipusim.lowering.tiles.matmul import plan_dot
 from ipusim.lowering.tiles.op_plan import Choices, OpPlan
+from ipusim.lowering.tiles.phases import exchange_phase
 from ipusim.lowering.tiles.rules.elementwise import plan_elementwise
 from ipusim.lowering.tiles.rules.movement import plan_move
 from ipusim.lowering.tiles.targets import Target
@@ -45,7 +46,13 @@ class _Steps:
 
     def substitute(self, rows: int, columns: int) -> OpPlan:
         """Solve a triangular block one row after another."""
-        return self.product(1, rows, columns).then(self.apply(columns, "sub", "div")).repeated(rows)
+        # The rows solved so far, on average half, are sent out from the tile that holds the block.
+        solved = rows // 2 * columns * self.dtype.itemsize
+        row = exchange_phase(solved, self.batch, self.target).then(self.product(1, rows, columns))
+        for kind in ("sub", "div"):
+            layout = linear_layout((self.batch, columns), self.dtype, self.target)
+            row = row.then(plan_elementwise(kind, self.dtype, layout, self.target))
+        return row.repeated(rows)
 
     def update(self, rows: int, depth: int, columns: int) -> OpPlan:
         return self.product(rows, depth, columns).then(self.apply(rows * columns, "sub"))

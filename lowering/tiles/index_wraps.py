@@ -1,0 +1,35 @@
+"""JAX's wrapping of negative indices, which on an IPU is part of the gather or scatter itself."""
+
+from ipusim.ir.graph import Graph, Op, Tensor
+
+_LOOKUPS = ("gather", "scatter", "scatter_reduce")
+_PASSED_THROUGH = ("reshape", "broadcast", "concat", "cast")
+
+
+def index_wraps(graph: Graph) -> set[Op]:
+    """The ops of each `select(i < 0, i, i + n)` that feeds the indices of a lookup.
+
+    A lookup's plan already pays for converting its indices, so these take no cycles of their own.
+    """
+    pending = [op.inputs[1] for op in graph.ops if op.kind in _LOOKUPS]
+    producers = graph.producers() if pending else {}
+    found: set[Op] = set()
+    seen: set[Tensor] = set()
+    while pending:
+        tensor = pending.pop()
+        op = producers.get(tensor)
+        if op is None or tensor in seen:
+            continue
+        seen.add(tensor)
+        if op.kind in _PASSED_THROUGH:
+            pending += op.inputs
+        elif op.kind == "select" and len(op.inputs) == 3:
+            negative, index, wrapped = op.inputs
+            test, shift = producers.get(negative), producers.get(wrapped)
+            if test and shift and _applies(test, "lt", index) and _applies(shift, "add", index):
+                found |= {op, test, shift}
+    return found
+
+
+def _applies(op: Op, kind: str, index: Tensor) -> bool:
+    return op.kind == kind and op.inputs[0] is index and op.inputs[1].is_constant
