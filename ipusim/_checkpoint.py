@@ -135,7 +135,7 @@ def _stored_type(like: Any) -> tuple[np.dtype, tuple[int, ...]]:
 
 def _from_stored(stored: np.ndarray, like: Any) -> Any:
     if _is_key(like):
-        return jax.random.wrap_key_data(stored, impl=_key_implementation(like))
+        return jax.random.wrap_key_data(jnp.asarray(stored), impl=_key_implementation(like))
     is_python = type(like) in _PYTHON_SCALARS
     dtype = np.asarray(like).dtype if is_python else np.dtype(like.dtype).newbyteorder("=")
     array = _bytes_of(stored).view(dtype).reshape(np.shape(like))

@@ -27,12 +27,12 @@ class OptimizerState(NamedTuple):
     hyperparams: Arrays
     per_weight: dict[str, Arrays]
     max_norms: tuple[jax.Array, ...]
-    accl: Any
-    accl1: Any
-    accl2: Any
-    accl3: Any
     # What a replacement must keep. As keys, the facts are part of the tree and are never traced.
     structure: dict[str, None]
+    accl: Any = None
+    accl1: Any = None
+    accl2: Any = None
+    accl3: Any = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -105,7 +105,7 @@ class Optimizer(abc.ABC):
                     "trained. Cast it, or keep it out of the weights."
                 )
         resolve_groups(self.clip, names)
-        state = OptimizerState(step=jnp.int32(0), **self._settings(), **dict.fromkeys(SLOTS, None))
+        state = OptimizerState(step=jnp.int32(0), **self._settings())
         dtypes = self._slot_dtypes()
         slots = [
             {

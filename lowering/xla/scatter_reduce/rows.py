@@ -42,9 +42,8 @@ def _scatter(
         winners = last_writers(slots, size)
         return jnp.where(winners[:, None] >= 0, read(rows, winners), start) if len(rows) else start
 
-    at = start.at[slots]
-    fold = {"sum": at.add, "mean": at.add, "mul": at.multiply, "max": at.max, "min": at.min}
-    table = fold[reduction](rows, mode="drop", wrap_negative_indices=False)
+    method = {"sum": "add", "mean": "add", "mul": "multiply"}.get(reduction, reduction)
+    table = getattr(start.at[slots], method)(rows, mode="drop", wrap_negative_indices=False)
     if reduction == "mean":
         terms = mean_terms(slots, size, initial is not None).astype(table.dtype)
         return table / terms if jnp.issubdtype(table.dtype, jnp.floating) else table // terms
