@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ipusim.ir.errors import Error
 from ipusim.lowering.xla.collectives import DEVICE_AXIS
@@ -31,3 +31,10 @@ def serialised(function: Callable[..., Any]) -> Callable[..., Any]:
     if jax.device_count() == 1:
         return function
     return lambda *args, **kwargs: jax.block_until_ready(function(*args, **kwargs))
+
+
+def replicated(tree: Any, replicas: int) -> Any:
+    """`tree` on every device of the replicas, as a run leaves it, so that the second run is
+    compiled for the same placement as the first."""
+    mesh = replica_mesh(replicas)
+    return tree if mesh.size == 1 else jax.device_put(tree, NamedSharding(mesh, PartitionSpec()))

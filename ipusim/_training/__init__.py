@@ -1,0 +1,1 @@
+"""`Trainer`: a loss function and an optimizer as one program."""

@@ -1,0 +1,203 @@
+"""What is trained and how, as plain JAX functions of a `TrainState`."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from ipusim._tracing.values import leaf_names
+from ipusim.ir.errors import Error, suggest
+
+REPLICA_AXIS = "replicas"  # for collectives in a loss function
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class TrainState:
+    """Everything that a run needs to go on. It is a pytree."""
+
+    params: Any
+    optimizer_state: Any
+    model_state: Any
+    loss_scale: Any
+    step: jax.Array
+    seed: jax.Array
+
+
+@dataclass(frozen=True)
+class Objective:
+    loss_fn: Callable[..., Any]
+    optimizer: Any
+    has_aux: bool
+    frozen: Sequence[str] | Callable[[str], bool]
+    micro_batch_weight: Callable[[Any], Any] | None
+
+    @property
+    def scaling(self) -> Any:
+        return getattr(self.optimizer, "loss_scaling", None)
+
+    def init(self, params: Any, model_state: Any, seed: int) -> TrainState:
+        params, model_state = jax.tree.map(_strong, (params, model_state))
+        return TrainState(
+            params=params,
+            optimizer_state=jax.tree.map(_strong, self.optimizer.init(self.trainable(params))),
+            model_state=model_state,
+            loss_scale=self.scaling.init() if self.scaling else None,
+            step=jnp.zeros((), jnp.int32),
+            seed=jnp.asarray(seed, jnp.uint32),
+        )
+
+    def trains(self, params: Any) -> list[bool]:
+        """For each weight, whether it is trained."""
+        names, frozen = leaf_names(params), self.frozen
+        if callable(frozen):
+            mask = [not frozen(name) for name in names]
+        else:
+            for prefix in frozen:
+                if not any(_is_under(name, prefix) for name in names):
+                    raise Error(
+                        f"There is no weight {prefix!r} to freeze. {suggest(prefix, names)}"
+                    )
+            mask = [not any(_is_under(name, prefix) for prefix in frozen) for name in names]
+        for name, weight, trained in zip(names, jax.tree.leaves(params), mask, strict=True):
+            if trained and not jnp.issubdtype(weight.dtype, jnp.inexact):
+                raise Error(
+                    f"Weight {name!r} has the type {weight.dtype}, which has no gradient. Cast it "
+                    f"to a float, or leave it untrained with Trainer(frozen=[{name!r}])."
+                )
+        if not any(mask):
+            raise Error("There is nothing to train: `params` is empty or wholly frozen.")
+        return mask
+
+    def trainable(self, params: Any) -> Any:
+        """The tree of weights that the optimizer sees: None stands for each frozen one."""
+        weights, tree = jax.tree.flatten(params)
+        mask = self.trains(params)
+        return tree.unflatten(
+            [w if trained else None for w, trained in zip(weights, mask, strict=True)]
+        )
+
+    def with_trained(self, params: Any, trained: Any) -> Any:
+        weights, tree = jax.tree.flatten(params)
+        fresh, mask = iter(jax.tree.leaves(trained)), self.trains(params)
+        return tree.unflatten([next(fresh) if t else w for w, t in zip(weights, mask, strict=True)])
+
+    def forward(self, state: TrainState, batch: Any, part: Any) -> tuple[Any, Any, Any]:
+        """The loss, the next model state and the auxiliary outputs, for the step's micro-batch
+        number `part`, counted over all replicas."""
+        extra, stateful = {}, state.model_state is not None
+        parameters = _parameters(self.loss_fn)
+        if stateful:
+            if "state" not in parameters:
+                raise Error("With a model state, the loss function needs a parameter `state`.")
+            extra["state"] = state.model_state
+        if "key" in parameters:
+            step_key = jax.random.fold_in(jax.random.key(state.seed), state.step)
+            extra["key"] = jax.random.fold_in(step_key, part)
+        for name, parameter in parameters.items():
+            if name not in extra and parameter.default is parameter.empty:
+                raise Error(
+                    f"The loss function has a parameter {name!r} that Trainer cannot fill. After "
+                    "params and batch it may take `key`, and `state` if `init` got a model state."
+                )
+        result = self.loss_fn(state.params, batch, **extra)
+
+        wanted = ["loss", *["new_state"] * stateful, *["aux"] * self.has_aux]
+        if len(wanted) > 1 and not (isinstance(result, tuple) and len(result) == len(wanted)):
+            raise Error(f"The loss function must return the tuple ({', '.join(wanted)}).")
+        parts = dict(zip(wanted, result if len(wanted) > 1 else [result], strict=True))
+        model_state = _like(parts.get("new_state"), state.model_state, "The loss function")
+        return _scalar_loss(parts["loss"], self.loss_fn), model_state, parts.get("aux")
+
+    def scale(self, state: TrainState) -> Any:
+        return self.scaling.scale(state.loss_scale) if self.scaling else jnp.float32(1)
+
+    def unscaled(self, state: TrainState, gradients: Any) -> Any:
+        if not self.scaling:
+            return gradients
+        return jax.tree.map(lambda g: g.astype(jnp.float32) / self.scale(state), gradients)
+
+    def update(self, state: TrainState, scaled: Sequence[Any], loss: Any, batch: Any) -> TrainState:
+        """One step of the optimizer. `batch` is None unless the step has just one micro-batch."""
+        weights = self.trainable(state.params)
+        scaled = jax.tree.structure(weights).unflatten(scaled)
+        gradients = self.unscaled(state, scaled)
+
+        def loss_at(trial: Any) -> Any:
+            if batch is None:
+                raise Error(
+                    "This optimizer evaluates the loss itself, so it needs the whole batch at "
+                    "once. Set accumulation and replicas to 1."
+                )
+            moved = dataclasses.replace(state, params=self.with_trained(state.params, trial))
+            return self.forward(moved, batch, 0)[0]
+
+        takes_extras = isinstance(self.optimizer, optax.GradientTransformationExtraArgs)
+        extras = {"value": loss, "grad": gradients, "value_fn": loss_at} if takes_extras else {}
+        old = weights, state.optimizer_state
+        changes, optimizer_state = self.optimizer.update(gradients, old[1], weights, **extras)
+        new = optax.apply_updates(weights, changes), _like(optimizer_state, old[1], "The optimizer")
+        loss_scale = None
+        if self.scaling:
+            loss_scale, finite = self.scaling.update(state.loss_scale, scaled)
+            if finite is not True:
+                new = jax.tree.map(lambda a, b: jnp.where(finite, a, b), new, old)
+        params = self.with_trained(state.params, new[0])
+        return TrainState(params, new[1], state.model_state, loss_scale, state.step + 1, state.seed)
+
+
+def _is_under(name: str, prefix: str) -> bool:
+    return name == prefix or name.startswith(prefix.rstrip("/") + "/")
+
+
+def _strong(x: Any) -> jax.Array:
+    """An array without a weak type, which would be lost in the first step and force a retrace."""
+    try:
+        array = jnp.asarray(x)
+    except (TypeError, ValueError):
+        raise Error(f"Weights and state must be arrays, not {x!r}.") from None
+    return array.astype(array.dtype) if array.weak_type else array
+
+
+def _parameters(loss_fn: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """Those after params and batch."""
+    try:
+        parameters = list(inspect.signature(loss_fn).parameters.values())
+    except (TypeError, ValueError):
+        return {}
+    return {
+        p.name: p for p in parameters[2:] if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
+    }
+
+
+def _scalar_loss(loss: Any, loss_fn: Callable[..., Any]) -> jax.Array:
+    code = getattr(loss_fn, "__code__", None)
+    where = f" ({code.co_filename}:{code.co_firstlineno})" if code else ""
+    if isinstance(loss, tuple | list | dict) or loss is None:
+        raise Error(
+            f"The loss function{where} must return a scalar, not a {type(loss).__name__}. "
+            "To return (loss, aux), pass has_aux=True."
+        )
+    loss = jnp.asarray(loss)
+    if loss.shape or not jnp.issubdtype(loss.dtype, jnp.floating):
+        raise Error(
+            f"The loss function{where} must return a float scalar, but gives {loss.dtype} of "
+            f"shape {loss.shape}. Return the mean, as a float."
+        )
+    return loss
+
+
+def _like(new: Any, old: Any, maker: str) -> Any:
+    """`new` in the types of `old`: state lives in fixed buffers."""
+    same_tree = jax.tree.structure(new) == jax.tree.structure(old)
+    if not same_tree or jax.tree.map(jnp.shape, new) != jax.tree.map(jnp.shape, old):
+        raise Error(
+            f"{maker} must return a state like the one that it was given. It got "
+            f"{jax.tree.map(jnp.shape, old)} and returned {jax.tree.map(jnp.shape, new)}."
+        )
+    return jax.tree.map(lambda a, b: jnp.asarray(a).astype(b.dtype), new, old)
