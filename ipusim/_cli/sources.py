@@ -1,0 +1,74 @@
+"""What a command works on: an ONNX model, or a training step that a Python file describes."""
+
+import contextlib
+import runpy
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import ipusim
+from ipusim._driver.prepared import Prepared
+from ipusim._options import Options
+from ipusim.ir.errors import Error, suggest
+from ipusim.lowering.tiles.targets import Target
+
+Shapes = dict[str, tuple[int, ...]]
+_TRAINING = "(loss_fn, optimizer, params, batch)"
+
+
+def is_python(source: str) -> bool:
+    return _file_and_function(source)[0].lower().endswith(".py")
+
+
+def load_model(source: str, shapes: Shapes, target: Target, options: Options) -> Any:
+    # One number is the shape of an input of one axis, or else the size of a named dimension.
+    inputs = []
+    if any(len(shape) == 1 for shape in shapes.values()):
+        inputs = [port.name for port in ipusim.load(source).inputs]
+    bound = {n: s[0] if len(s) == 1 and n not in inputs else s for n, s in shapes.items()}
+    return ipusim.load(source, shapes=bound, target=target, options=options)
+
+
+def prepare(source: str, shapes: Shapes, target: Target, options: Options) -> Prepared:
+    if not is_python(source):
+        return load_model(source, shapes, target, options).inspect()
+    loss_fn, optimizer, params, batch = load_training(source, shapes)
+    return ipusim.Trainer(loss_fn, optimizer, target=target, options=options).inspect(params, batch)
+
+
+def load_training(source: str, shapes: Shapes) -> Sequence[Any]:
+    file, name = _file_and_function(source)
+    if shapes:
+        raise Error(f"--shape is for ONNX models. The batch that {source} returns has its shapes.")
+    if not name:
+        raise Error(f"Name the function too, as in {file}:training. It returns {_TRAINING}.")
+    with as_script(file, []) as path:
+        namespace = runpy.run_path(path, run_name=Path(path).stem)
+        functions = [key for key, value in namespace.items() if callable(value) and key[0] != "_"]
+        if not callable(namespace.get(name)):
+            raise Error(f"{file} has no function {name!r}. {suggest(name, functions)}")
+        training = namespace[name]()
+    if not isinstance(training, tuple | list) or len(training) != 4 or not callable(training[0]):
+        raise Error(f"{source} must return {_TRAINING}, but it returns {type(training).__name__}.")
+    return training
+
+
+@contextlib.contextmanager
+def as_script(file: str, arguments: Sequence[str]) -> Iterator[str]:
+    """`sys.argv` and `sys.path` as Python sets them for a script."""
+    path = Path(file).expanduser()
+    if not path.is_file():
+        raise Error(f"There is no Python file at {file}.")
+    saved = sys.argv, sys.path[:]
+    sys.argv = [str(path), *arguments]
+    sys.path.insert(0, str(path.resolve().parent))
+    try:
+        yield str(path)
+    finally:
+        sys.argv, sys.path[:] = saved
+
+
+def _file_and_function(source: str) -> tuple[str, str]:
+    file, _, name = source.rpartition(":")
+    return (file, name) if name.isidentifier() and file.lower().endswith(".py") else (source, "")
