@@ -31,6 +31,7 @@ _HOMES = {
     "_pmap": ("pmap",),
     "_report": ("Report",),
     "_scatter_reduce": ("scatter_reduce",),
+    "_tracing.settings": ("settings",),
     "_tracing.scopes": ("stage", "name"),
     "_training.objective": ("TrainState",),
     "_training.trainer": ("Trainer", "gradient_of"),

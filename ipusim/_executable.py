@@ -14,9 +14,11 @@ from ipusim.ir.builder import Builder
 from ipusim.ir.errors import Error, suggest
 from ipusim.ir.graph import Kind, Spec
 from ipusim.ir.program import Program
+from ipusim.ir.transforms.checks import FAULT_OUTPUT
 from ipusim.ir.verifier import verify
 from ipusim.lowering.tiles import targets
 from ipusim.lowering.tiles.targets import Target
+from ipusim.lowering.xla.numerics.faults import checked
 
 if TYPE_CHECKING:
     from ipusim._report import Report
@@ -106,10 +108,11 @@ class Executable:
             if self._is_separate(name) and self._slots(name) > 1:
                 inputs[name] = jnp.swapaxes(x, 0, 1)
         outputs, new_state = prepared.run({**state, **inputs})
+        fault = outputs.pop(FAULT_OUTPUT, None)
         for name in outputs.keys() - set(prepared.program.output_names):
             x = jnp.swapaxes(outputs[name], 0, 1) if self._replicas > 1 else outputs[name]
             outputs[name] = x[0] if len(x) == 1 else x
-        return outputs, new_state
+        return checked((outputs, new_state), fault)
 
     def _slots(self, name: str) -> int:
         buffers = self._prepared.program.buffers()

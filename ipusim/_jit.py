@@ -15,6 +15,7 @@ from ipusim._tracing.current import tracing_for
 from ipusim.ir.errors import Error, suggest
 from ipusim.lowering.tiles import targets
 from ipusim.lowering.tiles.targets import Target
+from ipusim.lowering.xla.numerics.faults import unwrap
 
 if TYPE_CHECKING:
     from ipusim._report import Report
@@ -78,7 +79,7 @@ class CompiledFunction:
         return self._jitted.trace(*args, **kwargs)
 
     def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
-        return self._jitted.eval_shape(*args, **kwargs)
+        return unwrap(self._jitted.eval_shape(*args, **kwargs))
 
     def clear_cache(self) -> None:
         self._traces.clear_cache()

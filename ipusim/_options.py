@@ -34,7 +34,7 @@ class Options:
     batch_serialization_context: Literal["backward", "forward"] = "backward"
     shard_method: Literal["loop", "static", "dynamic"] = "loop"
     matmul_serialization: tuple[str, int] | None = None
-    outline: bool = False
+    outline: bool = True
     in_place: bool = True
 
     # Several IPUs, and memory off the chip

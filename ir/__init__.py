@@ -9,6 +9,7 @@ from ipusim.ir.graph import Graph, Kind, Op, Origin, Section, Settings, Spec, Te
 from ipusim.ir.passes import Pass, PassManager
 from ipusim.ir.program import Anchor, Buffer, Program
 from ipusim.ir.scheduler import schedule
+from ipusim.ir.transforms.sharding import Offset, Reduce, ShardingPlan, Split, shard
 from ipusim.ir.verifier import verify
 
 __all__ = [
@@ -18,16 +19,21 @@ __all__ = [
     "Emitter",
     "Graph",
     "Kind",
+    "Offset",
     "Op",
     "Origin",
     "Pass",
     "PassManager",
     "Program",
+    "Reduce",
     "Section",
     "Settings",
+    "ShardingPlan",
     "Spec",
+    "Split",
     "Tensor",
     "rewrite",
     "schedule",
+    "shard",
     "verify",
 ]

@@ -14,7 +14,7 @@ from ipusim.ir.graph import Graph, Kind, Op, Settings, Tensor
 from ipusim.ir.program import Program
 
 _PLAIN_NAME = re.compile(r"[A-Za-z_][\w./:-]*")
-_HIDDEN_ATTRIBUTES = ("function", "results")
+_HIDDEN_ATTRIBUTES = ("function", "results", "origins")
 _DEFAULT_SETTINGS = dataclasses.asdict(Settings())
 
 

@@ -79,6 +79,7 @@ class Program:
     # Variables of which a replica holds one flat shard, with the whole shape that the host sees.
     sharded: dict[str, Shape] = field(default_factory=dict)
     batch_axes: dict[str, int] = field(default_factory=dict)  # of the inputs that hold samples
+    batch_is_guessed: bool = False  # so a pass may choose a better axis
     # What each variable is for: "weights", "optimizer_state" or "model_state".
     roles: dict[str, str] = field(default_factory=dict)
     samples: int | None = None  # in one call, over all replicas

@@ -1,14 +1,14 @@
 """A program after its passes: the one thing that is both run and costed."""
 
 import functools
-import importlib.util
 import warnings
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ipusim._driver import numerics, tiled
 from ipusim._driver.pipeline import passes_for
 from ipusim._options import CHECKPOINTS, Options
+from ipusim._report import Report, build_report
 from ipusim.ir.editing import clone_program
 from ipusim.ir.errors import Error, IpusimWarning, OutOfMemoryError, suggest
 from ipusim.ir.passes import Checkpoint, PassManager
@@ -17,15 +17,20 @@ from ipusim.lowering.tiles.targets import Target
 from ipusim.lowering.xla.devices import serialised
 from ipusim.lowering.xla.execute import Results
 
-if TYPE_CHECKING:
-    from ipusim._report import Report
-
 
 class Prepared:
     """Runs the passes at once, on a copy, so that bad input is refused before anything compiles."""
 
-    def __init__(self, source: Program, target: Target, options: Options) -> None:
+    def __init__(
+        self,
+        source: Program,
+        target: Target,
+        options: Options,
+        retrace: Callable[[Options], "Prepared"] | None = None,
+    ) -> None:
+        """`retrace` is for a source that depends on the options, through its micro-batch."""
         self.source, self.target, self.options = source, target, options
+        self._retrace = retrace
         self.passes = PassManager(passes_for(options, target), options.verify_passes)
         self.program = self._start()
         self.timings = self.passes.run(self.program)
@@ -41,24 +46,27 @@ class Prepared:
         return program
 
     def text(self, checkpoint: str = "final", format: str = "text") -> str:
-        return str(self.at(checkpoint))
+        program = self.at(checkpoint)
+        if checkpoint == "final":
+            program = numerics.emulate(program, self.options, self.target).program
+        return str(program)
 
     @functools.cached_property
-    def report(self) -> "Report":
-        from ipusim._report import build_report
+    def report(self) -> Report:
+        return build_report(self.program, self.target, self.options, lambda o: self.under(o).report)
 
-        return build_report(self.program, self.target, self.options)
+    def under(self, options: Options) -> "Prepared":
+        """The same call under other options."""
+        return (
+            self._retrace(options) if self._retrace else Prepared(self.source, self.target, options)
+        )
 
     def announce(self) -> None:
         """Tell the user, before the first run, what the passes noted and if it would not fit."""
         for note in self.program.notes:
             warnings.warn(note, IpusimWarning, stacklevel=2)
         policy = self.options.when_out_of_memory
-        if (
-            policy != "ignore"
-            and importlib.util.find_spec("ipusim._report")
-            and not self.report.fits
-        ):
+        if policy != "ignore" and not self.report.fits:
             if policy == "raise":
                 raise OutOfMemoryError(self.report.overflow_message())
             warnings.warn(self.report.overflow_message(), IpusimWarning, stacklevel=2)

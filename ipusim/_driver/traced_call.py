@@ -5,20 +5,24 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from ipusim._driver.batches import BatchSplit
 from ipusim._driver.prepared import Prepared
 from ipusim._options import Options
 from ipusim._tracing.arguments import Arguments
+from ipusim._tracing.current import tracing_for
 from ipusim._tracing.importer import distinguish_names, trace
 from ipusim._tracing.values import from_ir, leaf_names, to_ir
 from ipusim.ir.errors import Error
 from ipusim.ir.graph import Graph, Kind, Spec, Tensor
 from ipusim.ir.program import Anchor, Program
+from ipusim.ir.transforms.checks import FAULT_OUTPUT
 from ipusim.lowering.tiles.targets import Target
 from ipusim.lowering.xla import compat
 from ipusim.lowering.xla.evaluate import Evaluator
+from ipusim.lowering.xla.numerics.faults import checked
 
 
 @jax.tree_util.register_static
@@ -44,7 +48,9 @@ class TracedCall:
         shapes = dict(arguments.shapes)
         micro = split.micro_shapes({name: shapes[name] for name in self._batch})
         shapes.update(zip(self._batch, micro, strict=True))
-        self._graph, results, self._captured = trace(arguments.call, *shapes.values())
+        self._graph, results, self._captured = trace(
+            arguments.call, *shapes.values(), name=arguments.title
+        )
         self._results, self._tree = jax.tree.flatten(results)
 
         graph = self._graph
@@ -64,26 +70,33 @@ class TracedCall:
             graph.updates = _reused_buffers(graph)
         updated = {variable.name for variable in graph.updates}
         program.roles = {name: "weights" for name in self._names if name in {*resident} - updated}
-        self.prepared = Prepared(program, target, options)
+        program.batch_is_guessed = batch is None and split.parts == 1
+
+        def retrace(other: Options) -> Prepared:
+            with tracing_for(target):
+                return TracedCall(arguments, target, other, resident, batch, donated).prepared
+
+        self.prepared = Prepared(program, target, options, retrace)
 
     def run(self, leaves: Sequence[Any]) -> Any:
         self.prepared.announce()
         values = [to_ir(x) for x in (*leaves, *self._captured)]
-        outputs = self._differentiable(*values) if self._loses_derivatives else self._run(*values)
-        return jax.tree.unflatten(self._tree, map(from_ir, outputs, self._results))
+        outputs, fault = (self._differentiable if self._loses_derivatives else self._run)(*values)
+        return checked(jax.tree.unflatten(self._tree, map(from_ir, outputs, self._results)), fault)
 
-    def _run(self, *values: Any) -> list[Any]:
+    def _run(self, *values: Any) -> tuple[list[Any], Any]:
         split, source = self._split, self.prepared.source
         given = dict(zip(self._names, values, strict=True))
         for name in self._batch:
             given[name] = split.deal(given[name], shared=name not in source.batch_axes)
         outputs = self.prepared.run(given).outputs
+        fault = outputs.get(FAULT_OUTPUT)
         if split.parts == 1:
-            return [outputs[name] for name in source.output_names]
+            return [outputs[name] for name in source.output_names], fault
         return [
             split.collect(outputs[name], y.shape).reshape(split.parts * y.shape[0], *y.shape[1:])
             for name, y in zip(source.output_names, source.main.outputs, strict=True)
-        ]
+        ], fault
 
     @property
     def _loses_derivatives(self) -> bool:
@@ -102,6 +115,9 @@ class TracedCall:
             and not options.stochastic_rounding
             and options.execution == "fused"
             and not options.passes
+            and not options.floating_point_checks
+            and options.half_overflow == "saturate"
+            and not any(op.kind == "pow2_scale" for op in self.prepared.source.ops())
         )
 
     @functools.cached_property
@@ -112,9 +128,11 @@ class TracedCall:
         def derivative(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
             live = [None if isinstance(t, SymbolicZero) else t for t in tangents]
             outputs, slopes = compat.partial_jvp(self._as_imported, primals, live)
+            fault = None
             if not self._is_plain:
-                outputs = function(*map(jax.lax.stop_gradient, primals))
-            return outputs, slopes
+                outputs, fault = function(*map(jax.lax.stop_gradient, primals))
+            no_slope = jax.tree.map(lambda x: np.zeros(x.shape, jax.dtypes.float0), fault)
+            return (outputs, fault), (slopes, no_slope)
 
         function.defjvp(derivative, symbolic_zeros=True)
         return function

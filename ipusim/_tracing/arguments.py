@@ -32,6 +32,7 @@ class Arguments:
 
     def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]):
         self._function, self._count = function, len(args)
+        self.title = getattr(function, "__name__", "main").strip("<>")
         given: dict[Position, Any] = {**dict(enumerate(args)), **kwargs}
         self._titles = dict(enumerate(parameter_names(function)))
         dynamic = {k: v for k, v in given.items() if any(map(compat.is_tracer, jax.tree.leaves(v)))}

@@ -13,6 +13,7 @@ from ipusim._driver.prepared import Prepared
 from ipusim._options import Options
 from ipusim._tracing.arguments import Arguments
 from ipusim._tracing.collectives import ReplicaAxis
+from ipusim._tracing.current import tracing_for
 from ipusim._tracing.importer import distinguish_names, trace
 from ipusim._tracing.values import abstract, from_ir, leaf_names, to_ir
 from ipusim._training.objective import REPLICA_AXIS, Objective, TrainState
@@ -22,7 +23,9 @@ from ipusim.ir.graph import Kind, Origin, Section, Spec, Tensor, constant, is_fl
 from ipusim.ir.ops.exchange import all_replicas
 from ipusim.ir.program import Anchor, Program
 from ipusim.ir.transforms.autodiff import GRADIENT_PREFIX
+from ipusim.ir.transforms.checks import FAULT_OUTPUT
 from ipusim.lowering.tiles.targets import Target
+from ipusim.lowering.xla.numerics.faults import checked
 
 STEP_GRADIENTS = "step_gradients/"  # anchors the gradient that the optimizer gets for a weight
 _LOSS, _SHARE = "step/loss", "step/share"
@@ -65,7 +68,12 @@ class TrainingStep:
         self._program.per_replica = {*streams, _SHARE}
         self._update(*self._differentiate())
         distinguish_names(self._program.main)
-        self.prepared = Prepared(self._program, target, options)
+
+        def retrace(other: Options) -> Prepared:
+            with tracing_for(target):
+                return TrainingStep(arguments, objective, anchors, target, other).prepared
+
+        self.prepared = Prepared(self._program, target, options, retrace)
 
     def _trace_forward(self) -> None:
         split, state = self._split, self._state
@@ -76,7 +84,9 @@ class TrainingStep:
             return loss, self._objective.scale(state), model_state, aux
 
         axis, index = ReplicaAxis(REPLICA_AXIS, split.replicas), abstract(Spec((), _INDEX))
-        graph, results, captured = trace(forward, state, self._batch, index, axis=axis)
+        graph, results, captured = trace(
+            forward, state, self._batch, index, name="train_step", axis=axis
+        )
         if captured:
             raise Error("The loss function closes over a traced value. Pass it in the batch.")
         self._loss_type, _, _, self._aux = results
@@ -215,7 +225,7 @@ class TrainingStep:
         self._program.output_names.append(name)
         self._program.anchors[name] = anchor
 
-    def run(self, leaves: Sequence[Any]) -> StepResult:
+    def run(self, leaves: Sequence[Any]) -> Any:
         self.prepared.announce()
         split, source = self._split, self.prepared.source
         variables = jax.tree.leaves(self._variables)
@@ -239,12 +249,13 @@ class TrainingStep:
             return from_ir(written.get(tensor.name, given[tensor.name]), aval)
 
         aux_types, aux_tree = jax.tree.flatten(self._aux)
-        return StepResult(
+        result = StepResult(
             jax.tree.map(variable, self._variables, self._state),
             (fetch(_LOSS).sum() / split.steps).astype(self._loss_type.dtype),
             aux_tree.unflatten(map(from_ir, map(fetch, self._aux_names), aux_types)),
             {name: fetch(name) for name in self._anchors},
         )
+        return checked(result, outputs.get(FAULT_OUTPUT))
 
     def _shares(self, batch: Sequence[Any]) -> jax.Array:
         return micro_batch_shares(self._objective, self._split, self._batch_tree.unflatten(batch))

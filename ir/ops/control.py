@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ipusim.ir.graph import Graph, Spec, Tensor, is_float
+from ipusim.ir.graph import Graph, Origin, Spec, Tensor, is_float
 from ipusim.ir.ops.registry import Family, define, require
 
 
@@ -21,9 +21,15 @@ def _require_arguments(graph: Graph, arguments: Sequence[Spec]) -> None:
 
 @define("call", Family.CONTROL)
 def _call(
-    *arguments: Spec, body: Graph, derivative: Callable[..., Any] | None = None
+    *arguments: Spec,
+    body: Graph,
+    derivative: Callable[..., Any] | None = None,
+    origins: tuple[Origin, ...] = (),
 ) -> list[Spec]:
-    """`derivative` is a JAX function equal to the body, whose gradient rule replaces the body's."""
+    """`derivative` is a JAX function equal to the body, whose gradient rule replaces the body's.
+
+    `origins` says, of an outlined call, what each op of the body stands for here.
+    """
     _require_arguments(body, arguments)
     return _specs(body.outputs)
 

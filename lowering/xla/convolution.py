@@ -12,6 +12,8 @@ def _conv(op: Op, lhs: Array, rhs: Array) -> Array:
     # XLA brings only top-level convolutions to channels-last form. Inside a loop or a branch,
     # any other form (and every gradient has one) runs 5 to 30 times slower.
     attrs = op.attrs
+    if lhs.dtype != rhs.dtype:  # two FP8 formats, which lax does not mix
+        lhs, rhs = lhs.astype(np.float32), rhs.astype(np.float32)
     batch, channel, *field = attrs["lhs_spec"]
     filters, depth, *kernel = attrs["rhs_spec"]
     out_batch, out_channel, *positions = attrs["out_spec"]

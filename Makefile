@@ -1,0 +1,42 @@
+# Every target sets up what it needs in $(VENV). PYTHON must be 3.11 or later.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-slow lint bench conformance fuzz
+
+demo: $(VENV)/.has-core
+	$(BIN)/ipusim demo
+
+test: $(VENV)/.has-test
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+
+test-slow: $(VENV)/.has-test $(VENV)/.has-bench
+	$(BIN)/python -m pytest -q -m slow
+
+fuzz: $(VENV)/.has-test
+	IPUSIM_FUZZ_SCALE=25 $(BIN)/python -m pytest -q -n 2 -m "slow or not slow" -k fuzz
+
+lint: $(VENV)/.has-lint $(VENV)/.has-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks $(ONLY)
+
+conformance: $(VENV)/.has-core
+	$(BIN)/python -m benchmarks.conformance
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "ipusim needs Python 3.11 or later: try make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-core: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e .
+	@touch $@
+
+$(VENV)/.has-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e ".[$*]"
+	@touch $@
