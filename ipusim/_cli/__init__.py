@@ -1,4 +1,4 @@
-"""The `ipusim` command. It exits with 0, with 1 for a missed budget or no plan, or 2 on an error."""
+"""The `ipusim` command. It exits with 1 for a missed budget or no plan, and 2 on an error."""
 
 import os
 import sys

@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import re
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ipusim._options import Options
@@ -14,13 +14,15 @@ from ipusim._report.ipus import describe_ipus
 from ipusim._report.parts import OpCost, StageCost
 from ipusim._report.report import Report
 from ipusim._report.units import format_bytes
+from ipusim.ir.graph import Origin
 from ipusim.ir.program import Program
+from ipusim.lowering.tiles.coverage import whole_ops_notes
 from ipusim.lowering.tiles.op_plan import Choices
 from ipusim.lowering.tiles.targets import Target
 from ipusim.lowering.tiles.walk import TileProgram, plan_program
 from ipusim.lowering.tiles.walk.graphs import WHILE_TRIPS
-from ipusim.lowering.tiles.walk.routine import Place, Routine, Step
-from ipusim.lowering.tiles.walk.timing import count_runs, schedule
+from ipusim.lowering.tiles.walk.routine import Place, Routine, Step, seen_from
+from ipusim.lowering.tiles.walk.timing import Schedule, count_runs, schedule
 
 
 def build_report(
@@ -42,9 +44,7 @@ def build_report(
     device = schedule(routines, lambda step: step.plan.cycles)
     whole = schedule(routines, lambda s: s.plan.cycles + target.cycles(s.plan.host_seconds))
     runs = count_runs(routines)
-    awaited = {r: [r.steps[index] for index in device[r].critical] for r in routines}
-    awaited_runs = count_runs(routines, awaited.__getitem__)
-    ops = _op_costs(runs, {s: awaited_runs[r] for r in routines for s in awaited[r]})
+    ops = _op_costs(routines, device)
 
     def total(field: str) -> Any:
         return sum(n * sum(getattr(step.plan, field) for step in r.steps) for r, n in runs.items())
@@ -79,7 +79,7 @@ def build_report(
         timeline=timeline.spans(routines, whole),
         _find_fixes=report_with and functools.partial(find_fixes, options, report_with),
     )
-    return dataclasses.replace(report, notes=(*report.notes, *_own_notes(report, tiles)))
+    return dataclasses.replace(report, notes=(*report.notes, *_own_notes(report, tiles, options)))
 
 
 def changed_options(options: Options) -> dict[str, str]:
@@ -88,23 +88,39 @@ def changed_options(options: Options) -> dict[str, str]:
     return {name: re.sub(r" at 0x[0-9a-f]+", "", repr(value)) for name, value in changed}
 
 
-def _op_costs(runs: dict[Routine, int], awaited: dict[Step, int]) -> tuple[OpCost, ...]:
+def _runs_of_steps(
+    routines: list[Routine], schedules: dict[Routine, Schedule]
+) -> Iterator[tuple[Step, Origin, int, int]]:
+    """Each step under each of its origins, its runs, and those of them that the program awaits."""
+    callers: dict[Routine, list[tuple[Step | None, int, int]]] = defaultdict(list)
+    callers[routines[-1]].append((None, 1, 1))
+    for routine in reversed(routines):
+        critical = set(schedules[routine].critical)
+        runs, awaited = (sum(caller[i] for caller in callers[routine]) for i in (1, 2))  # type: ignore[misc]
+        outlined = any(caller and caller.origins for caller, _, _ in callers[routine])
+        views = callers[routine] if outlined else [(None, runs, awaited)]
+        for index, step in enumerate(routine.steps if runs else ()):
+            counts = index in critical
+            for callee, trips in step.callees:
+                callers[callee].append((step, runs * trips, counts * awaited * trips))
+            for caller, times, waits in views if step.plan.cycles else ():
+                yield step, seen_from(caller, step.origin), times, counts * waits
+
+
+def _op_costs(routines: list[Routine], schedules: dict[Routine, Schedule]) -> tuple[OpCost, ...]:
     rows: dict[tuple[Any, ...], list[int]] = {}
-    for routine, times in runs.items():
-        for step in routine.steps if times else ():
-            plan, origin, counted = step.plan, step.origin, awaited.get(step, 0)
-            if not plan.cycles:
-                continue
-            section = "recompute" if step.settings.recomputed else step.settings.section.value
-            source = (origin.file, origin.line, origin.module, origin.node)
-            key = (timeline.name_of(step), *source, section, step.place.ipu, plan.rough)
-            row = rows.setdefault(key, [0] * 6)
-            row[0] += times
-            row[1] += counted * plan.compute_cycles
-            row[2] += counted * plan.exchange_cycles
-            row[3] += counted * plan.sync_cycles
-            row[4] += times * plan.cycles
-            row[5] += times * plan.flops
+    for step, origin, runs, awaited in _runs_of_steps(routines, schedules):
+        plan = step.plan
+        section = "recompute" if step.settings.recomputed else step.settings.section.value
+        source = (origin.file, origin.line, origin.module, origin.node)
+        key = (timeline.name_of(step), *source, section, step.place.ipu, plan.rough)
+        row = rows.setdefault(key, [0] * 6)
+        row[0] += runs
+        row[1] += awaited * plan.compute_cycles
+        row[2] += awaited * plan.exchange_cycles
+        row[3] += awaited * plan.sync_cycles
+        row[4] += runs * plan.cycles
+        row[5] += runs * plan.flops
     costs = [OpCost._make((*key[:-1], *map(int, row), bool(key[-1]))) for key, row in rows.items()]
     return tuple(sorted(costs, key=lambda cost: (-cost.cycles, -cost.busy_cycles)))
 
@@ -134,9 +150,11 @@ def _stage_costs(runs: dict[Routine, int]) -> tuple[StageCost, ...]:
     return tuple(StageCost(*key, cycles) for key, cycles in sorted(work.items()) if cycles)
 
 
-def _own_notes(report: Report, tiles: TileProgram) -> list[str]:
-    notes = []
-    steps = (step for routine in tiles.routines for step in routine.steps)
+def _own_notes(report: Report, tiles: TileProgram, options: Options) -> list[str]:
+    notes: list[str] = []
+    steps = [step for routine in tiles.routines for step in routine.steps]
+    if options.execution == "tiled":
+        notes += whole_ops_notes((step.op, step.plan) for step in steps if step.op)
     for op in (step.op for step in steps if step.kind == "loop"):
         if op and op.attrs["count"] is None:
             notes.append(

@@ -7,11 +7,12 @@ import numpy as np
 
 from ipusim._report.parts import IpuReport, LiveTensor, MemoryUse, StepRow
 from ipusim._report.timeline import name_of
+from ipusim.ir.graph import Origin
 from ipusim.lowering.tiles.mapping import Ints
 from ipusim.lowering.tiles.walk import TileProgram
 from ipusim.lowering.tiles.walk.liveness import held_on_tile, needed_by_step, peak_stash_bytes
 from ipusim.lowering.tiles.walk.memory import Memory, Peak, find_peak
-from ipusim.lowering.tiles.walk.routine import Place, Routine, Storage
+from ipusim.lowering.tiles.walk.routine import Place, Routine, Step, Storage, seen_from
 from ipusim.lowering.tiles.walk.timing import Schedule
 
 # Past this many rows, only the first run of a subgraph shows the steps inside it.
@@ -52,7 +53,7 @@ def describe_ipus(
 def _describe_step(peak: Peak) -> str:
     if peak.step is None:
         return "the start"
-    source = str(peak.step.origin)
+    source = str(peak.origin)
     return f"{name_of(peak.step)} at {source}" if source else name_of(peak.step)
 
 
@@ -69,17 +70,16 @@ def _uses(sets: list[Memory], tile: int) -> tuple[MemoryUse, ...]:
 
 
 def _largest(memory: Memory, tile: int, peak: Peak) -> tuple[LiveTensor, ...]:
-    def described(storage: Storage, category: str) -> LiveTensor:
+    def described(storage: Storage, category: str, origin: Origin) -> LiveTensor:
         tensor, sizes = storage.tensor, (storage.bytes_on(tile), storage.nbytes)
-        return LiveTensor(tensor.name, str(tensor.spec), category, str(storage.origin), *sizes)
+        return LiveTensor(tensor.name, str(tensor.spec), category, str(origin), *sizes)
 
-    live = [(storage, "stash" if storage.is_stash else "temporary") for storage in peak.live]
-    largest = heapq.nlargest(
-        _MOST_TENSORS, memory.residents + live, key=lambda pair: pair[0].bytes_on(tile)
-    )
-    tensors = [described(*pair) for pair in largest]
+    live = [(storage, category, storage.origin) for storage, category in memory.residents]
+    live += [(s, "stash" if s.is_stash else "temporary", origin) for s, origin in peak.live]
+    largest = heapq.nlargest(_MOST_TENSORS, live, key=lambda entry: entry[0].bytes_on(tile))
+    tensors = [described(*entry) for entry in largest]
     if peak.step and peak.working_bytes:
-        name, source = f"working memory of {name_of(peak.step)}", str(peak.step.origin)
+        name, source = f"working memory of {name_of(peak.step)}", str(peak.origin)
         needed = np.broadcast_to(peak.step.plan.temporary_bytes, memory.temporary.shape)
         sizes = (peak.working_bytes, int(needed.sum()))
         tensors.append(LiveTensor(name, "", "temporary", source, *sizes))
@@ -101,9 +101,17 @@ class _StepTable:
         self._schedules, self._watched, self._peaks = schedules, watched, peaks
         self._held: dict[Routine, Ints] = {}  # by step and IPU
         resident = np.array([memory.resident[tile] for memory, tile in watched])
-        self._add(tiles.main, 0, 0, resident, list(range(len(peaks))))
+        self._add(tiles.main, None, 0, 0, resident, list(range(len(peaks))))
 
-    def _add(self, routine: Routine, depth: int, start: int, held: Ints, toward: list[int]) -> None:
+    def _add(
+        self,
+        routine: Routine,
+        caller: Step | None,
+        depth: int,
+        start: int,
+        held: Ints,
+        toward: list[int],
+    ) -> None:
         """`toward` lists the IPUs whose peak lies inside this run of the routine."""
         if routine not in self._held:
             columns = [held_on_tile(routine, m.place, tile) for m, tile in self._watched]
@@ -130,7 +138,7 @@ class _StepTable:
             self.rows.append(
                 StepRow(
                     name_of(step),
-                    str(step.origin),
+                    str(seen_from(caller, step.origin)),
                     depth,
                     ipu,
                     (step.clock or step.place).tile_set,
@@ -141,5 +149,5 @@ class _StepTable:
             )
             for callee, runs in opened:
                 if runs or here:
-                    self._add(callee, depth + 1, begin, live[index], here)
+                    self._add(callee, step, depth + 1, begin, live[index], here)
                     begin += self._schedules[callee].cycles * runs

@@ -16,7 +16,15 @@ from ipusim.lowering.tiles.phases import copy_phase, exchange_phase
 from ipusim.lowering.tiles.targets import Target
 from ipusim.lowering.tiles.transfers import plan_host_transfer
 from ipusim.lowering.tiles.walk.liveness import WriteBack, find_lifetimes
-from ipusim.lowering.tiles.walk.routine import Place, Reuse, Routine, Step, Storage, Value
+from ipusim.lowering.tiles.walk.routine import (
+    Place,
+    Reuse,
+    Routine,
+    Step,
+    Storage,
+    Value,
+    seen_from,
+)
 from ipusim.lowering.tiles.walk.steps import Machine, StepWriter, new_storage
 from ipusim.lowering.tiles.walk.timing import buffers_of, clocks_of
 
@@ -121,7 +129,7 @@ class Walker:
             storage = new_storage(tensor, _NOWHERE)
             if argument is not None:
                 storage.layout, storage.place = argument.layout, argument.storage.place
-                storage.origin = argument.storage.origin
+                storage.origin = _NOWHERE if "origins" in op.attrs else argument.storage.origin
             parameters.append(Value(storage))
         return StepWriter(self.machine, graph, parameters, _ipu_of(caller, op))
 
@@ -134,25 +142,29 @@ class Walker:
         return self.routines[key]
 
     def _pass(
-        self, writer: StepWriter, op: Op, tensor: Tensor, argument: Value, parameter: Storage
+        self, writer: StepWriter, step: Step, tensor: Tensor, argument: Value, parameter: Storage
     ) -> Value:
         """An argument, where and as the subgraph expects it."""
         if argument.storage.origin is _NOWHERE:
-            argument.storage.origin = parameter.origin
+            argument.storage.origin = seen_from(step, parameter.origin)
         if parameter.place is None:
             return argument
-        return writer.bring(argument, tensor, parameter.layout, parameter.place, op)
+        return writer.bring(argument, tensor, parameter.layout, parameter.place, step.op)
 
     def _call(self, writer: StepWriter, op: Op) -> None:
         is_branch = op.kind == "if"
         tensors = op.inputs[is_branch:]
         arguments = [writer.value(tensor) for tensor in tensors]
         step = _control_step(writer, op)
+        if origins := op.attrs.get("origins"):
+            step.origins = dict(
+                zip((id(x.origin) for x in op.attrs["body"].ops), origins, strict=False)
+            )
         passed = {}
         for graph in op.subgraphs:
             callee = self._callee(writer, op, graph, arguments)
             passed[callee] = [
-                self._pass(writer, op, tensor, argument, parameter.storage)
+                self._pass(writer, step, tensor, argument, parameter.storage)
                 for tensor, argument, parameter in zip(
                     tensors, arguments, callee.parameters, strict=True
                 )
@@ -185,7 +197,7 @@ class Walker:
             if inner not in returned:
                 named = tensor if tensor.size == inner.tensor.size and tensor.name else inner.tensor
                 outer = returned[inner] = new_storage(
-                    named, inner.origin, inner.layout, inner.place
+                    named, seen_from(step, inner.origin), inner.layout, inner.place
                 )
                 outer.is_stash |= inner.is_stash
                 if inner.root in given:
@@ -215,7 +227,7 @@ class Walker:
             if carried <= index < carried + sliced and parameter.layout and parameter.place:
                 stack = _stacked(parameter.layout, tensor, self.machine.at(parameter.place))
                 parameter = dataclasses.replace(parameter, layout=stack)
-            arguments[index] = self._pass(writer, op, tensor, arguments[index], parameter)
+            arguments[index] = self._pass(writer, step, tensor, arguments[index], parameter)
         step.reads = [value.storage for value in arguments]
         uses = Counter(step.reads)
 
@@ -315,7 +327,7 @@ def _control_step(writer: StepWriter, op: Op) -> Step:
 
 def _stacks_evenly(entry: Layout, count: int, target: Target) -> bool:
     even = count * entry.nbytes / target.tiles
-    return not entry.placement and count * entry.max_bytes <= 2 * even + _STACK_SLACK_BYTES
+    return bool(entry.placement) or count * entry.max_bytes <= 2 * even + _STACK_SLACK_BYTES
 
 
 def _stacked(entry: Layout, stack: Tensor, target: Target) -> Layout:
@@ -340,7 +352,7 @@ def _entry_of(stack: Layout, count: int) -> Layout | None:
     leading = {shape[:1] + order[:1] for shape, order in stack.transposes} - {(count, 0)}
     if stack.view_of or leading or len(stack.shape) < 2 or stack.shape[0] != count:
         return None
-    if stack.splits[0] != 1 or stack.placement:
+    if stack.splits[0] != 1:
         return None
     return dataclasses.replace(
         stack,

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ipusim.ir.graph import Kind
+from ipusim.ir.graph import Kind, Origin
 from ipusim.lowering.tiles.mapping import Ints
 from ipusim.lowering.tiles.op_plan import OpPlan
 from ipusim.lowering.tiles.walk.liveness import held_on_tile, needed_by_step
-from ipusim.lowering.tiles.walk.routine import Place, Routine, Step, Storage
+from ipusim.lowering.tiles.walk.routine import Place, Routine, Step, Storage, seen_from
 from ipusim.lowering.tiles.walk.steps import Machine
 
 _CODE = {
@@ -42,7 +42,8 @@ class Peak:
     """The fullest moment of one tile."""
 
     path: list[tuple[Routine, int]]  # the step in the main routine, then those inside it
-    live: list[Storage]
+    live: list[tuple[Storage, Origin]]
+    origin: Origin  # of the innermost step
     working_bytes: int  # what the innermost step needs for itself
 
     @property
@@ -80,22 +81,27 @@ def find_memory(
         always["vertex_code"] += sum(kernels.values())
         for plan, count in plans[place].items():
             for category, field in _CODE.items():
-                always[category] += count * getattr(plan, field)
+                copies = 1 if plan.shares_code and category != "control_code" else count
+                always[category] += copies * getattr(plan, field)
         found[place] = Memory(place, dict(always), main.peaks.get(place, zeros), residents[place])
     return found
 
 
 def find_peak(main: Routine, place: Place, tile: int) -> Peak:
     path: list[tuple[Routine, int]] = []
-    live: list[Storage] = []
+    live: list[tuple[Storage, Origin]] = []
+    caller: Step | None = None
+    origin = Origin()
     routine: Routine | None = main
     working = 0
     while routine and routine.steps:
         needs = [needed_by_step(routine, i, place, tile) for i in range(len(routine.steps))]
         index = int(np.argmax(held_on_tile(routine, place, tile) + needs))
         path.append((routine, index))
-        live += [s for s in routine.temporaries if s.place == place and s.first <= index <= s.last]
+        here = (s for s in routine.temporaries if s.place == place and s.first <= index <= s.last)
+        live += [(storage, seen_from(caller, storage.origin)) for storage in here]
+        origin, caller = seen_from(caller, routine.steps[index].origin), routine.steps[index]
         working = needs[index]
         callees = (callee for callee, _ in routine.steps[index].callees if place in callee.peaks)
         routine = next((c for c in callees if c.peaks[place][tile] == working), None)
-    return Peak(path, live, working)
+    return Peak(path, live, origin, working)

@@ -113,6 +113,12 @@ class Step:
     callees: tuple[tuple[Routine, int], ...] = ()
     # Results that its callees make, and so account for until the step ends.
     receives: list[Storage] = field(default_factory=list)
+    # For a call that outlining made: what the origins in the shared body, by `id`, stand for here.
+    origins: dict[int, Origin] | None = None
+
+
+def seen_from(caller: Step | None, origin: Origin) -> Origin:
+    return caller.origins.get(id(origin), origin) if caller and caller.origins else origin
 
 
 @dataclass(eq=False)

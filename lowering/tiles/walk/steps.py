@@ -7,6 +7,7 @@ from ipusim.ir.errors import Error
 from ipusim.ir.graph import Graph, Op, Origin, Settings, Tensor
 from ipusim.ir.ops import Family, family
 from ipusim.lowering.tiles import constants
+from ipusim.lowering.tiles.index_wraps import index_wraps
 from ipusim.lowering.tiles.mapping import Layout, linear_layout
 from ipusim.lowering.tiles.op_plan import Choices, OpPlan
 from ipusim.lowering.tiles.phases import exchange_phase
@@ -75,6 +76,7 @@ class StepWriter:
         self.machine, self.ipu = machine, ipu
         self.routine = Routine(graph.name, parameters)
         self.values = dict(zip(graph.inputs, parameters, strict=True))
+        self._index_wraps = index_wraps(graph)
         self._open_exchanges: set[tuple[object, ...]] = set()
 
     def value(self, tensor: Tensor, place: Place | None = None) -> Value:
@@ -121,6 +123,8 @@ class StepWriter:
             self.values[op.output] = Value(operands[0].storage, plan.output_layouts[0])
             return
 
+        if op in self._index_wraps:  # the cost of the lookup that follows covers it
+            plan = plan.replace(compute_cycles=0, exchange_cycles=0, sync_cycles=0)
         reads = [value.storage for value in operands]
         step = Step(op.kind, plan, place, op.origin, op.settings, reads, op=op)
         self._make_results(step, op)

@@ -68,14 +68,12 @@ def schedule(
     return schedules
 
 
-def count_runs(
-    routines: list[Routine], steps: Callable[[Routine], Iterable[Step]] = lambda r: r.steps
-) -> dict[Routine, int]:
-    """How often each routine runs, by way of these steps, when the last runs once."""
+def count_runs(routines: list[Routine]) -> dict[Routine, int]:
+    """How often each routine runs when the last runs once."""
     runs = dict.fromkeys(routines, 0)
     runs[routines[-1]] = 1
     for routine in reversed(routines):
-        for step in steps(routine):
+        for step in routine.steps:
             for callee, times in step.callees:
                 runs[callee] += runs[routine] * times
     return runs
