@@ -32,7 +32,9 @@ POOL_TAP_CYCLES = 45.0
 UNALIGNED_COPY_CYCLES = 20
 # Each separate piece that a tile receives in an exchange.
 MESSAGE_CYCLES = 2
-MESSAGE_CODE_BYTES = 8
+MESSAGE_CODE_BYTES = 4
+# Beyond this many, pieces are taken to be gathered before they are sent, which bounds the code.
+MOST_CODED_MESSAGES = 256
 EXCHANGE_CODE_BYTES = 48
 # Control code that launches one set of vertices, and the state of one vertex.
 CONTROL_CODE_BYTES = 12

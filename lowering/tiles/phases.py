@@ -32,7 +32,8 @@ def compute_phase(
 def exchange_phase(nbytes: float, tiles: int, target: Target, *, messages: int = 1) -> OpPlan:
     """A sync and an exchange whose busiest tile sends or receives `nbytes` in `messages` pieces."""
     cycles = nbytes / target.exchange_bytes_per_cycle + messages * constants.MESSAGE_CYCLES
-    code = constants.EXCHANGE_CODE_BYTES + messages * constants.MESSAGE_CODE_BYTES
+    coded = min(messages, constants.MOST_CODED_MESSAGES)
+    code = constants.EXCHANGE_CODE_BYTES + coded * constants.MESSAGE_CODE_BYTES
     return OpPlan(
         exchange_cycles=math.ceil(cycles + constants.EXCHANGE_START_CYCLES),
         sync_cycles=target.sync_cycles,

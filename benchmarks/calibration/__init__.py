@@ -1,0 +1,1 @@
+"""Published measurements, rebuilt as ordinary programs. `benchmarks.accuracy` prints the errors."""
