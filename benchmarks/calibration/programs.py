@@ -132,7 +132,8 @@ def _pod_report(row: Row, model: Any, optimizer: Any, micro_batch: int, **chosen
 
 def resnet_report(row: Row) -> ipusim.Report:
     optimizer = optax.sgd(0.1, momentum=0.9)
-    return _pod_report(row, ResNet(checkpoint_blocks=True), optimizer, micro_batch=20)
+    model = ResNet(checkpoint_blocks=True)
+    return _pod_report(row, model, optimizer, micro_batch=20, merge_collectives=True)
 
 
 def bert_report(row: Row) -> ipusim.Report:

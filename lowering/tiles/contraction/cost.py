@@ -11,12 +11,13 @@ from ipusim.lowering.tiles.op_plan import OpPlan
 from ipusim.lowering.tiles.phases import (
     ATOM_BYTES,
     compute_phase,
-    copy_cycles,
     copy_phase,
     exchange_phase,
     loop_cycles,
 )
 from ipusim.lowering.tiles.targets import Target
+
+_MOST_MESSAGES = 32
 
 
 @dataclass(frozen=True)
@@ -71,35 +72,42 @@ def contraction_cost(
 def _prepare(
     plan: ContractionPlan, lhs: Operand, rhs: Operand, target: Target
 ) -> tuple[OpPlan, int]:
-    """Transpose operands and unroll windows. Also returns the bytes that a tile then holds."""
+    """Regroup operands and unroll windows. Also returns the bytes that a tile then holds."""
     problem, itemsize = plan.problem, plan.problem.precision.operand
     unrolled = problem.expanded(plan.expanded)
     cost, held = OpPlan(), 0
-    # Rows that end within a word start out of step with the padded rows that the kernel reads.
-    ragged = unrolled.depth == problem.depth > plan.depth_grain
-    ragged = ragged and problem.depth * itemsize % ATOM_BYTES != 0
     for operand in (lhs, rhs):
-        transposed = operand.needs_transpose and plan.method != "groupwise"
-        if operand.as_planned or not (transposed or ragged):
-            continue
         even = linear_layout((operand.wanted.size,), f"V{itemsize}", target)
-        busiest = max(even.max_elements, operand.layout.max_elements) * itemsize
-        cost = cost.then(exchange_phase(busiest, even.tiles_used, target, messages=4))
-        if ragged:
-            cycles = copy_cycles(0, itemsize) + even.max_elements * constants.UNALIGNED_COPY_CYCLES
-            cost = cost.then(compute_phase("unaligned_copy", cycles, even.tiles_used, target))
-        else:
-            cost = cost.then(copy_phase(even.max_elements, itemsize, even.tiles_used, target, 1))
-        held += even.max_bytes
+        copy = _regrouping(plan, operand, even, target)
+        if copy is not None:
+            busiest = max(even.max_elements, operand.layout.max_elements) * itemsize
+            cost = cost.then(exchange_phase(busiest, even.tiles_used, target, messages=4))
+            cost, held = cost.then(copy), held + even.max_bytes
     if unrolled.depth > problem.depth:
-        elements = ceil_div(unrolled.lhs_size, target.tiles)
-        messages = min(unrolled.depth // problem.depth, 32)
-        cost = cost.then(
-            exchange_phase(elements * itemsize, target.tiles, target, messages=messages)
-        )
-        cost = cost.then(copy_phase(elements, itemsize, target.tiles, target, problem.depth))
+        elements, tiles = ceil_div(unrolled.lhs_size, target.tiles), target.tiles
+        messages = min(unrolled.depth // problem.depth, _MOST_MESSAGES)
+        cost = cost.then(exchange_phase(elements * itemsize, tiles, target, messages=messages))
+        cost = cost.then(copy_phase(elements, itemsize, tiles, target, problem.depth))
         held += elements * itemsize // (plan.serial_depth * plan.serial_rows)
     return cost, held
+
+
+def _regrouping(
+    plan: ContractionPlan, operand: Operand, even: Layout, target: Target
+) -> OpPlan | None:
+    """The copy that puts an operand into contiguous, whole grains of depth, if it needs one."""
+    if operand.as_planned or plan.method == "groupwise":
+        return None
+    depth, elements, tiles = plan.problem.depth, even.max_elements, even.tiles_used
+    # Unrolling windows copies the left operand anyway, and pads it on the way.
+    padded = depth % plan.depth_grain and plan.problem.expanded(plan.expanded).depth == depth
+    if padded and depth > plan.depth_grain and depth * even.itemsize % ATOM_BYTES:
+        # Rows that end within a word start out of step with the padded rows.
+        cycles = constants.COPY_START_CYCLES + elements * constants.UNALIGNED_COPY_CYCLES
+        return compute_phase("unaligned_copy", cycles, tiles, target)
+    if operand.needs_transpose:
+        return copy_phase(elements, even.itemsize, tiles, target, run=1)
+    return copy_phase(elements, even.itemsize, tiles, target, run=depth) if padded else None
 
 
 def _step(plan: ContractionPlan, lhs: Operand, rhs: Operand, target: Target) -> tuple[OpPlan, int]:
@@ -118,7 +126,7 @@ def _step(plan: ContractionPlan, lhs: Operand, rhs: Operand, target: Target) -> 
         received += nbytes
         on_bus += nbytes // 2 if streamed and readers % 2 == 0 else nbytes
         sent += operand.layout.max_bytes / plan.serial_steps
-        messages += min(readers, ceil_div(nbytes, max(1, operand.layout.max_bytes)), 32)
+        messages += min(readers, ceil_div(nbytes, max(1, operand.layout.max_bytes)), _MOST_MESSAGES)
 
     step = OpPlan()
     if plan.serial_steps > 1:
