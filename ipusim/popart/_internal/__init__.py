@@ -1,0 +1,1 @@
+"""The little of PopART's internals that programs name."""
