@@ -47,8 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
     from ipusim._cli.sources import load_model
 
     model = load_model(arguments.source, flags.parse_shapes(arguments.shape), machine, options)
-    names = [port.name for port in model.inputs]
-    inputs = arrays.read_inputs(arguments.inputs + arguments.input, names)
+    inputs = arrays.read_inputs(arguments.inputs + arguments.input, model.input_names)
     outputs = dict(arrays.flatten(model.run(inputs)))
     if arguments.output:
         arrays.write_outputs(arguments.output, outputs)
@@ -93,8 +92,8 @@ def plan(arguments: argparse.Namespace) -> int:
             training = sources.load_training(arguments.source, shapes)
             plans = _plan.plan(*training, options=fixed, **settings)
         else:
-            model = sources.load_model(arguments.source, shapes, machine, Options())
-            plans = _plan.plan_inference(model.inspect(), options=fixed, **settings)
+            prepared = sources.prepare(arguments.source, shapes, machine, Options())
+            plans = _plan.plan_inference(prepared, options=fixed, **settings)
     except _plan.NoPlanError as error:
         print(f"ipusim: {error}", file=sys.stderr)
         return _MISSED

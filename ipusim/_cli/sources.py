@@ -23,18 +23,32 @@ def is_python(source: str) -> bool:
 
 def load_model(source: str, shapes: Shapes, target: Target, options: Options) -> Any:
     # One number is the shape of an input of one axis, or else the size of a named dimension.
-    inputs = []
-    if any(len(shape) == 1 for shape in shapes.values()):
-        inputs = [port.name for port in ipusim.load(source).inputs]
+    is_unclear = any(len(shape) == 1 for shape in shapes.values())
+    inputs = ipusim.load(source).input_names if is_unclear else []
     bound = {n: s[0] if len(s) == 1 and n not in inputs else s for n, s in shapes.items()}
     return ipusim.load(source, shapes=bound, target=target, options=options)
 
 
 def prepare(source: str, shapes: Shapes, target: Target, options: Options) -> Prepared:
     if not is_python(source):
-        return load_model(source, shapes, target, options).inspect()
+        model = load_model(source, shapes, target, options)
+        _require_bound(model.inputs)
+        return model.inspect()
     loss_fn, optimizer, params, batch = load_training(source, shapes)
     return ipusim.Trainer(loss_fn, optimizer, target=target, options=options).inspect(params, batch)
+
+
+def _require_bound(ports: Sequence[Any]) -> None:
+    unbound = [p for p in ports if not all(isinstance(size, int) for size in p.shape or ())]
+    if unbound:
+        examples = (
+            f"--shape {p.name}={','.join(str(n if isinstance(n, int) else 1) for n in p.shape)}"
+            for p in unbound
+        )
+        raise Error(
+            f"These inputs have unbound dimensions: {'; '.join(map(str, unbound))}. "
+            f"Give their shapes, as in {' '.join(examples)}"
+        )
 
 
 def load_training(source: str, shapes: Shapes) -> Sequence[Any]:

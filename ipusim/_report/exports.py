@@ -58,7 +58,7 @@ def to_trace(report: Report) -> str:
         name("process", f"IPU {ipu.index} (modelled)", pid=ipu.index + 1)
     for span in report.timeline:
         add_slice(span.ipu, f"{span.tile_set} tiles", span.label, span.start, span.cycles)
-    for step in report.steps:
+    for step in (step for step in report.steps if step.cycles):
         track = f"{step.tile_set} tiles: ops"
         add_slice(step.ipu, track, step.kind, step.start, step.cycles, source=step.source)
         counter = {"ts": events[-1]["ts"], "pid": step.ipu + 1, "args": {"bytes": step.live_bytes}}

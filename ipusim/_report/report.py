@@ -14,12 +14,13 @@ from ipusim._files import PathLike, write_text
 from ipusim._report import exports, storage, text
 from ipusim._report.parts import Fix, IpuReport, OpCost, Span, StageCost, StepRow
 from ipusim.ir.errors import Error, suggest
+from ipusim.ir.graph import Origin
 from ipusim.lowering.tiles.targets import Target
 
 _GROUPS: dict[str, Callable[[OpCost], str]] = {
     "op": lambda op: op.kind,
     "module": lambda op: op.module,
-    "line": lambda op: f"node {op.node}" if op.node else op.file and f"{op.file}:{op.line}",
+    "line": lambda op: str(Origin(op.file, op.line, node=op.node)) or op.module,
     "section": lambda op: op.section,
 }
 

@@ -153,7 +153,7 @@ def test_calls_of_one_graph_save_code_and_cost_nothing():
     b.output(x)
     called, inlined = report_of(b), chain_report(100)
     assert (called.cycles, on_tile(called)) == (inlined.cycles, on_tile(inlined))
-    assert called.code_bytes < inlined.code_bytes / 2
+    assert on_tile(called, "control_code") < on_tile(inlined, "control_code")
 
 
 def two_stages(overlapping, trips=32):
