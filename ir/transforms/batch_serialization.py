@@ -62,17 +62,21 @@ class SerializeBatch(Pass):
     def _seeds(self, program: Program) -> dict[Tensor, Split]:
         axes = program.batch_axes
         inputs = {x: axes[x.name] for x in program.main.inputs if x.name in axes}
-        inputs = inputs or dict.fromkeys(_likely_batch(program.main), 0)
+        if program.batch_is_guessed or not inputs:
+            inputs = dict.fromkeys(_likely_batch(program.main), 0)
         if not inputs:
             raise GraphError("batch_serialization needs an input with a batch axis; none has one.")
-        for tensor, axis in inputs.items():
-            if (samples := tensor.shape[axis]) % self.factor:
-                divisors = [n for n in range(1, min(samples, 64) + 1) if samples % n == 0]
-                raise GraphError(
-                    f"batch_serialization={self.factor} does not divide the {samples} samples on "
-                    f"axis {axis} of {tensor.name!r} ({tensor.spec}). Choose one of {divisors}."
-                )
-        return {tensor: Split(axis) for tensor, axis in inputs.items()}
+        # A batch may also hold arrays of another length, such as a key or a graph's edges.
+        main = max(inputs, key=lambda x: x.nbytes)
+        samples = main.shape[inputs[main]]
+        if samples % self.factor or not samples:
+            divisors = [n for n in range(1, min(samples, 64) + 1) if samples % n == 0]
+            raise GraphError(
+                f"batch_serialization={self.factor} does not divide the {samples} samples of a "
+                f"micro-batch (axis {inputs[main]} of {main.name!r}, {main.spec}). "
+                f"Choose one of {divisors or [1]}."
+            )
+        return {x: Split(axis) for x, axis in inputs.items() if x.shape[axis] == samples}
 
 
 def _likely_batch(graph: Graph) -> list[Tensor]:
@@ -94,7 +98,7 @@ def _likely_batch(graph: Graph) -> list[Tensor]:
             reach.update(dict.fromkeys(found, result[0].size))
             if op.kind in ("matmul", "conv") or op.subgraphs:
                 products.update(dict.fromkeys(found, 2 if result[1] == 0 else 1))
-    return sorted(inputs, key=lambda x: (-products[x], -reach[x]))[:1]
+    return sorted(reversed(inputs), key=lambda x: (-products[x], -reach[x]))[:1]
 
 
 def _passed_axes(op: Op) -> list[tuple[list[tuple[Tensor, int]], tuple[Tensor, int]]]:

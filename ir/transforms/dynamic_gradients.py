@@ -2,6 +2,7 @@
 
 Such a gradient is a small patch in a tensor of zeros. Adding that tensor to the total costs its
 whole size in memory and in cycles; updating the patch of the total costs only the patch.
+A loop that sums a gradient over its trips likewise starts from the total, and not from zeros.
 """
 
 from collections import Counter
@@ -19,8 +20,62 @@ from ipusim.ir.views import zero_tensors
 class AccumulateDynamicGradients(Pass):
     def run(self, program: Program) -> None:
         for graph in program.graphs():
+            if any(op.kind == "loop" for op in graph.ops):
+                _continue_sums(graph)
+        for graph in program.graphs():
             if patches := _patches(graph):
                 _accumulate(graph, patches)
+
+
+def _reads(graph: Graph) -> Counter[Tensor]:
+    return Counter([*graph.results, *(tensor for op in graph.ops for tensor in op.inputs)])
+
+
+def _sums_in_loops(graph: Graph) -> dict[Tensor, tuple[Op, int]]:
+    """The results of loops that add one term a trip to zeros, with their loop and position."""
+    zeros, found = zero_tensors(graph), {}
+    for loop in graph.ops:
+        if loop.kind == "loop" and loop.attrs["condition"] is None:
+            body = loop.attrs["body"]
+            producers, reads = body.producers(), _reads(body)
+            for i in range(loop.attrs["carried"]):
+                old, new = body.inputs[i], body.outputs[i]
+                adds = new in producers and producers[new].kind == "add"
+                is_sum = adds and old in producers[new].inputs and reads[old] == reads[new] == 1
+                if is_sum and loop.inputs[i] in zeros:
+                    found[loop.outputs[i]] = loop, i
+    return found
+
+
+def _continue_sums(graph: Graph) -> None:
+    sums, reads = _sums_in_loops(graph), _reads(graph)
+    producers, accumulators = graph.producers(), set(graph.inputs)
+    absorbed: dict[Op, Tensor] = {}
+    starts: dict[Op, list[tuple[int, Tensor, Op | None]]] = {}
+    for op in graph.ops:
+        if op.kind != "add" or op.settings.section is not Section.BACKWARD:
+            continue
+        total, term = op.inputs
+        view = producers.get(term)
+        view = view if view and view.kind == "transpose" else None
+        result = view.inputs[0] if view else term
+        is_private = reads[term] == reads[result] == 1 and total.spec == term.spec
+        if total in accumulators and result in sums and is_private:
+            loop, position = sums[result]
+            starts.setdefault(loop, []).append((position, total, view))
+            absorbed[op] = term
+
+    def rule(emitter: Emitter, op: Op) -> list[Tensor] | None:
+        for position, total, view in starts.get(op, ()):
+            if view:
+                order = view.attrs["permutation"]
+                inverse = tuple(map(order.index, range(len(order))))
+                total = emitter.op("transpose", total, permutation=inverse)
+            op.inputs[position] = total
+        return [absorbed[op]] if op in absorbed else None
+
+    if absorbed:
+        rewrite(graph, rule)
 
 
 def _patches(graph: Graph) -> dict[Tensor, Op]:
@@ -34,7 +89,7 @@ def _patches(graph: Graph) -> dict[Tensor, Op]:
     if not found:
         return {}
     zeros = zero_tensors(graph)
-    reads = Counter([*graph.results, *(tensor for op in graph.ops for tensor in op.inputs)])
+    reads = _reads(graph)
     ordered = {op for later in graph.ops if later.after for op in (later, *later.after)}
     return {
         op.output: op

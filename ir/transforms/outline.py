@@ -16,7 +16,7 @@ import numpy as np
 from ipusim.ir.dependencies import effects
 from ipusim.ir.editing import extract, redirect
 from ipusim.ir.graph import Graph, Op, Origin, Tensor
-from ipusim.ir.ops import Family, family
+from ipusim.ir.ops import Family, definition, family
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
 from ipusim.ir.transforms.merge_duplicates import signature
@@ -26,8 +26,8 @@ from ipusim.ir.views import is_view
 # Rough sizes of an op's code, in units of an elementwise op's.
 _CODE = {Family.VIEW: 0, Family.ELEMENTWISE: 1, Family.MOVEMENT: 1, Family.COMPUTE: 2}
 _PLANNED_CODE = {"matmul": 8, "conv": 8}
-_LEAST_CODE = 8  # a call is not worth making for less
-_WINDOWS = (1, 4, 16, 64, 256)
+_LEAST_CODE = 24  # less than this reads better in line, and saves little
+_WINDOWS = (2, 8, 32, 128)
 
 Run = Sequence[Op]
 
@@ -71,7 +71,7 @@ def _repeats(ops: list[Op]) -> Iterator[list[Run]]:
     numbers: dict[Hashable, int] = {}
     tokens = np.array([numbers.setdefault(_identity(op), len(numbers)) for op in ops], np.int64)
     code = np.cumsum([0, *map(_code, ops)])
-    # A call runs in one place and one section, so no run may reach past the end of its own.
+    # A call runs in one place, so no run may reach past the last op in its own.
     places = [_place(op) for op in ops]
     ends = np.flatnonzero([a != b for a, b in zip(places, [*places[1:], None], strict=False)]) + 1
     room = ends[np.searchsorted(ends, np.arange(len(ops)), "right")] - np.arange(len(ops))
@@ -109,7 +109,7 @@ def _repeats(ops: list[Op]) -> Iterator[list[Run]]:
 
 def _place(op: Op) -> Hashable:
     s = op.settings
-    return s.ipu, s.stage, s.phase, s.tile_set, s.section
+    return s.ipu, s.stage, s.phase, s.tile_set
 
 
 def _candidates(tokens: np.ndarray, room: np.ndarray) -> Iterator[tuple[list[int], int]]:
@@ -118,10 +118,10 @@ def _candidates(tokens: np.ndarray, room: np.ndarray) -> Iterator[tuple[list[int
     while width <= _WINDOWS[-1] and len(ranks):
         if width in _WINDOWS:
             usable = np.flatnonzero(room[: len(ranks)] >= width)
+            sizes = np.bincount(ranks[usable], minlength=len(tokens))
             order = usable[np.argsort(ranks[usable], kind="stable")]
             for starts in np.split(order, np.flatnonzero(np.diff(ranks[order])) + 1):
-                # If all of them follow the same token, the window before finds the same runs.
-                if len(starts) > 1 and _can_start(starts, tokens, room):
+                if len(starts) > 1 and not _continues(starts, ranks, sizes, room):
                     apart = _apart(starts.tolist(), width)
                     if len(apart) > 1:
                         yield apart, _longest(np.array(apart), width, tokens, room)
@@ -129,9 +129,12 @@ def _candidates(tokens: np.ndarray, room: np.ndarray) -> Iterator[tuple[list[int
         ranks, width = np.unique(pairs, return_inverse=True)[1], 2 * width
 
 
-def _can_start(starts: np.ndarray, tokens: np.ndarray, room: np.ndarray) -> bool:
-    earlier = tokens[starts - 1]
-    return bool(starts[0] == 0 or (earlier != earlier[0]).any() or (room[starts - 1] == 1).any())
+def _continues(starts: np.ndarray, ranks: np.ndarray, sizes: np.ndarray, room: np.ndarray) -> bool:
+    """Whether the windows one op earlier find these same runs."""
+    earlier = ranks[starts - 1]
+    if starts[0] == 0 or sizes[earlier[0]] != len(starts):
+        return False
+    return bool((earlier == earlier[0]).all() and (room[starts - 1] > 1).all())
 
 
 def _apart(starts: list[int], width: int) -> list[int]:
@@ -159,11 +162,12 @@ def _replace(graph: Graph, groups: list[list[Run]]) -> None:
     successors: dict[Op, tuple[Op, ...]] = {}
     for runs in groups:
         views, exported = _leaving(runs, reads)
-        body = _body(runs, exported)
+        body, kept = _body(runs, exported)
         for run in runs:
             made = [x for op in run for x in op.outputs]
             call = Op("call", _operands(run), [made[i] for i in exported], origin=_origin(run))
-            call.attrs = {"body": body, "derivative": None}
+            origins = tuple(run[index].origin for index in kept)
+            call.attrs = {**definition("call").defaults, "body": body, "origins": origins}
             call.settings = run[0].settings
             members = set(run)
             call.after = tuple(dict.fromkeys(e for op in run for e in op.after if e not in members))
@@ -207,15 +211,19 @@ def _operands(run: Run) -> list[Tensor]:
     return [x for x in read if x not in made and not _is_literal(x)]
 
 
-def _body(runs: list[Run], exported: list[int]) -> Graph:
+def _body(runs: list[Run], exported: list[int]) -> tuple[Graph, list[int]]:
+    """The subgraph, and the position in a run of each of its ops."""
     made = [x for op in runs[0] for x in op.outputs]
     body = extract("outlined", runs[0], _operands(runs[0]), [made[i] for i in exported])
     for tensor in body.tensors():
         tensor.name = ""  # a name belongs to one of the runs only
     for op, twins in zip(body.ops, zip(*runs, strict=True), strict=True):
-        op.origin = dataclasses.replace(op.origin, module=_common_module(twins))
+        others = len({twin.origin.node for twin in twins}) - 1
+        node = f"{op.origin.node} or one of {others} like it" if others else op.origin.node
+        op.origin = dataclasses.replace(op.origin, module=_common_module(twins), node=node)
+    positions = {op: index for index, op in enumerate(body.ops)}
     prune(body)
-    return body
+    return body, [positions[op] for op in body.ops]
 
 
 def _origin(run: Run) -> Origin:

@@ -16,6 +16,8 @@ from ipusim.ir.transforms.recompute.policies import POLICIES, chosen_ops
 
 __all__ = ["POLICIES", "Recompute"]
 
+_NOTHING_LEFT = "what it would choose is not kept for the backward pass, or is recomputed already"
+
 
 @dataclass(frozen=True)
 class Recompute(Pass):
@@ -45,5 +47,5 @@ class Recompute(Pass):
                 changed |= moved | duplicate(graph, chosen_ops(graph, self.policy, settled=loops))
         if self.policy != "none" and not changed:
             has_backward = any(op.settings.section is Section.BACKWARD for op in program.ops())
-            why = "found nothing more to recompute" if has_backward else "needs a backward pass"
-            program.note(f'recompute="{self.policy}" has no effect: it {why}.')
+            why = _NOTHING_LEFT if has_backward else "the program has no backward pass"
+            program.note(f'recompute="{self.policy}" has no effect: {why}.')

@@ -29,7 +29,7 @@ def cut_from_input(op: Op, position: int, split: Split, count: int) -> Cut | Non
     """The cut in which one operand is split as given, if the op allows it."""
     if op.kind == "reshape":
         result = _reshaped(op.inputs[0].shape, op.output.shape, split, count)
-        return result and make_cut(op, (split,), (result,), count)
+        return make_cut(op, (split,), (result,), count) if result else None
     axis = next((axis for axis in axes_of(op) if axis.inputs[position] == split.axis), None)
     return axis and cut_along(op, axis, split.groups, count)
 
@@ -38,7 +38,7 @@ def cut_from_output(op: Op, split: Split, count: int) -> Cut | None:
     """The cut in which the results are split as given, if the op allows it."""
     if op.kind == "reshape":
         operand = _reshaped(op.output.shape, op.inputs[0].shape, split, count)
-        return operand and make_cut(op, (operand,), (split,), count)
+        return make_cut(op, (operand,), (split,), count) if operand else None
     axis = next((axis for axis in axes_of(op) if axis.output == split.axis), None)
     return axis and cut_along(op, axis, split.groups, count)
 

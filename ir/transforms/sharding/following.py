@@ -186,8 +186,12 @@ def _linear(op: Op, forms: Sequence[Form]) -> Cut | None:
     """The cut of an op that can work on the terms of a sum, one by one."""
     if any(form not in (None, SUM) for form in forms):
         return None
-    if op.kind in ("add", "sub", "concat"):
+    if op.kind in ("add", "sub", "concat", "pad"):
         return Cut((SUM,) * len(forms), (SUM,))
+    if op.kind == "dynamic_update" and not any(forms[2:]):
+        return Cut((SUM, SUM, *forms[2:]), (SUM,))
+    if op.kind == "select" and forms[0] is None:
+        return Cut((None, *[SUM] * (len(forms) - 1)), (SUM,))
     is_linear = (
         family(op.kind) is Family.VIEW
         or op.kind == "neg"
