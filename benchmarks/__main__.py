@@ -1,4 +1,4 @@
-"""`python -m benchmarks [name ...]` runs each benchmarks/bench_<name>.py in a process of its own."""
+"""`python -m benchmarks [name ...]` runs each bench_<name>.py in a process of its own."""
 
 import subprocess
 import sys

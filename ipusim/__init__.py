@@ -21,8 +21,19 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-_SUBPACKAGES = ("compat", "fp8", "ir", "onnx_backend", "optimizers", "popart", "popxl", "tiles")
+_SUBPACKAGES = (
+    "compat",
+    "fp8",
+    "hosts",
+    "ir",
+    "onnx_backend",
+    "optimizers",
+    "popart",
+    "popxl",
+    "tiles",
+)
 _HOMES = {
+    "_custom_op": ("custom_op",),
     "_executable": ("Executable", "compile"),
     "_jit": ("jit",),
     "_onnx": ("load", "Model"),

@@ -34,6 +34,7 @@ class CompiledFunction:
         analyse: Callable[[Arguments], Any],
         static: Mapping[str, Any],
         jit_arguments: Mapping[str, Any],
+        mapped: bool = False,
     ) -> None:
         """`analyse` gives a static pytree with `.prepared` and `.run(leaves)`."""
         functools.update_wrapper(self, fun, updated=())
@@ -51,7 +52,7 @@ class CompiledFunction:
         self._traces = jax.jit(functools.update_wrapper(trace, fun, updated=()), **static)
         run = functools.update_wrapper(run, fun, updated=())
         self._jitted = jax.jit(run, **static, **jit_arguments)
-        self._call = dispatcher(self._jitted, options)
+        self._call = dispatcher(self._jitted, options, mapped)
 
     @property
     def __call__(self) -> Callable[..., Any]:

@@ -6,6 +6,8 @@ The names below are public. The modules that they come from are not.
 from ipusim.ir.builder import Builder
 from ipusim.ir.editing import Emitter, rewrite
 from ipusim.ir.graph import Graph, Kind, Op, Origin, Section, Settings, Spec, Tensor
+from ipusim.ir.graphviz import to_dot
+from ipusim.ir.json_format import from_json, to_json
 from ipusim.ir.passes import Pass, PassManager
 from ipusim.ir.program import Anchor, Buffer, Program
 from ipusim.ir.scheduler import schedule
@@ -32,8 +34,11 @@ __all__ = [
     "Spec",
     "Split",
     "Tensor",
+    "from_json",
     "rewrite",
     "schedule",
     "shard",
+    "to_dot",
+    "to_json",
     "verify",
 ]

@@ -9,10 +9,13 @@ from ipusim.ir.transforms.drop_derivatives import DropDerivatives
 from ipusim.ir.transforms.fold_constants import FoldConstants
 from ipusim.ir.transforms.fuse_reductions import FuseReductions
 from ipusim.ir.transforms.main_loops import MainLoops
+from ipusim.ir.transforms.merge_collectives import MergeCollectives
 from ipusim.ir.transforms.merge_duplicates import MergeDuplicates
 from ipusim.ir.transforms.patterns import ApplyPatterns, patterns_at
 from ipusim.ir.transforms.prune import Prune
 from ipusim.ir.transforms.schedule import Schedule
+from ipusim.ir.transforms.shard_optimizer_state import ShardOptimizerState
+from ipusim.ir.transforms.synthetic_data import SyntheticData
 from ipusim.lowering.tiles.targets import Target
 
 
@@ -21,6 +24,7 @@ def passes_for(options: Options, target: Target) -> list[Pass]:
         own = [step for where, step in options.passes if where == label]  # type: ignore[misc]
         return [*(s if isinstance(s, Pass) else Custom(s) for s in own), Checkpoint(label)]
 
+    data = options.synthetic_data
     return [
         *checkpoint("imported"),
         Prune(),
@@ -38,7 +42,10 @@ def passes_for(options: Options, target: Target) -> list[Pass]:
         FuseReductions(),
         *checkpoint("backward"),
         *memory.after_autodiff(options),
+        *([ShardOptimizerState()] if options.shard_optimizer_state else []),
         *numerics.before_loops(options, target),
+        *([MergeCollectives()] if options.merge_collectives else []),
+        *([SyntheticData(data, options.seed)] if data != "off" else []),
         *pod.before_loops(options, target),
         MainLoops(options.device_iterations, options.accumulation),
         *checkpoint("loops"),

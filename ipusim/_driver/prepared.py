@@ -1,25 +1,38 @@
 """A program after its passes: the one thing that is both run and costed."""
 
+import dataclasses
 import functools
+import uuid
 import warnings
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
-from ipusim._driver import numerics, tiled
+from ipusim._driver import cache, limits, numerics, tiled
 from ipusim._driver.pipeline import passes_for
+from ipusim._files import PathLike, write_text
 from ipusim._options import CHECKPOINTS, Options
 from ipusim._report import Report, build_report
+from ipusim._report.fixes import find_fixes
 from ipusim.ir.editing import clone_program
 from ipusim.ir.errors import Error, IpusimWarning, OutOfMemoryError, suggest
+from ipusim.ir.graphviz import to_dot
+from ipusim.ir.json_format import to_json
 from ipusim.ir.passes import Checkpoint, PassManager
 from ipusim.ir.program import Program
 from ipusim.lowering.tiles.targets import Target
 from ipusim.lowering.xla.devices import serialised
 from ipusim.lowering.xla.execute import Results
 
+_FORMATS: dict[str, Callable[[Program], str]] = {"text": str, "json": to_json, "dot": to_dot}
+
 
 class Prepared:
-    """Runs the passes at once, on a copy, so that bad input is refused before anything compiles."""
+    """What `inspect` returns. Public: `program`, `passes`, `timings`, `hash`, `report`, `at`,
+    `text` and `save`.
+
+    The passes run at once, on a copy, so that bad input is refused before anything compiles.
+    """
 
     def __init__(
         self,
@@ -31,7 +44,9 @@ class Prepared:
         """`retrace` is for a source that depends on the options, through its micro-batch."""
         self.source, self.target, self.options = source, target, options
         self._retrace = retrace
-        self.passes = PassManager(passes_for(options, target), options.verify_passes)
+        limits.check_nesting(source)
+        dump = self._dump if options.dump_dir else None
+        self.passes = PassManager(passes_for(options, target), options.verify_passes, dump)
         self.program = self._start()
         self.timings = self.passes.run(self.program)
 
@@ -46,19 +61,44 @@ class Prepared:
         return program
 
     def text(self, checkpoint: str = "final", format: str = "text") -> str:
+        """The IR at a checkpoint, as "text", "json" or "dot"."""
+        if format not in _FORMATS:
+            raise Error(f"Unknown format {format!r}. {suggest(format, _FORMATS)}")
         program = self.at(checkpoint)
-        if checkpoint == "final":
+        if checkpoint == "final" and format == "text":
             program = numerics.emulate(program, self.options, self.target).program
-        return str(program)
+        return _FORMATS[format](program)
+
+    def save(self, path: PathLike, checkpoint: str = "final") -> None:
+        """Write the IR: as JSON to a .json file, as Graphviz to a .dot file, or else as text."""
+        suffix = Path(path).suffix.lower().lstrip(".")
+        write_text(path, self.text(checkpoint, suffix if suffix in _FORMATS else "text"))
+
+    @functools.cached_property
+    def hash(self) -> str:
+        """Of the prepared graph, the options, the target and the versions of ipusim and JAX."""
+        return cache.stable_hash(self.program, self.target, self.options)
 
     @functools.cached_property
     def report(self) -> Report:
-        return build_report(self.program, self.target, self.options, lambda o: self.under(o).report)
+        setting = self.program, self.target, self.options
+
+        def report_with(options: Options) -> Report:
+            return self.under(options).report
+
+        if not self.options.cache_dir:
+            return build_report(*setting, report_with)
+        key = cache.stable_hash(*setting, origins=True)
+        stored = cache.cached_report(self.options.cache_dir, key, lambda: build_report(*setting))
+        fixes = functools.partial(find_fixes, self.options, report_with)
+        return dataclasses.replace(stored, _find_fixes=fixes)
 
     def under(self, options: Options) -> "Prepared":
         """The same call under other options."""
-        return (
-            self._retrace(options) if self._retrace else Prepared(self.source, self.target, options)
+        if self._retrace:
+            return self._retrace(options)
+        return Prepared(
+            self.source, self.target, dataclasses.replace(options, replicas=self.options.replicas)
         )
 
     def announce(self) -> None:
@@ -74,6 +114,7 @@ class Prepared:
     def run(self, values: Mapping[str, Any]) -> Results:
         """The lowered program, for `jax.jit` to trace."""
         options, target = self.options, self.target
+        limits.check_allocations(self.program)
         timed = tiled.with_clock(self.program, options, target)
         return numerics.run(
             timed, options, target, lambda p: tiled.run(p, values, options, target, self.program)
@@ -84,8 +125,19 @@ class Prepared:
         program.replicas = self.options.replicas
         return program
 
+    def _dump(self, program: Program) -> str:
+        assert self.options.dump_dir is not None
+        stem = cache.make_folder(self.options.dump_dir) / f"failed-{uuid.uuid4().hex[:8]}"
+        for format, write in _FORMATS.items():
+            write_text(
+                stem.with_suffix(".txt" if format == "text" else f".{format}"), write(program)
+            )
+        return f"The IR at that point is in {stem}.txt, .json and .dot."
 
-def dispatcher(jitted: Callable[..., Any], options: Options) -> Callable[..., Any]:
-    """How to call a jitted function that runs a prepared program: if it can be, directly."""
-    uses_devices = options.replicas > 1 or options.execution == "tiled"
+
+def dispatcher(
+    jitted: Callable[..., Any], options: Options, mapped: bool = False
+) -> Callable[..., Any]:
+    """How to call a jitted function that runs a prepared program."""
+    uses_devices = mapped or options.replicas > 1 or options.execution == "tiled"
     return numerics.guarded(serialised(jitted) if uses_devices else jitted, options)

@@ -1,14 +1,12 @@
 """One signature of a JAX function, as a program with the glue that runs it on pytrees."""
 
-import functools
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
-import numpy as np
-from jax.custom_derivatives import SymbolicZero
 
 from ipusim._driver.batches import BatchSplit
+from ipusim._driver.derivative import differentiable
 from ipusim._driver.prepared import Prepared
 from ipusim._options import Options
 from ipusim._tracing.arguments import Arguments
@@ -20,7 +18,6 @@ from ipusim.ir.graph import Graph, Kind, Spec, Tensor
 from ipusim.ir.program import Anchor, Program
 from ipusim.ir.transforms.checks import FAULT_OUTPUT
 from ipusim.lowering.tiles.targets import Target
-from ipusim.lowering.xla import compat
 from ipusim.lowering.xla.evaluate import Evaluator
 from ipusim.lowering.xla.numerics.faults import checked
 
@@ -54,11 +51,8 @@ class TracedCall:
         self._results, self._tree = jax.tree.flatten(results)
 
         graph = self._graph
-        self._names = [*shapes, *(f"captured/{n}" for n in range(len(self._captured)))]
-        for tensor, name in zip(graph.inputs, self._names, strict=True):
-            stays = name in resident or (split.parts > 1 and name not in self._batch)
-            tensor.name, tensor.kind = name, Kind.VARIABLE if stays else Kind.STREAM
-        distinguish_names(graph)
+        shared = shapes.keys() - set(self._batch) if split.parts > 1 else set()
+        self._names = name_inputs(graph, list(shapes), {*resident, *shared})
         program = Program(graph, leaf_names(results, "result"))
         program.batch_axes = {name: 0 for name in self._batch if shapes[name].shape}
         program.samples = next((arguments.shapes[n].shape[0] for n in program.batch_axes), None)
@@ -67,9 +61,9 @@ class TracedCall:
             program.anchors = dict.fromkeys(program.output_names, Anchor("all"))
             program.per_replica = set(self._batch)
         elif donated:
-            graph.updates = _reused_buffers(graph)
-        updated = {variable.name for variable in graph.updates}
-        program.roles = {name: "weights" for name in self._names if name in {*resident} - updated}
+            graph.updates = reused_buffers(graph)
+        weights = {*resident} - {variable.name for variable in graph.updates}
+        program.roles = {name: "weights" for name in self._names if name in weights}
         program.batch_is_guessed = batch is None and split.parts == 1
 
         def retrace(other: Options) -> Prepared:
@@ -81,7 +75,7 @@ class TracedCall:
     def run(self, leaves: Sequence[Any]) -> Any:
         self.prepared.announce()
         values = [to_ir(x) for x in (*leaves, *self._captured)]
-        outputs, fault = (self._differentiable if self._loses_derivatives else self._run)(*values)
+        outputs, fault = differentiable(self._run, self._as_imported, self.prepared)(*values)
         return checked(jax.tree.unflatten(self._tree, map(from_ir, outputs, self._results)), fault)
 
     def _run(self, *values: Any) -> tuple[list[Any], Any]:
@@ -97,45 +91,6 @@ class TracedCall:
             split.collect(outputs[name], y.shape).reshape(split.parts * y.shape[0], *y.shape[1:])
             for name, y in zip(source.output_names, source.main.outputs, strict=True)
         ], fault
-
-    @property
-    def _loses_derivatives(self) -> bool:
-        """Whether JAX could go wrong in differentiating the prepared program itself."""
-        source = self.prepared.source
-        is_special = any(
-            op.kind == "stop_gradient" or op.attrs.get("derivative") for op in source.ops()
-        )
-        return is_special or not self._is_plain
-
-    @property
-    def _is_plain(self) -> bool:
-        options = self.prepared.options
-        return (
-            options.numerics == "host"
-            and not options.stochastic_rounding
-            and options.execution == "fused"
-            and not options.passes
-            and not options.floating_point_checks
-            and options.half_overflow == "saturate"
-            and not any(op.kind == "pow2_scale" for op in self.prepared.source.ops())
-        )
-
-    @functools.cached_property
-    def _differentiable(self) -> Any:
-        """`_run`, with the derivative of the program as it was imported."""
-        function = jax.custom_jvp(self._run)
-
-        def derivative(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-            live = [None if isinstance(t, SymbolicZero) else t for t in tangents]
-            outputs, slopes = compat.partial_jvp(self._as_imported, primals, live)
-            fault = None
-            if not self._is_plain:
-                outputs, fault = function(*map(jax.lax.stop_gradient, primals))
-            no_slope = jax.tree.map(lambda x: np.zeros(x.shape, jax.dtypes.float0), fault)
-            return (outputs, fault), (slopes, no_slope)
-
-        function.defjvp(derivative, symbolic_zeros=True)
-        return function
 
     def _as_imported(self, *values: Any) -> list[Any]:
         graph, parts = self._graph, self._split.parts
@@ -184,7 +139,16 @@ def _is_raw_key(x: jax.ShapeDtypeStruct) -> bool:
     return x.shape == (2,) and x.dtype == "uint32"
 
 
-def _reused_buffers(graph: Graph) -> dict[Tensor, Tensor]:
+def name_inputs(graph: Graph, arguments: Sequence[str], resident: Collection[str]) -> list[str]:
+    """Make a traced graph a main graph. Inputs past the arguments are captured tracers."""
+    names = [*arguments, *(f"captured/{n}" for n in range(len(graph.inputs) - len(arguments)))]
+    for tensor, name in zip(graph.inputs, names, strict=True):
+        tensor.name, tensor.kind = name, Kind.VARIABLE if name in resident else Kind.STREAM
+    distinguish_names(graph)
+    return names
+
+
+def reused_buffers(graph: Graph) -> dict[Tensor, Tensor]:
     """Pairs each donated input with the first output of its type, as XLA does."""
     free: dict[Spec, list[Tensor]] = {}
     for tensor in reversed(graph.inputs):

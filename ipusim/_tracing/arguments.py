@@ -31,7 +31,7 @@ class Arguments:
     """Made under `jax.jit`, where the arguments that are not static hold tracers."""
 
     def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]):
-        self._function, self._count = function, len(args)
+        self._function, self.count = function, len(args)
         self.title = getattr(function, "__name__", "main").strip("<>")
         given: dict[Position, Any] = {**dict(enumerate(args)), **kwargs}
         self._titles = dict(enumerate(parameter_names(function)))
@@ -55,15 +55,18 @@ class Arguments:
         )
 
     def call(self, *leaves: Any) -> Any:
-        dynamic = zip(self._positions, jax.tree.unflatten(self._tree, leaves), strict=True)
-        given = {**self._static, **dict(dynamic)}
-        args = [given.pop(position) for position in range(self._count)]
+        given = {**self._static, **self._unflatten(leaves)}
+        args = [given.pop(position) for position in range(self.count)]
         return self._function(*args, **given)  # type: ignore[misc]
+
+    def trees(self) -> dict[Position, Any]:
+        """The arguments that are not static, as trees of shapes."""
+        return self._unflatten(self.shapes.values())
 
     def names_at(self, chosen: Collection[Position]) -> list[str]:
         """The leaves of some arguments, each chosen by its number or by its name."""
         titles = {
-            self._title(k % self._count if isinstance(k, int) and k < 0 else k) for k in chosen
+            self._title(k % self.count if isinstance(k, int) and k < 0 else k) for k in chosen
         }
         return [
             name
@@ -71,6 +74,9 @@ class Arguments:
             if self._title(key) in titles
             for name in names
         ]
+
+    def _unflatten(self, leaves: Iterable[Any]) -> dict[Position, Any]:
+        return dict(zip(self._positions, self._tree.unflatten(leaves), strict=True))
 
     def _title(self, position: Position) -> str:
         return (

@@ -1,6 +1,8 @@
 """Turns a jaxpr into a graph."""
 
 import dataclasses
+import re
+import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -87,6 +89,12 @@ class _Equation:
         typed = [from_ir(x, aval) for x, aval in zip(operands, self._avals, strict=True)]
         return [to_ir(x) for x in compat.bind(self._primitive, self._params, self._context, typed)]
 
+    @property
+    def description(self) -> str:
+        """The same in every process, and so fit for a hash."""
+        text = re.sub(r" at 0x[0-9a-f]+", "", str(sorted(self._params.items())))
+        return f"{self._primitive.name} {zlib.crc32(text.encode()):08x}"
+
     def __hash__(self) -> int:
         return hash(self._key[:2])
 
@@ -142,7 +150,7 @@ class _Importer:
             return None
         ops = self._emitter.graph.ops
         start = len(ops)
-        params = {key: value for key, value in eqn.params.items() if value is not None}
+        params = {key: value for key, value in eqn.params.items() if not compat.is_unset(value)}
         try:
             results = translation(self._emitter, *operands, **params)
         except (TypeError, GraphError):  # a parameter or a form that the IR's op lacks

@@ -158,6 +158,12 @@ def _result_type(lhs: Tensor, rhs: Tensor, preferred: Any) -> np.dtype | None:
     return np.dtype(preferred)
 
 
+def _precision(precision: Any) -> Any:
+    """A pair of precisions by name, which can be printed and stored."""
+    is_pair = isinstance(precision, tuple) and all(isinstance(p, lax.Precision) for p in precision)
+    return tuple(p.name.lower() for p in precision) if is_pair else precision
+
+
 @_translates("dot_general")
 def _dot_general(
     e: Emitter,
@@ -171,7 +177,13 @@ def _dot_general(
     contract, batch = ints(dimension_numbers)
     dtype = _result_type(lhs, rhs, preferred_element_type)
     return e.op(
-        "matmul", lhs, rhs, contract=contract, batch=batch, dtype=dtype, precision=precision
+        "matmul",
+        lhs,
+        rhs,
+        contract=contract,
+        batch=batch,
+        dtype=dtype,
+        precision=_precision(precision),
     )
 
 
@@ -203,7 +215,7 @@ def _conv(
         feature_groups=int(feature_group_count),
         batch_groups=int(batch_group_count),
         dtype=_result_type(lhs, rhs, preferred_element_type),
-        precision=precision,
+        precision=_precision(precision),
     )
 
 

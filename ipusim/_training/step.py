@@ -51,6 +51,7 @@ class TrainingStep:
         anchors: Mapping[str, Anchor],
         target: Target,
         options: Options,
+        trains: bool = True,
     ) -> None:
         self.arguments, self._objective, self._anchors = arguments, objective, anchors
         self._split = BatchSplit.of(options)
@@ -66,12 +67,16 @@ class TrainingStep:
         self._program.samples = _sample_count(streams, self._split)
         self._program.batch_axes = {name: 0 for name, x in streams.items() if x.shape}
         self._program.per_replica = {*streams, _SHARE}
-        self._update(*self._differentiate())
+        share, loss = self._weigh_loss()
+        if trains:
+            self._update(*self._differentiate(share, loss))
+        else:
+            self._program.main.updates = {}
         distinguish_names(self._program.main)
 
         def retrace(other: Options) -> Prepared:
             with tracing_for(target):
-                return TrainingStep(arguments, objective, anchors, target, other).prepared
+                return TrainingStep(arguments, objective, anchors, target, other, trains).prepared
 
         self.prepared = Prepared(self._program, target, options, retrace)
 
@@ -124,7 +129,20 @@ class TrainingStep:
         for name, tensor in zip(self._aux_names, rest, strict=True):
             self._return(name, tensor, Anchor("all"))
 
-    def _differentiate(self) -> tuple[list[Tensor], Tensor]:
+    def _weigh_loss(self) -> tuple[Tensor, Tensor]:
+        """This micro-batch's share in the loss of the step, and what it adds to that."""
+        e, split = self._e, self._split
+        if self._objective.micro_batch_weight:
+            share = e.parameter(Spec((), _FLOAT), _SHARE, Kind.STREAM)
+        else:
+            share = constant(1 / (split.micro_batches * split.replicas), _FLOAT)
+        with e.like(self._makers.get(self._loss), recompute=None):
+            wide = e.cast(self._loss, np.promote_types(self._loss.dtype, _FLOAT))
+            weighted = self._unless_empty(e.op("mul", wide, e.cast(share, wide.dtype)), share)
+        self._return(_LOSS, weighted, Anchor("sum"))
+        return share, weighted
+
+    def _differentiate(self, share: Tensor, weighted: Tensor) -> tuple[list[Tensor], Tensor]:
         """The step's gradients, still scaled, and its loss."""
         e, loss = self._e, self._loss
         maker = self._makers.get(loss)
@@ -135,14 +153,10 @@ class TrainingStep:
         self._weights = [w for w, trained in zip(weights, trains, strict=True) if trained]
         asked = self._resolve_anchors()
         with e.like(maker, recompute=None):
-            share = self._share()
             seed = e.cast(e.op("mul", self._scale, share), loss.dtype)
             required = tuple(range(len(asked)))
             wrt = [*asked.values(), *self._weights]
             gradients = e.emit("gradient", [loss, seed, *wrt], required=required).outputs
-            wide = e.cast(loss, np.promote_types(loss.dtype, _FLOAT))
-            weighted = self._unless_empty(e.op("mul", wide, e.cast(share, wide.dtype)), share)
-        self._return(_LOSS, weighted, Anchor("sum"))
         with e.like(section=Section.BACKWARD):
             for name, gradient in zip(asked, gradients, strict=False):
                 self._return(name, self._unscaled(gradient), self._anchors[name])
@@ -151,12 +165,6 @@ class TrainingStep:
             e.origin = Origin(module="optimizer")
             *totals, value = (self._across(e.op("accumulate", g)) for g in (*gradients, weighted))
         return totals, value
-
-    def _share(self) -> Tensor:
-        """This micro-batch's weight in the loss of the step."""
-        if self._objective.micro_batch_weight:
-            return self._e.parameter(Spec((), _FLOAT), _SHARE, Kind.STREAM)
-        return constant(1 / (self._split.micro_batches * self._split.replicas), _FLOAT)
 
     def _unless_empty(self, x: Tensor, share: Tensor) -> Tensor:
         """Zero for a micro-batch of no weight, whose mean may be 0 / 0."""

@@ -90,6 +90,11 @@ class Trainer:
         """`step`, which also reads out tensors by name: `{name: Anchor}`, or names for "all"."""
         return self._compiled(_anchor_items(anchors))(state, batch)
 
+    def evaluate(self, state: TrainState, batch: Any) -> Any:
+        """The loss, or `(loss, aux)`, from the forward pass alone, placed as the step's is."""
+        _, loss, aux, _ = self._compiled(trains=False)(state, batch)
+        return (loss, aux) if self._objective.has_aux else loss
+
     def params(self, state: TrainState) -> Any:
         return state.params
 
@@ -169,22 +174,36 @@ class Trainer:
             return params
         return jax.eval_shape(self._objective.init, self._given(params), model_state, 0)
 
-    def _compiled(self, anchors: tuple[tuple[str, Anchor], ...] = ()) -> CompiledFunction:
-        if anchors not in self._steps:
-            setting = self._objective, dict(anchors), self.target, self.options
+    def _compiled(
+        self, anchors: tuple[tuple[str, Anchor], ...] = (), trains: bool = True
+    ) -> CompiledFunction:
+        if (anchors, trains) not in self._steps:
+            options = self.options if trains else _for_inference(self.options)
+            setting = self._objective, dict(anchors), self.target, options, trains
 
             def train_step(state: TrainState, batch: Any) -> tuple[TrainState, Any]:
                 return state, batch
 
-            self._steps[anchors] = CompiledFunction(
+            self._steps[anchors, trains] = CompiledFunction(
                 train_step,
                 self.target,
-                self.options,
+                options,
                 lambda arguments: TrainingStep(arguments, *setting),
                 static={},
-                jit_arguments={"donate_argnums": (0,) if self._donate else ()},
+                jit_arguments={"donate_argnums": (0,) if self._donate and trains else ()},
             )
-        return self._steps[anchors]
+        return self._steps[anchors, trains]
+
+
+def _for_inference(options: Options) -> Options:
+    return dataclasses.replace(
+        options,
+        recompute="none",
+        shard_optimizer_state=False,
+        merge_updates="none",
+        merge_collectives=False,
+        offload=tuple(kind for kind in options.offload if kind in ("weights", "optimizer_state")),
+    )
 
 
 def _checked_optimizer(optimizer: Any) -> Any:

@@ -37,6 +37,20 @@ def weaken(x: jax.Array) -> jax.Array:
     return lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)
 
 
+def coordinator_store() -> Any:
+    """The key-value store that the hosts of `jax.distributed` share."""
+    from jax._src.distributed import global_state
+
+    return global_state.client
+
+
+def is_unset(parameter: object) -> bool:
+    """True for an equation's parameter that asks for nothing: None, or a sharding over no mesh."""
+    return parameter is None or (
+        isinstance(parameter, jax.sharding.NamedSharding) and not any(parameter.spec)
+    )
+
+
 def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     """A jaxpr and the values of its constants, whether or not it came closed."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())

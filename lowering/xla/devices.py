@@ -8,6 +8,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ipusim.ir.errors import Error
+from ipusim.lowering.xla import compat, heartbeat
 from ipusim.lowering.xla.collectives import DEVICE_AXIS
 
 
@@ -26,11 +27,31 @@ def replica_mesh(replicas: int) -> Mesh:
 
 
 def serialised(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, waiting for its results. JAX 0.10 deadlocks on the CPU once some 32 runs with
-    collectives are queued."""
-    if jax.device_count() == 1:
-        return function
-    return lambda *args, **kwargs: jax.block_until_ready(function(*args, **kwargs))
+    """`function`, made safe to run on several devices. It waits for its results, since JAX 0.10
+    deadlocks on the CPU once some 32 runs with collectives are queued."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            results = function(*args, **kwargs)
+        except ValueError as error:
+            if "incompatible devices" not in str(error):
+                raise
+            # An argument lies on other devices, such as those of another number of replicas.
+            args, kwargs = jax.tree.map(_uncommitted, (args, kwargs))
+            results = function(*args, **kwargs)
+        return jax.block_until_ready(results) if jax.device_count() > 1 else results
+
+    def call_with_hosts(*args: Any, **kwargs: Any) -> Any:
+        if jax.process_count() == 1 or any(map(compat.is_tracer, jax.tree.leaves((args, kwargs)))):
+            return call(*args, **kwargs)
+        return heartbeat.watched(lambda: call(*args, **kwargs))
+
+    return call_with_hosts
+
+
+def _uncommitted(x: Any) -> Any:
+    is_placed = isinstance(x, jax.Array) and not compat.is_tracer(x) and x.committed
+    return jax.device_get(x) if is_placed else x
 
 
 def replicated(tree: Any, replicas: int) -> Any:
@@ -38,3 +59,10 @@ def replicated(tree: Any, replicas: int) -> Any:
     compiled for the same placement as the first."""
     mesh = replica_mesh(replicas)
     return tree if mesh.size == 1 else jax.device_put(tree, NamedSharding(mesh, PartitionSpec()))
+
+
+def on_every_device(tree: Any, mesh: Mesh) -> Any:
+    """Inside a jitted function: `tree`, gathered so that every device and host can read it."""
+    if mesh.size == 1:
+        return tree
+    return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, PartitionSpec()))

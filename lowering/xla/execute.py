@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec
 
 from ipusim.ir.program import Buffer, Program
 from ipusim.lowering.xla.collectives import DEVICE_AXIS, FOLD_AXIS, Replicas
-from ipusim.lowering.xla.devices import replica_mesh
+from ipusim.lowering.xla.devices import on_every_device, replica_mesh
 from ipusim.lowering.xla.evaluate import Evaluator
 from ipusim.lowering.xla.rules import Rule
 
@@ -45,7 +45,8 @@ def execute(
         outputs, state = _run_replicas(program, values, overrides or {})
     for name, shape in program.sharded.items():
         if name in state:
-            state[name] = state[name].ravel()[: math.prod(shape)]
+            shards = on_every_device(state[name], replica_mesh(count))
+            state[name] = shards.ravel()[: math.prod(shape)]
     return Results(outputs, {k: jnp.reshape(x, np.shape(given[k])) for k, x in state.items()})
 
 
@@ -107,6 +108,8 @@ def _run_replicas(
             check_vma=False,
         )
     outputs, own, shared = run(*divide(values))
+    if jax.process_count() > 1:
+        outputs, own = on_every_device((outputs, own), mesh)
     return Results(outputs, {**own, **shared})
 
 
