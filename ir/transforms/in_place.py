@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from ipusim.ir.dependencies import predecessors
-from ipusim.ir.graph import Graph, Op, Tensor
+from ipusim.ir.graph import Graph, Kind, Op, Tensor
 from ipusim.ir.ops import Family, family
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
@@ -64,7 +64,7 @@ class _Buffers:
         self._bases = view_bases(graph)
         self._successors = {new: variable for variable, new in graph.updates.items()}
         self._partial: set[Tensor] = set()  # views that repeat or skip elements of their buffer
-        self._owned = set(carried)
+        self._owned = {*carried, *(x for x in graph.inputs if x.kind is Kind.STREAM)}
         self.readers: dict[Tensor, list[Op]] = {}
         anchored = list(graph.results)
         for op in graph.ops:
