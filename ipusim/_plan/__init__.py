@@ -1,0 +1,94 @@
+"""`ipusim.plan`: a search for the options that fit and run fastest.
+
+`space` lists the candidates, `estimate` guesses at all of them from one report, and `search`
+makes real reports of the most promising. Only those are returned.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from ipusim._driver.prepared import Prepared
+from ipusim._options import Options, resolve
+from ipusim._plan.results import NoPlanError, Plan, Plans
+from ipusim._plan.search import Progress, Search
+from ipusim._plan.space import Problem
+from ipusim._training.trainer import Trainer
+from ipusim.ir.errors import Error
+from ipusim.lowering.tiles import targets
+from ipusim.lowering.tiles.targets import Target
+
+__all__ = ["NoPlanError", "Plan", "Plans", "plan", "plan_inference"]
+
+
+def plan(
+    loss_fn: Any,
+    optimizer: Any,
+    params: Any,
+    batch: Any,
+    *,
+    target: str | Target = "gc200",
+    ipus: int | None = None,
+    options: Options | Mapping[str, Any] | None = None,
+    trials: int | None = None,
+    progress: Progress = True,
+    model_state: Any = None,
+    **trainer_arguments: Any,
+) -> Plans:
+    """Ways to train on `batch`, the global batch, fastest first. Shapes are enough.
+
+    Each plan has `.options` for `Trainer` and their `.report`. `ipus` is the most that may be used:
+    by default all of a pod, or one chip. Whatever `options` sets is kept. `trials` is about how
+    many reports to make; by default fewer, the larger the model. `progress` is a switch, or a
+    function that takes each line. Raises `NoPlanError`, naming what blocks, if nothing fits.
+    """
+    machine = targets.target(target)
+    sizes = {np.shape(leaf)[0] for leaf in jax.tree.leaves(batch) if np.shape(leaf)}
+    samples = sizes.pop() if len(sizes) == 1 else None
+
+    def prepare(chosen: Options) -> Prepared:
+        trainer = Trainer(loss_fn, optimizer, target=machine, options=chosen, **trainer_arguments)
+        return trainer.inspect(params, batch, model_state)
+
+    return _search(prepare, machine, ipus, samples, True, options, trials, progress)
+
+
+def plan_inference(
+    prepared: Prepared,
+    *,
+    target: Target,
+    ipus: int | None = None,
+    options: Options | Mapping[str, Any] | None = None,
+    trials: int | None = None,
+    progress: Progress = True,
+) -> Plans:
+    """`plan` for a call that does not train, such as an ONNX model's."""
+    samples = prepared.source.samples
+    return _search(prepared.under, target, ipus, samples, False, options, trials, progress)
+
+
+def _search(
+    prepare: Callable[[Options], Prepared],
+    target: Target,
+    ipus: int | None,
+    samples: int | None,
+    trains: bool,
+    options: Options | Mapping[str, Any] | None,
+    trials: int | None,
+    progress: Progress,
+) -> Plans:
+    for name, count in (("ipus", ipus), ("trials", trials)):
+        is_count = isinstance(count, int | np.integer) and not isinstance(count, bool)
+        if count is not None and not (is_count and count >= 1):
+            raise Error(f"`{name}` must be a whole number of 1 or more, not {count!r}.")
+    if ipus and target.ipus and ipus > target.ipus:
+        raise Error(f"{target.name} has {target.ipus} IPUs, so a plan cannot use {ipus}.")
+    base = resolve(options)
+    # A mapping can also hold an option at its default.
+    given = options if isinstance(options, Mapping) else base.changed()
+    kept = {name: getattr(base, name) for name in given}
+    most = int(ipus or target.ipus or base.replicas * base.ipus_per_replica)
+    batch = max(1, (samples or 1) // base.device_iterations)
+    return Search(Problem(target, most, batch, trains, base, kept), prepare, progress).run(trials)

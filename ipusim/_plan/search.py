@@ -1,0 +1,259 @@
+"""Choosing which candidates to report on, within a budget that depends only on the program."""
+
+import contextlib
+import dataclasses
+import gc
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from ipusim._driver.prepared import Prepared
+from ipusim._options import Options
+from ipusim._plan.estimate import Floats, Guesses, Probe
+from ipusim._plan.results import NoPlanError, Plan, Plans
+from ipusim._plan.space import SEARCHED, Problem, Space, divisors
+from ipusim._report import Report, text
+from ipusim._report.units import format_bytes, format_seconds
+from ipusim.ir.errors import Error
+
+Progress = bool | Callable[[str], object]
+
+# Reports take time in proportion to their steps. By default a search makes about this many steps.
+_STEPS_IN_ALL = 80_000
+_FEWEST_TRIALS, _MOST_TRIALS = 6, 120
+# Beyond the budget, this many trials may go to finding anything at all that fits.
+_RESCUE_TRIALS = 6
+_PROBED_MICRO_BATCH = 4
+_SMALLEST_GAIN = 1e-4  # in speed, that makes a trial worth its time
+_LEANER = 0.75  # the share of memory that each slower alternative aims for
+
+
+class Search:
+    def __init__(
+        self, problem: Problem, prepare: Callable[[Options], Prepared], progress: Progress
+    ) -> None:
+        self.problem, self._prepare = problem, prepare
+        self._say = progress if callable(progress) else _Console() if progress else lambda _: None
+        self._tried: dict[str, Plan | Error] = {}
+
+    def run(self, trials: int | None) -> Plans:
+        self._space = Space(self.problem)
+        if not len(self._space):
+            raise NoPlanError(self._explain_empty_space())
+        self._say(f"Planning over {len(self._space):,} combinations of options")
+        probe = self._probe()
+        size = _STEPS_IN_ALL // max(1, len(probe.report.steps))
+        budget = trials or min(max(size, _FEWEST_TRIALS), _MOST_TRIALS)
+        self._guesses = Guesses(self._space, probe)
+        self._open = np.ones(len(self._space), dtype=bool)
+
+        room = self.problem.target.bytes_per_tile
+        self._explore(room, budget - max(1, budget // 5))
+        self._rescue()
+        self._move_cuts(max(1, budget // 10))
+        for _ in range(min(4, max(1, budget // 10))):
+            room = _LEANER * min((p.report.peak_tile_bytes for p in self._leaders(room)), default=0)
+            if room:
+                self._explore(room, len(self._tried) + max(1, budget // 30))
+        plans = Plans.best_of(self._plans())
+        if not plans:
+            raise self._blocked()
+        if isinstance(self._say, _Console):
+            self._say.finish(f"Made {len(self._tried)} reports")
+        return plans
+
+    def _plans(self) -> list[Plan]:
+        return [outcome for outcome in self._tried.values() if isinstance(outcome, Plan)]
+
+    def _leaders(self, room: float) -> list[Plan]:
+        """The fastest plan within this many bytes a tile, or nothing."""
+        fitting = [p for p in self._plans() if p.fits and p.report.peak_tile_bytes <= room]
+        return sorted(fitting, key=lambda plan: plan.report.seconds)[:1]
+
+    def _try(self, options: Options) -> Plan | Error:
+        key = repr(options)
+        if key not in self._tried:
+            try:
+                with _collection_paused():
+                    report = self._prepare(options).report
+                outcome: Plan | Error = Plan(options, report)
+                verdict = (
+                    f"{format_seconds(report.seconds)}, {format_bytes(report.peak_tile_bytes)}"
+                )
+                verdict += "" if report.fits else " (does not fit)"
+            except Error as error:
+                outcome, verdict = error.with_traceback(None), "refused"
+            self._tried[key] = outcome
+            self._say(f"{len(self._tried):3}: {verdict}  {key}")
+        return self._tried[key]
+
+    def _probe(self) -> Probe:
+        """Report on the program in its plainest form, from which the first guesses are made."""
+        problem, space = self.problem, self._space
+        defaults = {name: getattr(Options(), name) for name in (*SEARCHED, "stage_cuts")}
+        plain = dataclasses.replace(problem.base, **defaults)
+        small = max(size for size in divisors(problem.batch) if size <= _PROBED_MICRO_BATCH)
+        refusals = []
+        # A program that places its own ops, or whose batch cannot be split, refuses the first.
+        for depth in np.unique([1, *space["ipus_per_replica"]]).tolist():
+            for size in dict.fromkeys((small, problem.batch)):
+                trips = problem.batch // size
+                changes = {"accumulation": trips, "ipus_per_replica": depth}
+                outcome = self._try(dataclasses.replace(plain, **changes))
+                if isinstance(outcome, Error):
+                    refusals.append(outcome)
+                    continue
+                if any(getattr(outcome.options, k) != v for k, v in problem.kept.items()):
+                    self._tried[repr(outcome.options)] = Error("It changes an option that is set.")
+                space.keep(space["ipus_per_replica"] >= len(outcome.report.ipus))
+                if size != small:
+                    space.keep(space["micro_batch"] == size)
+                if not len(space):
+                    raise refusals[0] if refusals else NoPlanError(self._explain_empty_space())
+                return Probe(outcome.report, size, trips)
+        raise refusals[-1]
+
+    def _visit(self, index: int) -> None:
+        self._open[index] = False
+        outcome = self._try(self._space.options(index))
+        room = self.problem.target.bytes_per_tile
+        if isinstance(outcome, Plan) and outcome.report.fits_streaming_memory:
+            self._guesses.correct(index, outcome.report.seconds, outcome.report.peak_tile_bytes)
+        else:
+            self._guesses.correct(index, None, 2 * room)  # so that its like are avoided
+
+    def _explore(self, room: float, until: int) -> None:
+        """Try the candidates that promise most speed within `room` bytes a tile."""
+        caution = 1
+        while len(self._tried) < until and self._open.any():
+            seconds, tile_bytes = self._guesses.logs
+            deviation = self._guesses.deviation
+            chance = _normal_cdf((np.log(room) - tile_bytes) / deviation)
+            if leaders := self._leaders(room):
+                lead = (np.log(max(leaders[0].report.seconds, 1e-9)) - seconds) / deviation
+                promise = chance * deviation * _mean_excess(lead)
+            else:
+                promise = chance**caution * np.exp(seconds.min() - seconds)
+                caution += 1
+            index = int(np.argmax(promise * self._open))
+            if promise[index] * self._open[index] < (_SMALLEST_GAIN if leaders else 1e-12):
+                return
+            self._visit(index)
+
+    def _rescue(self) -> None:
+        """If nothing fits yet, try whatever should need least memory."""
+        room = self.problem.target.bytes_per_tile
+        for attempt in range(_RESCUE_TRIALS):
+            if self._leaders(room) or not self._open.any():
+                return
+            if attempt % 2 == 0:
+                self._explore(room, len(self._tried) + 1)
+            else:
+                self._visit(int(np.argmin(np.where(self._open, self._guesses.logs[1], np.inf))))
+
+    def _move_cuts(self, trials: int) -> None:
+        """Move work off the slowest stage of a fast pipeline, or off its overflowing IPU."""
+        room = self.problem.target.bytes_per_tile
+        if "stage_cuts" in self.problem.kept:
+            return
+        leaders = self._leaders(room)
+        slowest = 1.1 * leaders[0].report.seconds if leaders else np.inf
+        near = [
+            plan
+            for plan in self._plans()
+            if len(plan.report.ipus) > 1
+            and plan.report.seconds <= slowest
+            and np.mean([ipu.peak_tile_bytes for ipu in plan.report.ipus]) < room
+        ]
+        plan: Plan | Error | None = min(near, key=lambda p: p.report.seconds, default=None)
+        for _ in range(trials):
+            if not isinstance(plan, Plan) or not (cuts := _better_cuts(plan.report)):
+                return
+            plan = self._try(dataclasses.replace(plan.options, stage_cuts=cuts))
+
+    def _explain_empty_space(self) -> str:
+        problem = self.problem
+        kept = ", ".join(f"{k}={v!r}" for k, v in problem.kept.items() if k in SEARCHED)
+        return (
+            f"No plan exists for a batch of {problem.batch} on {_ipus(problem)}"
+            + (f" with {kept}" if kept else "")
+            + ". Replicas x accumulation x batch_serialization must divide the batch, replicas x "
+            "ipus_per_replica must not exceed the IPUs, and a pipeline needs a micro-batch a stage."
+        )
+
+    def _blocked(self) -> NoPlanError:
+        problem = self.problem
+        start = f"No plan fits {_ipus(problem)} of {problem.target.name}"
+        if not self._plans():
+            return NoPlanError(f"{start}: every one was refused. {[*self._tried.values()][-1]}")
+        closest = min(self._plans(), key=lambda plan: plan.report.peak_tile_bytes)
+        report = closest.report
+        if report.fits:
+            cause = f"streaming memory cannot hold the {format_bytes(report.remote_bytes)} it needs"
+        else:
+            use = report.fullest_ipu.memory[0]
+            cause = (
+                f"tile memory blocks all {len(self._tried)} that were tried, most of all with "
+                f"{text.category_name(use.category)}"
+            )
+        return NoPlanError(
+            f"{start}: {cause}. Use more IPUs, a narrower type or a smaller model.\n"
+            f"The closest is {closest.options}:\n{report.overflow_message()}",
+            closest,
+        )
+
+
+def _better_cuts(report: Report) -> tuple[float, ...]:
+    """Cuts that even out the IPUs' time or, if one overflows, their memory."""
+    forward = np.zeros(len(report.ipus))
+    for op in (op for op in report.ops if op.section == "forward"):
+        forward[op.ipu] += op.busy_cycles
+    loads = np.array([i.busy_cycles if report.fits else i.peak_tile_bytes for i in report.ipus])
+    if not forward.all() or not loads.all() or loads.max() < 1.03 * loads.mean():
+        return ()
+    widths = forward * loads.mean() / loads
+    cuts = np.round(np.cumsum(widths)[:-1] / widths.sum(), 4)
+    return tuple(cuts.tolist()) if np.all(np.diff([0, *cuts, 1]) > 0) else ()
+
+
+def _ipus(problem: Problem) -> str:
+    return f"{problem.ipus} IPU{'s' * (problem.ipus > 1)}"
+
+
+def _normal_cdf(z: Floats) -> Floats:
+    """The logistic curve that is closest to it."""
+    return np.exp(-np.logaddexp(0, -1.7 * z))
+
+
+def _mean_excess(z: Floats) -> Floats:
+    """By how much a value that is spread like `_normal_cdf` about `z` exceeds zero, on average."""
+    return np.logaddexp(0, 1.7 * z) / 1.7
+
+
+@contextlib.contextmanager
+def _collection_paused() -> Iterator[None]:
+    """Passes make many objects and few cycles, so the collector would only cost a third more."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+class _Console:
+    """Progress on standard error, at most a line a second."""
+
+    def __init__(self) -> None:
+        self._last = -np.inf
+
+    def __call__(self, line: str) -> None:
+        if time.monotonic() - self._last >= 1:
+            self.finish(line)
+
+    def finish(self, line: str) -> None:
+        self._last = time.monotonic()
+        print(line, file=sys.stderr, flush=True)
