@@ -119,10 +119,7 @@ class Optimizer(abc.ABC):
     def update(
         self, updates: Any, state: OptimizerState, params: Any = None, **extra_args: Any
     ) -> tuple[Any, OptimizerState]:
-        """Turn gradients into what `optax.apply_updates` adds to the weights.
-
-        The result is at least float32, so that a half-precision weight is rounded only once.
-        """
+        """Turn gradients into what `optax.apply_updates` adds to the weights, in their type."""
         self._check_structure(state)
         names, gradients, tree = _flatten(updates)
         if params is not None:
@@ -131,6 +128,7 @@ class Optimizer(abc.ABC):
             raise Error(f"This {type(self).__name__} reads the weights: pass `params` to update.")
         else:
             weights = [jnp.zeros_like(gradient) for gradient in gradients]
+        dtypes = [gradient.dtype for gradient in gradients]
         gradients = [widen(gradient) for gradient in gradients]
         gradients = clip_gradients(gradients, resolve_groups(self.clip, names), state.max_norms)
 
@@ -147,7 +145,7 @@ class Optimizer(abc.ABC):
             changes.append(change)
             slots.append({field: following[field].astype(stored[field].dtype) for field in stored})
         state = state._replace(step=state.step + 1, **_slot_trees(slots, tree))
-        return tree.unflatten(changes), state
+        return tree.unflatten(map(jnp.astype, changes, dtypes)), state
 
     def adopt(self, state: OptimizerState) -> OptimizerState:
         """Another optimizer's state with this one's hyper-parameters. Nothing recompiles."""

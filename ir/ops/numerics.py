@@ -32,10 +32,12 @@ def _round_to(
     of: str,
     stochastic: bool = False,
     infinity_overflows: bool = False,
+    site: int = 0,
 ) -> Spec:
     """Stores the float32 result `of` an op. On `overflow` it gives "saturate", "nan" or "inf".
 
-    An infinity is kept, unless it can only have come from overflow. A seed is added by a pass.
+    An infinity is kept, unless it can only have come from overflow. A pass adds the seed, and
+    the `site` that tells this op's bits from those of others with the same seed.
     """
     require(x.dtype == np.float32, "rounds float32 values")
     require(overflow in ("saturate", "nan", "inf"), f"unknown overflow mode {overflow!r}")
@@ -50,15 +52,16 @@ def _digest(*operands: Spec, seed: int) -> Spec:
 
 
 @define("check_floats", Family.COMPUTE)
-def _check_floats(
-    fault: Spec, x: Spec, *operands: Spec, code: int, limit: float = float("inf")
-) -> Spec:
-    """An earlier fault; else `code` if `x` reaches `limit` and no operand is infinite; else
-    `code + 1` if `x` holds a NaN."""
+def _check_floats(x: Spec, *operands: Spec, code: int, limit: float, elementwise: bool) -> Spec:
+    """`code` if `x` reaches `limit` but its operands are finite, or `code + 1` if it is NaN."""
     return FAULT
 
 
 @define("check_scale", Family.COMPUTE)
-def _check_scale(fault: Spec, log2_scale: Spec, *, code: int) -> Spec:
-    """An earlier fault, or else `code` if the scale is out of range."""
+def _check_scale(log2_scale: Spec, *, code: int) -> Spec:
+    return FAULT
+
+
+@define("first_fault", Family.COMPUTE)
+def _first_fault(*faults: Spec) -> Spec:
     return FAULT

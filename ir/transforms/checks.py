@@ -1,61 +1,98 @@
 """Checks at run time, whose first failure leaves the program as one more output."""
 
+import itertools
+
 import ml_dtypes
 import numpy as np
 
 from ipusim.ir.editing import Emitter
 from ipusim.ir.graph import Op, Tensor, is_float
+from ipusim.ir.ops import Family, family
 from ipusim.ir.ops.numerics import FAULT, LOG2_SCALES
 from ipusim.ir.program import Program
 from ipusim.ir.transforms.carrying import carry_through
 from ipusim.ir.transforms.rounding import is_arithmetic
 
 FAULT_OUTPUT = "<first fault>"
-_ADVICE = "Scale the values, compute that part in float32, or turn floating_point_checks off."
 
 
 def add_checks(program: Program, *, floats: bool, scales: bool) -> tuple[str, ...]:
     """Add a last output, which is 0 or else the position, from 1, of a message returned here."""
-    messages: list[str] = []
+    checker = _Checker(program, floats, scales)
+    fault = carry_through(program, lambda emitter: emitter.full(FAULT), checker.advance)
+    if checker.messages:
+        program.main.outputs.append(fault)
+        program.output_names.append(FAULT_OUTPUT)
+    return tuple(checker.messages)
 
-    def check(emitter: Emitter, op: Op, fault: Tensor) -> Tensor:
+
+class _Checker:
+    """Checks are independent, and gathered once a stretch: a chain of them is slow to compile."""
+
+    def __init__(self, program: Program, floats: bool, scales: bool) -> None:
+        self.messages: list[str] = []
+        self._floats, self._scales = floats, scales
+        self._pending: list[Tensor] = []
+        self._ends_of_stretches = {
+            op
+            for graph in program.graphs()
+            for op, following in itertools.zip_longest(graph.ops, graph.ops[1:])
+            if following is None or following.subgraphs
+        }
+        # Saturation hides an overflow, so a rounded result is checked before it is stored.
+        self._stored_as = {
+            op.inputs[0]: op.output.dtype
+            for op in program.ops()
+            if op.kind == "round_to" and op.attrs["of"] != "cast"
+        }
+
+    def advance(self, emitter: Emitter, op: Op, fault: Tensor) -> Tensor:
         if op.subgraphs:
             return op.outputs[0]
         if op.kind == "pow2_scale":
-            if not scales:
-                return fault
-            messages.append(
-                f"The FP8 log2_scale{_place(op)} is out of range. Keep it between "
-                f"{LOG2_SCALES[0]} and {LOG2_SCALES[-1]}."
-            )
-            return emitter.op("check_scale", fault, *op.inputs, code=len(messages))
-        if floats and (is_arithmetic(op) or op.kind == "opaque"):
+            if self._scales:
+                self._check_scale(emitter, op)
+        elif self._floats and _may_fault(op):
             for result in filter(_is_float, op.outputs):
-                fault = _check_floats(emitter, op, result, fault, messages)
+                self._check_floats(emitter, op, result)
+        if self._pending and op in self._ends_of_stretches:
+            fault = emitter.op("first_fault", fault, *self._pending)
+            self._pending = []
         return fault
 
-    fault = carry_through(program, lambda emitter: emitter.full(FAULT), check)
-    if messages:
-        program.main.outputs.append(fault)
-        program.output_names.append(FAULT_OUTPUT)
-    return tuple(messages)
+    def _check_scale(self, emitter: Emitter, op: Op) -> None:
+        self.messages.append(
+            f"The FP8 log2_scale{_place(op)} is out of range. Keep it between "
+            f"{LOG2_SCALES[0]} and {LOG2_SCALES[-1]}."
+        )
+        self._pending.append(emitter.op("check_scale", *op.inputs, code=len(self.messages)))
+
+    def _check_floats(self, emitter: Emitter, op: Op, result: Tensor) -> None:
+        dtype = self._stored_as.get(result, result.dtype)
+        name = op.attrs.get("of") or op.attrs.get("name") or op.kind
+        what = f"Floating-point check: {name}{_place(op)}"
+        self.messages += [
+            f"{what} overflowed {dtype} or divided by zero. Scale the values, use a wider type, "
+            "or turn floating_point_checks off.",
+            f"{what} gave NaN. Check its operands, or turn floating_point_checks off.",
+        ]
+        check = emitter.op(
+            "check_floats",
+            op.inputs[0] if op.kind == "round_to" else result,
+            *filter(_is_float, op.inputs),
+            code=len(self.messages) - 1,
+            limit=_overflow_threshold(dtype),
+            elementwise=family(op.kind) is Family.ELEMENTWISE,
+        )
+        self._pending.append(check)
 
 
-def _check_floats(
-    emitter: Emitter, op: Op, result: Tensor, fault: Tensor, messages: list[str]
-) -> Tensor:
-    name = op.attrs.get("of") or op.attrs.get("name") or op.kind
-    what = f"Floating-point check: {name}{_place(op)}"
-    code = len(messages) + 1
+def _may_fault(op: Op) -> bool:
     if op.kind == "round_to":
-        # Saturation hides an overflow from the result, so look at the value before it.
-        checked, operands, limit = op.inputs[0], op.inputs[:1], _overflow_threshold(result.dtype)
-        messages.append(f"{what} overflowed {result.dtype}. {_ADVICE}")
-    else:
-        checked, operands, limit = result, list(filter(_is_float, op.inputs)), np.inf
-        messages.append(f"{what} overflowed or divided by zero. {_ADVICE}")
-    messages.append(f"{what} gave NaN. Check its operands, or turn floating_point_checks off.")
-    return emitter.op("check_floats", fault, checked, *operands, code=code, limit=limit)
+        return op.attrs["of"] == "cast"
+    if op.kind == "cast":
+        return not np.can_cast(op.inputs[0].dtype, op.output.dtype)
+    return is_arithmetic(op) or op.kind == "opaque"
 
 
 def _overflow_threshold(dtype: np.dtype) -> float:

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from ipusim.ir.editing import Emitter, rewrite
-from ipusim.ir.graph import Kind, Op, Tensor, constant, is_float
+from ipusim.ir.graph import Kind, Op, Tensor, is_float
 from ipusim.ir.ops import Family, family
 from ipusim.ir.ops.exchange import all_replicas
 from ipusim.ir.ops.numerics import FP8_FORMATS
@@ -129,14 +129,15 @@ class SeedRounding(Pass):
 
     def run(self, program: Program) -> None:
         sites = itertools.count()
+        last_ops = {graph.ops[-1] for graph in program.graphs()[:-1] if graph.ops}
 
         def advance(emitter: Emitter, op: Op, seed: Tensor) -> Tensor:
-            # What a subgraph returns is not used: replicas may differ in branch or trip count.
-            if op.subgraphs:
-                return emitter.op("digest", seed, seed=next(sites))
             if op.attrs.get("stochastic"):
                 op.inputs.append(seed)
-                return emitter.op("add", seed, constant(1, seed.dtype))
+                op.attrs["site"] = next(sites)
+            # What a subgraph returns is not used: replicas may differ in branch or trip count.
+            if op.subgraphs or op in last_ops:
+                return emitter.op("digest", seed, seed=next(sites))
             return seed
 
         if any(op.attrs.get("stochastic") for op in program.ops()):

@@ -99,8 +99,8 @@ def test_a_failed_save_changes_nothing(saved):
     assert checkpoint.read_metadata(saved) == {"step": 3}
 
 
-@pytest.mark.parametrize("rounds", [400, pytest.param(30_000, marks=pytest.mark.slow)])
-def test_fuzzed_files_restore_exactly_or_raise(saved, rounds):
+def test_fuzzed_files_restore_exactly_or_raise(saved):
+    rounds = 400 * int(os.environ.get("IPUSIM_FUZZ_SCALE", 1))
     whole, rng, refused = saved.read_bytes(), np.random.default_rng(rounds), 0
     for _ in range(rounds):
         content = bytearray(whole)

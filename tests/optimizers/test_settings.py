@@ -117,12 +117,12 @@ def test_a_replacement_of_another_structure_is_refused(old, new, difference):
         new.adopt(old.init(PARAMS))
 
 
-def test_half_weights_get_float32_updates_and_the_chosen_state_type():
+def test_half_weights_get_half_updates_and_the_chosen_state_type():
     params = {"w": jnp.ones(2, jnp.float16)}
     optimizer = Adam(state_dtype={"accl1": None})
     updates, state = optimizer.update(params, optimizer.init(params), params)
     dtypes = [tree["w"].dtype for tree in (updates, state.accl1, state.accl2)]
-    assert dtypes == [jnp.float32, jnp.float16, jnp.float32]
+    assert dtypes == [jnp.float16, jnp.float16, jnp.float32]
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ def spread_positions(shape: tuple[int, ...], start: Array) -> Array:
 
 def _uniform(seed: Array, shape: tuple[int, ...]) -> Array:
     """24 random bits an element, in [0, 1). Threefry would take longer than the op itself."""
-    bits = spread_positions(shape, mix(seed))
+    bits = spread_positions(shape, seed)
     bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
     bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
     return (bits >> 8).astype(np.int32).astype(np.float32) * np.float32(2.0**-24)

@@ -1,6 +1,7 @@
 """The JAX rules of the ops in `ir.ops.numerics`."""
 
-import zlib
+import functools
+import hashlib
 from typing import Any
 
 import jax.numpy as jnp
@@ -30,37 +31,46 @@ def _pow2_scale(op: Op, log2_scale: Array) -> Array:
 @rule("round_to")
 def _round_to(op: Op, x: Array, seed: Array | None = None) -> Array:
     attrs = op.attrs
+    if seed is not None:
+        seed = seed * (_salt("site", attrs["site"]) | 1) + _salt("offset", attrs["site"])
     return round_to(x, seed, attrs["dtype"], attrs["overflow"], attrs["infinity_overflows"])
 
 
 @rule("digest")
 def _digest(op: Op, *operands: Any) -> Array:
-    digest = jnp.uint32(zlib.crc32(str(op.attrs["seed"]).encode()))
-    for x in map(jnp.asarray, operands):
+    # XLA copies cheap scalar code into each of its readers, so this is kept shallow.
+    sums = [_salt("seed", op.attrs["seed"])]
+    for position, x in enumerate(map(jnp.asarray, operands)):
         if jnp.issubdtype(x.dtype, jnp.inexact):
             x = lax.bitcast_convert_type(x.real.astype(np.float32), np.uint32)
-        hashes = mix(x.astype(np.uint32) + spread_positions(x.shape, digest))
-        digest = mix(digest + jnp.sum(hashes, dtype=np.uint32))
-    return digest
+        hashes = mix(x.astype(np.uint32) + spread_positions(x.shape, _salt("operand", position)))
+        sums.append(jnp.sum(hashes, dtype=np.uint32))
+    return jnp.sum(mix(jnp.stack(sums)), dtype=np.uint32)
+
+
+def _salt(purpose: str, number: int) -> Any:
+    digest = hashlib.blake2s(f"{purpose} {number}".encode(), digest_size=4).digest()
+    return np.uint32(int.from_bytes(digest))
 
 
 @rule("check_floats")
-def _check_floats(op: Op, fault: Array, x: Array, *operands: Array) -> Array:
-    code = op.attrs["code"]
+def _check_floats(op: Op, x: Array, *operands: Array) -> Array:
     x = jnp.asarray(x, np.float32 if x.dtype.itemsize < 4 else x.dtype)
-    overflowed = jnp.abs(x) >= op.attrs["limit"]
-    for operand in operands:
-        # An infinity that came in, such as a mask's, is no overflow.
-        infinite = jnp.isinf(operand)
-        overflowed &= ~(infinite if op.attrs["limit"] < np.inf else jnp.any(infinite))
-    found = jnp.where(jnp.any(overflowed), code, jnp.where(jnp.any(jnp.isnan(x)), code + 1, 0))
-    return _first(fault, found)
+    size = jnp.abs(x)
+    # An infinity that came in, such as a mask's, is no overflow.
+    infinite = [jnp.isinf(y) if op.attrs["elementwise"] else jnp.isinf(y).any() for y in operands]
+    inherited = (size == np.inf) & functools.reduce(jnp.logical_or, infinite, False)
+    code = np.int32(op.attrs["code"])
+    overflow = jnp.where((size >= op.attrs["limit"]) & ~inherited, code, 0)
+    return jnp.max(jnp.where(x != x, code + 1, overflow), initial=0)
 
 
 @rule("check_scale")
-def _check_scale(op: Op, fault: Array, log2_scale: Array) -> Array:
-    return _first(fault, jnp.where(_in_range(log2_scale), 0, op.attrs["code"]))
+def _check_scale(op: Op, log2_scale: Array) -> Array:
+    return jnp.where(_in_range(log2_scale), 0, np.int32(op.attrs["code"]))
 
 
-def _first(earlier: Array, found: Array) -> Array:
-    return jnp.where(earlier != 0, earlier, found.astype(np.int32))
+@rule("first_fault")
+def _first_fault(op: Op, *faults: Array) -> Array:
+    codes = jnp.stack(faults)
+    return codes[jnp.argmax(codes != 0)]
