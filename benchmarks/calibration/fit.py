@@ -12,7 +12,7 @@ from ipusim.lowering.tiles import constants, planner
 _DENSE = ("matmul_plus_c", "fc_train", "conv_train")
 # Each constant, and the workloads whose rows decide it.
 FITTED = {
-    "EXCHANGE_START_CYCLES": _DENSE,
+    "EXCHANGE_START_CYCLES": (*_DENSE, "reduce"),
     "COPY_START_CYCLES": _DENSE,
     "TRANSPOSE_CYCLES": _DENSE,
     "COPY_RUN_CYCLES": ("conv_train",),
@@ -69,12 +69,12 @@ def _rounded(value: float) -> float:
 def _loss(name: str, value: float, workloads: list[list[Row]]) -> float:
     """The mean absolute logarithm of predicted over published cycles, each workload alike."""
     setattr(constants, name, value)
-    _forget_plans()
+    forget_plans()
     errors = ([kernels.errors(row).cycles for row in rows] for rows in workloads)
     return float(np.mean([np.abs(np.log1p(each)).mean() for each in errors]))
 
 
-def _forget_plans() -> None:
+def forget_plans() -> None:
     planner._plans.clear()
     for name, module in list(sys.modules.items()):
         if name.startswith("ipusim.lowering.tiles"):

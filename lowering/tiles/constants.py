@@ -11,16 +11,16 @@ COPY_RUN_CYCLES = 4.0
 # Transposing one element on a tile.
 TRANSPOSE_CYCLES = 1.0
 # Starting on another output row in a convolution's work list, in worker cycles.
-CONVOLUTION_ROW_CYCLES = 12.0
+CONVOLUTION_ROW_CYCLES = 24.0
 # One 64-bit vector of multiply-accumulates outside the matrix unit.
-VECTOR_MAC_CYCLES = 2.0
+VECTOR_MAC_CYCLES = 1.0
 # Checking and converting the indices of a gather, and of a scatter.
 GATHER_START_CYCLES = 1000.0
 SCATTER_START_CYCLES = 1400.0
 # Splitting indices into a partition and a row within it, when a gather's rows are split.
 GATHER_SECOND_STAGE_CYCLES = 3500.0
 # Moving one 64-bit word of a gather's result out of the planner's narrow columns.
-GATHER_WORD_CYCLES = 3.0
+GATHER_WORD_CYCLES = 3.4
 # Preparing one 64-bit word of a scatter's table and writing it back.
 SCATTER_WORD_CYCLES = 13.0
 # Starting on another element of a pooling window, in worker cycles.

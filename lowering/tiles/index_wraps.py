@@ -7,7 +7,7 @@ _PASSED_THROUGH = ("reshape", "broadcast", "concat", "cast")
 
 
 def index_wraps(graph: Graph) -> set[Op]:
-    """The ops of each `select(i < 0, i, i + n)` that feeds the indices of a lookup.
+    """The ops of each `select(i < 0, i, i + n)`, and the casts, that feed a lookup's indices.
 
     A lookup's plan already pays for converting its indices, so these take no cycles of their own.
     """
@@ -23,6 +23,8 @@ def index_wraps(graph: Graph) -> set[Op]:
         seen.add(tensor)
         if op.kind in _PASSED_THROUGH:
             pending += op.inputs
+            if op.kind == "cast" and op.inputs[0].dtype.kind in "iu":
+                found.add(op)
         elif op.kind == "select" and len(op.inputs) == 3:
             negative, index, wrapped = op.inputs
             test, shift = producers.get(negative), producers.get(wrapped)

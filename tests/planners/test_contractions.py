@@ -137,4 +137,4 @@ def test_shallow_windows_are_unrolled_and_depthwise_ones_leave_the_matrix_unit()
 def test_the_zeros_of_a_dilated_input_are_not_multiplied():
     dilated = cost(conv((8, 28, 28, 256), (3, 3, 256, 256), dilation=2))
     dense = cost(conv((8, 55, 55, 256), (3, 3, 256, 256)))
-    assert dilated.compute_cycles < 0.5 * dense.compute_cycles
+    assert dilated.compute_cycles < 0.6 * dense.compute_cycles

@@ -36,6 +36,12 @@ class Form:
         work = self.problem.expanded(self.expanded)
         return work.swapped() if self.swapped else work
 
+    @functools.cached_property
+    def unrolled_size(self) -> int:
+        """Elements of the copy of the left operand that unrolling makes, if it makes one."""
+        unrolled = self.problem.expanded(self.expanded)
+        return unrolled.lhs_size if unrolled.depth > self.problem.depth else 0
+
 
 @functools.lru_cache(maxsize=4096)
 def plan_contraction(problem: Contraction, target: Target, proportion: float) -> ContractionPlan:
@@ -195,6 +201,9 @@ class _Candidates:
         partials = self.outputs * precision.partial
         operands = self.streamed_bytes + self.held_bytes
         self.temporary = partials + np.maximum(operands, np.where(stages > 0, partials, 0))
+        row_steps = self.serial_columns if form.swapped else 1
+        unrolled = form.unrolled_size * precision.operand / target.tiles
+        self.temporary += unrolled / (self.serial_depth * row_steps)
 
     def within(self, limit: float) -> Any:
         return np.where(self.temporary <= limit, self.cycles, np.inf)
@@ -245,8 +254,8 @@ def _preparation_cycles(form: Form, target: Target) -> float:
     """Unrolling windows beforehand, and transposing the result of swapped operands afterwards."""
     problem, work, cycles = form.problem, form.work, 0.0
     itemsize = problem.precision.operand
-    if work.depth > problem.depth:
-        elements = problem.expanded(form.expanded).lhs_size / target.tiles
+    if form.unrolled_size:
+        elements = form.unrolled_size / target.tiles
         cycles += exchange_cycles(elements * itemsize, target)
         cycles += copy_cycles(elements, itemsize, problem.depth)
     if form.swapped and min(work.rows, work.columns) > 1:
