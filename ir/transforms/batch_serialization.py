@@ -98,7 +98,7 @@ def _likely_batch(graph: Graph) -> list[Tensor]:
             reach.update(dict.fromkeys(found, result[0].size))
             if op.kind in ("matmul", "conv") or op.subgraphs:
                 products.update(dict.fromkeys(found, 2 if result[1] == 0 else 1))
-    return sorted(inputs[::-1], key=lambda x: (-products[x], -reach[x]))[:1]
+    return sorted(inputs, key=lambda x: (products[x], reach[x]))[-1:]
 
 
 def _passed_axes(op: Op) -> list[tuple[list[tuple[Tensor, int]], tuple[Tensor, int]]]:
