@@ -1,0 +1,142 @@
+"""Orders and merges copies between IPUs, and transfers to the host and to streaming memory.
+
+Each exchange costs a sync and a latency, which its members share. These passes follow scheduling.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+
+from ipusim.ir.dependencies import predecessors, sorted_ops
+from ipusim.ir.editing import redirect
+from ipusim.ir.graph import Graph, Op, Section
+from ipusim.ir.passes import Pass
+from ipusim.ir.program import Program
+from ipusim.ir.views import is_view
+
+# How much a merged exchange may hold on the tiles for longer than the schedule would. Beyond
+# this size a transfer takes far longer than its latency, so merging would gain little.
+_SLACK_BYTES = 64 * 1024
+
+
+@dataclass(frozen=True)
+class MergeIpuCopies(Pass):
+    """Sends early what another IPU waits for, and joins copies between the same two IPUs."""
+
+    def run(self, program: Program) -> None:
+        for graph in program.graphs():
+            if any(op.kind == "ipu_copy" for op in graph.ops):
+                _send_early(graph)
+                _fuse(graph, _gather(graph, _link, lambda op: math.inf))
+
+
+@dataclass(frozen=True)
+class MergeExchanges(Pass):
+    """Brings nearby transfers together under one `merged` label. A phase merges all it can."""
+
+    def run(self, program: Program) -> None:
+        for graph in program.graphs():
+            if sum(_channel(op) is not None for op in graph.ops) < 2:
+                continue
+            taken = [op.attrs.get("merged") or 0 for op in graph.ops if "buffer" in op.attrs]
+            exchanges = _gather(graph, _channel, _slack)
+            for label, members in zip(itertools.count(max(taken) + 1), exchanges):
+                for op in members:
+                    op.attrs["merged"] = label
+
+
+def _link(op: Op) -> Hashable:
+    if op.kind != "ipu_copy":
+        return None
+    return op.attrs["source"], op.attrs["destination"], op.settings.tile_set
+
+
+def _channel(op: Op) -> Hashable:
+    if "buffer" not in op.attrs or op.attrs["merged"] is not None:
+        return None
+    s = op.settings
+    return op.attrs["buffer"].space, op.attrs["overlapped"], s.ipu, s.tile_set, s.phase, s.section
+
+
+def _slack(op: Op) -> float:
+    return _SLACK_BYTES if op.settings.phase is None else math.inf
+
+
+def _send_early(graph: Graph) -> None:
+    """Run copies, and the update ops that feed them, as soon as they can run.
+
+    An IPU works in order. If it updated its weights before it sent its part of a global norm, or
+    the learning rate, the updates of different IPUs would run one after another.
+    """
+    before = predecessors(graph)
+    urgent: set[Op] = set()
+    for op in reversed(graph.ops):
+        if op.kind == "ipu_copy" or op in urgent:
+            urgent.add(op)
+            urgent.update(each for each in before[op] if each.settings.section is Section.UPDATE)
+    hops: dict[Op, int] = {}  # the copies that an urgent op has to wait for, one after another
+    for op in (op for op in graph.ops if op in urgent):
+        waits = (hops[each] + (each.kind == "ipu_copy") for each in before[op] if each in urgent)
+        hops[op] = max(waits, default=0)
+    graph.ops = sorted_ops(graph, lambda op: hops.get(op, math.inf))
+
+
+@dataclass(eq=False)
+class _Exchange:
+    position: int
+    work: int  # how many ops that take time come before it
+    members: list[Op] = field(default_factory=list)
+    moved_bytes: int = 0
+    is_awaited: bool = False
+
+
+def _gather(
+    graph: Graph, key: Callable[[Op], Hashable], slack: Callable[[Op], float]
+) -> list[list[Op]]:
+    """Move ops of one key next to each other where they are independent, and return the groups.
+
+    An op goes back to the last exchange if it can. Otherwise that exchange comes forward to it.
+    """
+    before = predecessors(graph)
+    homes: dict[Op, _Exchange] = {}
+    latest: dict[Hashable, _Exchange] = {}
+    work = 0
+    for index, op in enumerate(graph.ops):
+        needs = [homes[earlier] for earlier in before[op]]
+        for needed in needs:
+            needed.is_awaited = True
+        exchange = _Exchange(index, work)
+        channel = key(op)
+        if channel is None:
+            work += not is_view(op)
+        elif last := latest.get(channel):
+            is_apart = last.work < work
+            back = last.moved_bytes + is_apart * _bytes(op)
+            forward = sum(map(_bytes, last.members)) if is_apart and slack(op) < math.inf else 0
+            if back <= slack(op) and all(needed.position < last.position for needed in needs):
+                exchange, last.moved_bytes = last, back
+            elif forward <= slack(op) and not last.is_awaited:
+                exchange, last.position, last.work = last, index, work
+        exchange.members.append(op)
+        homes[op] = latest[channel] = exchange
+    graph.ops.sort(key=lambda op: homes[op].position)
+    return [each.members for each in dict.fromkeys(homes.values()) if len(each.members) > 1]
+
+
+def _bytes(op: Op) -> int:
+    return sum(x.nbytes for x in op.outputs or op.inputs)
+
+
+def _fuse(graph: Graph, groups: list[list[Op]]) -> None:
+    successors: dict[Op, tuple[Op, ...]] = {}
+    for first, *others in groups:
+        members = [first, *others]
+        first.inputs = [x for op in members for x in op.inputs]
+        first.outputs = [y for op in members for y in op.outputs]
+        first.after = tuple(earlier for op in members for earlier in op.after)
+        successors.update(dict.fromkeys(others, (first,)))
+    graph.ops = [op for op in graph.ops if op not in successors]
+    for op in graph.ops:
+        if op.after:
+            op.after = redirect(op.after, successors)

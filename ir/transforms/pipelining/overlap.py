@@ -1,0 +1,85 @@
+"""Overlaps host transfers with compute, by giving them cells of their own on the IO tiles."""
+
+import dataclasses
+
+from ipusim.ir.dependencies import effects
+from ipusim.ir.editing import Emitter
+from ipusim.ir.graph import Graph, Op, Tensor, constant
+from ipusim.ir.transforms.pipelining.schedule import Cell, Unit
+
+
+def separate_transfers(body: Graph, cells: dict[Op, Cell]) -> bool:
+    """Load a tick before the data is needed, and store a tick after. Says if anything moved."""
+    uses = [buffer for op in body.ops for buffer in effects(op)]
+    originals, body.ops = body.ops, []
+    e = Emitter(body)
+    moved = set()
+    for op in originals:
+        if op.kind not in ("host_load", "host_store") or uses.count(op.attrs["buffer"]) > 1:
+            body.ops.append(op)
+            continue
+        # An identity takes the transfer's old place, so that one cell meets the IO tiles.
+        e.settings = dataclasses.replace(op.settings, tile_set="compute")
+        e.origin, cell, is_load = op.origin, cells[op], op.kind == "host_load"
+        if is_load:
+            outputs, op.outputs = op.outputs, [Tensor(*op.output.spec)]
+            body.ops.append(op)
+            stand_in = e.emit("identity", op.outputs)
+            stand_in.outputs = outputs
+        else:
+            stand_in = e.emit("identity", op.inputs)
+            op.inputs = [stand_in.output]
+            body.ops.append(op)
+        op.settings = dataclasses.replace(op.settings, tile_set="io")
+        op.attrs["overlapped"] = True
+        cells[stand_in] = cell
+        cells[op] = Cell(cell.time + (-1 if is_load else 1), Unit(op.settings.ipu, "io"))
+        moved.add(op)
+    return bool(moved)
+
+
+def prefetch_across_trips(e: Emitter, loop: Op) -> list[Tensor] | None:
+    """Move the first loads of a loop's trip into the trip before, behind that one's last loads.
+
+    The last trip has nothing to load for, so it follows the loop.
+    """
+    body, attrs = loop.attrs["body"], loop.attrs
+    carried, end, count = attrs["carried"], attrs["carried"] + attrs["sliced"], attrs["count"]
+    first_users: dict[object, Op] = {}
+    for op in body.ops:
+        for buffer in effects(op):
+            first_users.setdefault(buffer, op)
+    loads = [op for op in first_users.values() if op.kind == "host_load" and op.attrs["overlapped"]]
+    if not loads:
+        return None
+    rest = [op for op in body.ops if op not in loads]
+
+    def load(emitter: Emitter) -> list[Tensor]:
+        return [op.output for op in emitter.copy_ops(loads, {})]
+
+    def trip(emitter: Emitter, arguments: list[Tensor], loaded: list[Tensor]) -> list[Tensor]:
+        mapping = dict(zip(body.inputs, arguments, strict=True))
+        mapping.update(zip((op.output for op in loads), loaded, strict=True))
+        emitter.copy_ops(rest, mapping)
+        return [mapping.get(x, x) for x in body.outputs]
+
+    inner = Emitter(Graph(body.name))
+    arguments = [inner.parameter(x.spec, x.name) for x in body.inputs]
+    loaded = [Tensor(*op.output.spec) for op in loads]
+    inner.graph.inputs[carried:carried] = loaded
+    inner.graph.outputs = [*trip(inner, arguments, loaded), *load(inner)]
+    _start_early(inner.graph, len(loads))
+
+    whole = loop.inputs[end:]
+    rows = [e.slice_axis(x, 0, 0, count - 1) for x in loop.inputs[carried:end]]
+    changes = {"body": inner.graph, "count": count - 1, "carried": carried + len(loads)}
+    operands = [*loop.inputs[:carried], *load(e), *rows, *whole]
+    state = e.emit("loop", operands, **{**attrs, **changes}).outputs
+    indices = [constant(count - 1, x.dtype) for x in rows]
+    return trip(e, [*state[:carried], *indices, *whole], state[carried:])
+
+
+def _start_early(graph: Graph, count: int) -> None:
+    """The last `count` ops are loads. Have each run as soon as its stream is free."""
+    for op in graph.ops[-count:]:
+        op.settings = dataclasses.replace(op.settings, priority=op.settings.priority + 1)

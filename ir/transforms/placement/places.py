@@ -1,0 +1,51 @@
+"""Where an op runs."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+from ipusim.ir.graph import Graph, Op, Section, Settings, Tensor
+
+
+class Place(NamedTuple):
+    stage: int | None
+    ipu: int
+
+
+def depth(place: Place) -> tuple[int, int]:
+    """Sorts places in the order in which the forward pass reaches them."""
+    return place.ipu if place.stage is None else place.stage, place.ipu
+
+
+def place_of(op: Op) -> Place | None:
+    settings = op.settings
+    return None if settings.ipu is None else Place(settings.stage, settings.ipu)
+
+
+def move(op: Op, place: Place | None) -> None:
+    op.settings = _moved(op.settings, place)
+
+
+@functools.lru_cache(maxsize=1024)
+def _moved(settings: Settings, place: Place | None) -> Settings:
+    stage, ipu = place or (None, None)
+    return dataclasses.replace(settings, stage=stage, ipu=ipu)
+
+
+def ops_inside(op: Op) -> list[Op]:
+    return [inner for below in op.subgraphs for graph in below.graphs() for inner in graph.ops]
+
+
+def after_the_loss(graph: Graph) -> set[Op]:
+    """The backward and update ops, and whatever reads their results.
+
+    An optimizer that follows `jax.grad` is known only in this way.
+    """
+    found: set[Op] = set()
+    results: set[Tensor] = set()
+    for op in graph.ops:
+        is_marked = op.settings.section is not Section.FORWARD or op.kind == "gradient"
+        if is_marked or not results.isdisjoint(op.inputs):
+            found.add(op)
+            results.update(op.outputs)
+    return found
