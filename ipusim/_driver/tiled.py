@@ -50,8 +50,9 @@ def run(
     def to_half(x: jax.Array) -> jax.Array:
         return round_to(x, None, np.dtype(np.float16), overflow, False)
 
-    # With several replicas, it is they that take the devices.
-    devices = jax.local_devices() if program.replicas == 1 else []
+    # Replicas take the devices for themselves, and so does a mesh around the call.
+    free = program.replicas == 1 and jax.sharding.get_abstract_mesh().empty
+    devices = jax.local_devices() if free else []
     plans = _plans(program, costed or program, options, target)
     return execute(program, values, tiled_rules(plans, devices, to_half))
 

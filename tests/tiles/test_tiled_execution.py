@@ -12,6 +12,7 @@ import ipusim
 from ipusim.lowering.tiles.contraction.problem import ContractionPlan
 from ipusim.lowering.tiles.op_plan import Choices
 from ipusim.lowering.tiles.walk import plan_ops
+from ipusim.lowering.xla.tiled import tile_axis
 from ipusim.tiles import plan_reduction
 from tests.checks import assert_trees_close, normal
 
@@ -192,13 +193,39 @@ def layer(w, x):
     return jax.nn.softmax(jnp.tanh(x @ w) @ w.T).mean(0)
 
 
-def test_tiles_are_shared_out_among_the_devices():
-    w, x = normal(96, 80), normal(64, 96)
-    compiled = tiled(layer)
-    assert f'"tiles"={jax.device_count()}' in compiled.lower(w, x).as_text()
+def test_a_large_op_is_shared_out_among_the_devices():
+    x, compiled = integers(256, 256), tiled(jnp.matmul)
+    assert f'"tiles"={jax.device_count()}' in compiled.lower(x, x).as_text()
     for _ in range(40):  # Enough queued collectives would deadlock JAX 0.10.
-        result = compiled(w, x)
-    assert_trees_close(result, layer(w, x), tolerance=1e-4)
+        result = compiled(x, x)
+    np.testing.assert_array_equal(result, x @ x)
+
+
+@pytest.fixture
+def share_everything(monkeypatch):
+    monkeypatch.setattr(tile_axis, "_MIN_SHARED_WORK", 0)
+
+
+def test_every_kind_of_op_can_be_shared_out(share_everything):
+    def everything(table, rows, image):
+        found = table[rows] * 2
+        convolved = lax.conv(image, image[:, :, :3], (1,), "SAME")
+        added = table.at[rows].add(found), table[:, 0].at[rows].max(found[:, 1])
+        return added, found.sum(0), found.T @ found, convolved
+
+    operands = integers(9, 22), integers(300, dtype=np.int32, high=9), integers(2, 3, 200)
+    check(everything, *operands, target=chip(23))
+
+
+def test_jax_can_transform_a_tiled_function(share_everything):
+    w, x = normal(20, 30), normal(4, 9, 20)
+
+    def gradient(function):
+        return jax.grad(lambda w, x: function(w, x)[0])
+
+    compiled, expected = tiled(layer, chip(8)), jax.vmap(gradient(layer), (None, 0))(w, x)
+    assert_trees_close(gradient(compiled)(w, x[0]), expected[0], tolerance=1e-4)
+    assert_trees_close(jax.pmap(gradient(compiled), in_axes=(None, 0))(w, x), expected, 1e-4)
 
 
 def test_inside_a_scan():
@@ -212,3 +239,20 @@ def test_the_program_does_not_grow_with_the_tile_count():
     shapes = [jax.ShapeDtypeStruct((256, 256), np.float32)] * 2
     few, many = (tiled(layer, chip(n)).lower(*shapes).as_text().count("\n") for n in (64, 4096))
     assert many < 1.5 * few
+
+
+@pytest.mark.parametrize("replicas", [2, 8])
+def test_replicas(replicas):
+    def step(x):
+        return lax.psum((x @ x.T).sum(0), "r")
+
+    x = integers(replicas, 70, 64)
+    options = ipusim.Options(execution="tiled")
+    actual = ipusim.pmap(step, "r", target=chip(32), options=options)(x)
+    assert_trees_close(actual, jax.vmap(step, axis_name="r")(x), tolerance=0)
+
+
+def test_the_report_lists_the_ops_that_ran_whole():
+    report = tiled(lambda x: jnp.sort(x @ x).sum()).report(normal(8, 8))
+    (note,) = report.notes
+    assert "sort" in note and "matmul" not in note and note in str(report)

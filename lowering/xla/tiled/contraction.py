@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from ipusim.lowering.tiles.contraction.problem import ContractionPlan
 from ipusim.lowering.tiles.mapping import Shape, ceil_div
-from ipusim.lowering.xla.tiled.tile_axis import Devices, join_axes, split_axis
+from ipusim.lowering.xla.tiled.tile_axis import Devices, TileAxis, fold, join_axes, split_axis
 
 
 @dataclass(frozen=True)
@@ -132,16 +132,19 @@ def _contract(
     rhs = split_axis(rhs, 5, (plan.serial_columns, plan.column_split, grains * plan.column_grain))
     lhs, rhs = (split_axis(x, 3, cut(groups, plan.group_split)) for x in (lhs, rhs))
 
-    def over_depth(lhs: Array, rhs: Array) -> Array:
-        def step(pair: Sequence[Array]) -> Array:
-            partials = _on_each_tile(pair[0], pair[1], arithmetic)
-            partials = devices.shard(partials, (0, 1, *range(3, partials.ndim, 2)))
-            return _add_partials(partials, plan.reduction_fan_ins, arithmetic)
+    def on_tiles(lhs: Array, rhs: Array) -> Array:
+        partials = _on_each_tile(lhs, rhs, arithmetic)
+        return _add_partials(partials, plan.reduction_fan_ins, arithmetic)
 
-        return _accumulate(step, (lhs, rhs), arithmetic)
+    def step(pair: Sequence[Array]) -> Array:
+        # The tiles that add up one output stay on one device.
+        grid: list[TileAxis] = [((2, 2), 0), ((None, 5), 2 + 2 * len(positions))]
+        grid += [((4 + 2 * axis, None), 2 + 2 * axis) for axis in range(len(positions))]
+        work = plan.tiles_used * math.prod(plan.block) // plan.depth_grain
+        return devices.on_tiles(on_tiles, pair, grid, work)
 
     def over_columns(lhs: Array) -> Array:
-        return _in_turn(lambda rhs: over_depth(lhs, rhs), rhs, 6, -3)
+        return _in_turn(lambda rhs: _accumulate(step, (lhs, rhs), arithmetic), rhs, 6, -3)
 
     y = _in_turn(over_columns, lhs, 5, 2)
     y = join_axes(join_axes(y, 0, 2, groups), 1, 3, positions[0])
@@ -184,7 +187,7 @@ def _on_each_tile(lhs: Array, rhs: Array, arithmetic: Arithmetic) -> Array:
 def _add_partials(partials: Array, fan_ins: Shape, arithmetic: Arithmetic) -> Array:
     for fan_in in fan_ins:
         grouped = split_axis(partials, 0, (ceil_div(len(partials), fan_in), fan_in))
-        partials = arithmetic.stored(grouped.sum(axis=1, dtype=grouped.dtype))
+        partials = arithmetic.stored(fold(lax.add, grouped, axis=1))
     return partials[0]
 
 

@@ -9,20 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ipusim.ir.graph import is_float
 from ipusim.lowering.tiles.mapping import Shape, ceil_div
 from ipusim.lowering.tiles.slicing import SlicePlan
-from ipusim.lowering.xla.tiled.tile_axis import Devices, join_axes, split_axis
+from ipusim.lowering.xla.tiled.tile_axis import Devices, TileAxis, fold, join_axes, split_axis
 
 NO_ROW = -1
 _COMBINERS = {"add": lax.add, "mul": lax.mul, "max": lax.max, "min": lax.min}
-_MERGERS: dict[str, Any] = {"add": jnp.sum, "mul": jnp.prod, "max": jnp.max, "min": jnp.min}
 
 
 def gather_rows(plan: SlicePlan, table: Array, rows: Array, devices: Devices) -> Array:
     """(groups, lookups, features). Each part of the rows offers a candidate, and one is chosen."""
     groups, _, features = table.shape
-    blocks = devices.shard(_to_blocks(plan, table), (0, 2, 4))
+    blocks = _to_blocks(plan, table)
     blocks = blocks.reshape(-1, *blocks.shape[2:])
+    grid: list[TileAxis] = [((0, 0), 0), ((None, 1), 1), ((3, None), 3)]
+    work = rows.size * features * plan.row_split // plan.serial_lookups
 
     def one_group(block: Array, rows: Array) -> Array:
         part, within = jnp.divmod(jnp.maximum(rows, 0), block.shape[1])
@@ -31,7 +33,7 @@ def gather_rows(plan: SlicePlan, table: Array, rows: Array, devices: Devices) ->
 
     def step(rows: Array) -> Array:
         rows = split_axis(rows, 0, blocks.shape[:1])
-        return jax.vmap(one_group)(blocks, rows)[:groups]
+        return devices.on_tiles(jax.vmap(one_group), (blocks, rows), grid, work)[:groups]
 
     steps = _deal_lookups(plan, rows, 0)
     found = step(steps[0])[None] if len(steps) == 1 else lax.map(step, steps)
@@ -53,14 +55,18 @@ def scatter_rows(
         return getattr(flat.at[slot_of], combine)(updates, mode="drop").reshape(copy.shape)
 
     def step(blocks: Array, share: Sequence[Array]) -> tuple[Array, None]:
+        work = plan.lookup_split * blocks.size + share[1].size
         if plan.lookup_split == 1:
-            return update(blocks, share[0][:, 0], share[1][:, 0]), None
+            operands = (blocks, share[0][:, 0], share[1][:, 0])
+            return devices.on_tiles(update, operands, [((4, None, 2), 4)], work), None
         blank = jnp.full_like(blocks, identity(combine, blocks.dtype))
-        copies = devices.shard(jax.vmap(update, (None, 1, 1))(blank, *share), (0, 1, 3, 5))
-        merged = _MERGERS[combine](copies, axis=0).astype(blocks.dtype)
+        grid: list[TileAxis] = [((None, 1, 1), 0), ((4, None, 3), 5)]
+        copies = devices.on_tiles(jax.vmap(update, (None, 1, 1)), (blank, *share), grid, work)
+        narrow = is_float(blocks.dtype) and blocks.dtype.itemsize < 4
+        wide = copies.astype(np.float32) if narrow else copies
+        merged = fold(_COMBINERS[combine], wide, axis=0).astype(blocks.dtype)
         return _COMBINERS[combine](blocks, merged), None
 
-    blocks = devices.shard(blocks, (0, 2, 4))
     shares = (_deal_lookups(plan, slot_of, slots), _deal_lookups(plan, updates, 0))
     if plan.serial_lookups == 1:
         blocks, _ = step(blocks, [share[0] for share in shares])

@@ -27,7 +27,7 @@ def run_reduction(plan: ReductionPlan, x: Array, devices: Devices) -> Array:
     if plan.op in LOGICAL and x.dtype != bool:
         return _bit_by_bit(plan, x, devices)
     routing, layout = plan.route(), plan.holdings.layout
-    table = devices.shard(to_blocks(x, layout)).astype(plan.partial_dtype)
+    table = to_blocks(x, layout).astype(plan.partial_dtype)
     # Routing counts a block's elements without the padding that lies between them here.
     mask = filled(layout)
     positions: Ints | None = np.where(mask, mask.cumsum(axis=1) - 1, UNUSED)
@@ -38,8 +38,8 @@ def run_reduction(plan: ReductionPlan, x: Array, devices: Devices) -> Array:
                 padded = np.zeros(routing.blocks.shape, dtype=np.int64)
                 padded[routing.blocks != UNUSED] = np.flatnonzero(mask)
                 sources, positions = padded.ravel()[sources], None
-            table = devices.shard(_take(table, sources))
-        table, positions = _run_stage(routed, table, positions), None
+            table = _take(table, sources)
+        table, positions = _run_stage(routed, table, positions, devices), None
     return _take(table, routing.outputs).reshape(plan.output_shape)
 
 
@@ -55,28 +55,30 @@ def _take(table: Array, indices: Ints) -> Array:
     return table.ravel().at[rows].get(mode="promise_in_bounds")
 
 
-def _run_stage(routed: RoutedStage, table: Array, positions: Ints | None) -> Array:
+def _run_stage(
+    routed: RoutedStage, table: Array, positions: Ints | None, devices: Devices
+) -> Array:
     op, kinds = routed.stage.kernel.op, routed.stage.kinds
     slots = max(plan.outputs + plan.scratch for plan in routed.plans)
-    if op == "square_add":
-        table, op = table * table, after_squaring(op)
-
-    first = _destinations(routed, 0, table.shape[1], slots)
-    if positions is None:
-        results = _compute_set(op, table, first, kinds, slots)
-    else:
+    first, first_rows = _destinations(routed, 0, table.shape[1], slots), kinds
+    if positions is not None:
         unpadded = np.take_along_axis(first[kinds], positions, axis=1)
-        destinations, rows = _distinct_rows(np.where(positions == UNUSED, slots, unpadded))
-        results = _compute_set(op, table, destinations, rows, slots)
-
-    if any(plan.scratch for plan in routed.plans):
+        first, first_rows = _distinct_rows(np.where(positions == UNUSED, slots, unpadded))
+    second = _destinations(routed, 1, slots, slots)
+    for row, plan in zip(second, routed.plans, strict=True):
         # Outputs that step 0 finished pass through step 1 as its only partial.
-        second = _destinations(routed, 1, slots, slots)
-        for row, plan in zip(second, routed.plans, strict=True):
-            finished = np.setdiff1d(np.arange(plan.outputs), row)
-            row[finished] = finished
-        results = _compute_set(op, results, second, kinds, slots)
-    return results[:, : routed.outputs]
+        finished = np.setdiff1d(np.arange(plan.outputs), row)
+        row[finished] = finished
+
+    def on_tiles(table: Array, first_rows: Array, kinds: Array) -> Array:
+        partials = table * table if op == "square_add" else table
+        results = _compute_set(after_squaring(op), partials, first, first_rows, slots)
+        if any(plan.scratch for plan in routed.plans):
+            results = _compute_set(after_squaring(op), results, second, kinds, slots)
+        return results[:, : routed.outputs]
+
+    operands = (table, jnp.asarray(first_rows, np.uint32), jnp.asarray(kinds, np.uint32))
+    return devices.on_tiles(on_tiles, operands, [((0, 0, 0), 0)], table.size)
 
 
 def _destinations(routed: RoutedStage, step: int, length: int, nowhere: int) -> Ints:
@@ -95,13 +97,13 @@ def _distinct_rows(table: Ints) -> tuple[Ints, Ints]:
     return table[distinct], rows
 
 
-def _compute_set(op: str, table: Array, destinations: Ints, rows: Ints, slots: int) -> Array:
+def _compute_set(op: str, table: Array, destinations: Ints, rows: Array, slots: int) -> Array:
     """Scatters go in order of position, which is the order in which a worker accumulates."""
     on_tile: Any = functools.partial(_reduce_segments, op, slots)
     ids = jnp.asarray(destinations, jnp.int32)
     if len(destinations) == 1:
         return jax.vmap(on_tile, (0, None))(table, ids[0])
-    return jax.vmap(on_tile)(table, ids[rows.astype(np.uint32)])
+    return jax.vmap(on_tile)(table, ids[rows])
 
 
 def _reduce_segments(op: str, slots: int, partials: Array, ids: Array) -> Array:

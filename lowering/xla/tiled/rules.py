@@ -1,5 +1,6 @@
 """The tiled rule of each op kind: it puts the operands in the form that the op's plan is about."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from ipusim.ir.graph import Op, is_float
-from ipusim.ir.ops import Family, family
+from ipusim.ir.ops.elementwise import BINARY, COMPARISONS, UNARY
 from ipusim.lowering.tiles.contraction.problem import ContractionPlan
 from ipusim.lowering.tiles.coverage import runs_whole
 from ipusim.lowering.tiles.op_plan import OpPlan
@@ -52,10 +53,9 @@ def tiled_rules(
         return result.astype(dtype).reshape(op.output.shape)
 
     def elementwise(op: Op, *operands: Array) -> Array:
-        result = RULES[op.kind](op, *operands)
-        return tiles.spread(result, plans[op]) if op in plans else result
+        return tiles.elementwise(op, plans.get(op), *operands)
 
-    pointwise = [kind for kind in RULES if family(kind) is Family.ELEMENTWISE]
+    pointwise = (*UNARY, *BINARY, *COMPARISONS, "select", "clamp", "cast", "pow", "integer_pow")
     return dict.fromkeys(runners, planned) | dict.fromkeys(pointwise, elementwise)
 
 
@@ -63,16 +63,19 @@ class _Tiles:
     def __init__(self, devices: Devices, to_half: Rounding) -> None:
         self.devices, self.to_half = devices, to_half
 
-    def spread(self, result: Array, plan: OpPlan) -> Array:
-        """An elementwise op has no partials, so its plan only says which tiles work on what.
-
-        XLA carries the sharding of the result back to the operands.
-        """
-        tiles = plan.output_layouts[0].tiles_used if plan.output_layouts else 0
-        if not self.devices.would_shard(result.size, tiles):
-            return result
-        rows = split_axis(result.ravel(), 0, (tiles, -(-result.size // tiles)))
-        return join_axes(self.devices.shard(rows), 0, 2, result.size).reshape(result.shape)
+    def elementwise(self, op: Op, plan: OpPlan | None, *operands: Array) -> Array:
+        """There are no partials, so cutting into tiles matters only when devices share them."""
+        function = functools.partial(RULES[op.kind], op)
+        shape, size = op.output.shape, op.output.size
+        tiles = plan.output_layouts[0].tiles_used if plan else 0
+        if not self.devices.would_share(size, tiles):
+            return function(*operands)
+        rows = [
+            split_axis(jnp.broadcast_to(x, shape).ravel(), 0, (tiles, -(-size // tiles)))
+            for x in operands
+        ]
+        result = self.devices.on_tiles(function, rows, [([0] * len(rows), 0)], size)
+        return join_axes(result, 0, 2, size).reshape(shape)
 
     def reduce(self, op: Op, plan: ReductionPlan, x: Array) -> Array:
         return run_reduction(plan, x, self.devices)

@@ -1,7 +1,7 @@
 """Arrays with a tile axis: cutting a tensor into its layout's blocks, and spreading them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, PartitionSpec
 
-from ipusim.lowering.tiles.mapping import Ints, Layout
+from ipusim.lowering.tiles.mapping import Ints, Layout, ceil_div
 
-# Below this, sending an array between devices takes longer than any work on it.
-_MIN_SHARDED_ELEMENTS = 1 << 12
+# With less work than this, in elements, sending it between devices takes longer than doing it.
+_MIN_SHARED_WORK = 1 << 19
+
+# A tile axis: where it is in each operand (None if all tiles get the same), and in the result.
+TileAxis = tuple[Sequence[int | None], int]
 
 
 @dataclass(frozen=True)
@@ -23,17 +26,48 @@ class Devices:
 
     devices: tuple[Any, ...] = ()
 
-    def would_shard(self, elements: int, tiles: int) -> bool:
-        return elements >= _MIN_SHARDED_ELEMENTS and tiles >= len(self.devices) > 1
+    def would_share(self, work: int, tiles: int) -> bool:
+        return work >= _MIN_SHARED_WORK and tiles >= len(self.devices) > 1
 
-    def shard(self, x: Array, tile_axes: Sequence[int] = (0,)) -> Array:
-        """Give each device a run of tiles, along the longest of the axes that count them."""
-        axis = max(tile_axes, key=x.shape.__getitem__)
-        if not self.would_shard(x.size, x.shape[axis]):
-            return x
-        mesh = Mesh(np.array(self.devices), ("tiles",))
-        spec = PartitionSpec(*[None] * axis, "tiles")
-        return lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
+    def on_tiles(
+        self,
+        function: Callable[..., Array],
+        operands: Sequence[Array],
+        choices: Sequence[TileAxis],
+        work: int,
+    ) -> Array:
+        """`function(*operands)`, with each device taking a run of the longest tile axis.
+
+        The sharding is spelled out, since XLA's own propagation copes badly with padded blocks.
+        """
+
+        def length(choice: TileAxis) -> int:
+            return next(
+                x.shape[a] for x, a in zip(operands, choice[0], strict=True) if a is not None
+            )
+
+        axes, result_axis = longest = max(choices, key=length)
+        tiles = length(longest)
+        if not self.would_share(work, tiles):
+            return function(*operands)
+        share = ceil_div(tiles, len(self.devices))
+
+        def own_part(x: Array, axis: int | None) -> Array:
+            if axis is None:
+                return x
+            padded = pad_axis(x, axis, share * len(self.devices))
+            return lax.dynamic_slice_in_dim(padded, lax.axis_index("tiles") * share, share, axis)
+
+        def on_device(*operands: Array) -> Array:
+            own = function(*map(own_part, operands, axes))
+            whole = lax.all_gather(own, "tiles", axis=result_axis, tiled=True)
+            return lax.slice_in_dim(whole, 0, tiles, axis=result_axis)
+
+        mesh, whole = Mesh(np.array(self.devices), ("tiles",)), PartitionSpec()
+        shared = jax.shard_map(
+            on_device, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False
+        )
+        return shared(*operands)
 
 
 def to_blocks(x: Array, layout: Layout) -> Array:
@@ -84,3 +118,12 @@ def join_axes(x: Array, axis: int, count: int, size: int) -> Array:
     """Undo `split_axis`."""
     joined = x.reshape(*x.shape[:axis], -1, *x.shape[axis + count :])
     return lax.slice_in_dim(joined, 0, size, axis=axis)
+
+
+def fold(combine: Callable[[Array, Array], Array], partials: Array, axis: int) -> Array:
+    """Combine partials first to last. XLA's reduce picks its own order, and is slow here."""
+
+    def entry(index: Any) -> Array:
+        return lax.dynamic_index_in_dim(partials, index, axis, keepdims=False)
+
+    return lax.fori_loop(1, partials.shape[axis], lambda i, x: combine(x, entry(i)), entry(0))
