@@ -1,4 +1,6 @@
 import dataclasses
+import runpy
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -196,6 +198,14 @@ def test_a_tile_that_the_target_lacks_is_refused_with_the_users_line(policy):
     )
     with pytest.raises(ipusim.Error, match=r"test_tile_programming.py:\d+ uses tile 700.*64 tiles"):
         compiled(X)
+
+
+def test_the_example(capsys):
+    example = Path(__file__).parents[2] / "examples/heat_on_tiles.py"
+    runpy.run_path(str(example), run_name="__main__")
+    rows = capsys.readouterr().out.replace(",", "").splitlines()[1:]
+    few, more, many = (int(row.split()[1]) for row in rows)
+    assert few > 8 * more and many < more < 8 * many
 
 
 def on(*tiles):
