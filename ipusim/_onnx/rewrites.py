@@ -1,4 +1,4 @@
-"""Work that is done once, on the weights, so that no run has to do it."""
+"""Rewrites for inference: work done once on the weights, and a cheaper order for attention."""
 
 from collections import Counter
 from collections.abc import Callable, Collection
@@ -9,6 +9,7 @@ import onnx
 from ipusim._onnx import protos
 from ipusim._onnx.errors import describe_node
 from ipusim._onnx.functions import function_key
+from ipusim._onnx.operators.attention import PRIVATE_DOMAIN
 from ipusim._onnx.values import along, is_float
 from ipusim._onnx.weights import Weight
 from ipusim.ir.errors import Error
@@ -26,6 +27,8 @@ def prepare_for_inference(
     graph.rewrite("BatchNormalization", _fold_batch_norm)
     graph.rewrite("Gemm", _transpose_gemm_weight)
     graph.rewrite("Conv", _store_kernel_last)
+    graph.rewrite("Softmax", _scale_queries)
+    graph.rewrite("MatMul", _normalize_after_product)
     protos.replace_nodes(model.graph, graph.nodes)
     _prune(model.graph, weights, overridable)
 
@@ -47,6 +50,7 @@ class _Rewriter:
         self, model: onnx.ModelProto, weights: dict[str, Weight], overridable: Collection[str]
     ) -> None:
         self.nodes = list(model.graph.node)
+        self.opset = protos.opsets_of(model).get("", 1)
         self.weights = weights
         self.producers = {name: node for node in self.nodes for name in node.output}
         self.uses = Counter(name for node in self.nodes for name in protos.names_read(node))
@@ -71,6 +75,13 @@ class _Rewriter:
         key = function_key(node)
         return key[:2] == ("", op_type) and key not in self._local_functions
 
+    def sole_source(self, name: str, *op_types: str) -> onnx.NodeProto | None:
+        """The node that makes `name`, if it has one of these types and one node alone reads it."""
+        node = self.producers.get(name)
+        if node and self.uses[name] == 1 and any(self.is_standard(node, t) for t in op_types):
+            return node
+        return None
+
     def weight(self, name: str) -> Weight | None:
         return None if name in self._overridable else self.weights.get(name)
 
@@ -79,10 +90,14 @@ class _Rewriter:
         return self.weight(name) if self.uses[name] == 1 else None
 
     def add_weight(self, name: str, weight: Weight) -> str:
+        name = self.fresh_name(name)
+        self.weights[name] = weight
+        return name
+
+    def fresh_name(self, name: str) -> str:
         while name in self._names:
             name += "'"
         self._names.add(name)
-        self.weights[name] = weight
         self.uses[name] = 1
         return name
 
@@ -118,8 +133,8 @@ def _transpose_weight(graph: _Rewriter, node: onnx.NodeProto) -> bool:
 
 def _fold_batch_norm(graph: _Rewriter, node: onnx.NodeProto) -> bool:
     """Scales the kernel and shifts the bias of the convolution before an inference batch norm."""
-    conv, attributes = graph.producers.get(node.input[0]), protos.attributes_of(node)
-    if conv is None or not graph.is_standard(conv, "Conv") or graph.uses[node.input[0]] > 1:
+    conv, attributes = graph.sole_source(node.input[0], "Conv"), protos.attributes_of(node)
+    if conv is None:
         return False
     kernel = graph.own_weight(conv.input[1])
     if kernel is None or len(node.output) > 1 or attributes.get("training_mode"):
@@ -163,4 +178,30 @@ def _store_kernel_last(graph: _Rewriter, node: onnx.NodeProto) -> bool:
     if weight and len(weight.shape) > 2:
         graph.weights[node.input[1]] = weight.transposed((*range(2, len(weight.shape)), 1, 0))
         node.attribute.append(onnx.helper.make_attribute("kernel_last", 1))
+    return False
+
+
+def _scale_queries(graph: _Rewriter, softmax: onnx.NodeProto) -> bool:
+    """(q @ k) / c becomes (q / c) @ k: the scores are several times larger than the queries."""
+    masking = graph.sole_source(softmax.input[0], "Add")
+    scaling = graph.sole_source((masking or softmax).input[0], "Div", "Mul")
+    product = scaling and graph.sole_source(scaling.input[0], "MatMul")
+    factor = scaling and graph.weight(scaling.input[1])
+    if scaling and product and factor and (factor.shape, factor.dtype) == ((), np.float32):
+        product.domain, product.op_type = PRIVATE_DOMAIN, "ScaledMatMul"
+        product.attribute.append(onnx.helper.make_attribute("divides", scaling.op_type == "Div"))
+        product.input.append(scaling.input.pop())
+        scaling.op_type = "Identity"
+    return False
+
+
+def _normalize_after_product(graph: _Rewriter, product: onnx.NodeProto) -> bool:
+    """softmax(s) @ v divides the result by the row sums, and not every weight."""
+    if softmax := graph.sole_source(product.input[0], "Softmax"):
+        sums = graph.fresh_name(f"{softmax.output[0]} (sums)")
+        softmax.domain, softmax.op_type = PRIVATE_DOMAIN, "UnnormalizedSoftmax"
+        softmax.attribute.append(onnx.helper.make_attribute("opset", graph.opset))
+        softmax.output.append(sums)
+        product.domain, product.op_type = PRIVATE_DOMAIN, "NormalizedMatMul"
+        product.input.append(sums)
     return False

@@ -1,4 +1,4 @@
-"""Scaled dot-product attention."""
+"""Scaled dot-product attention: ONNX's operator, and the pieces that `rewrites` makes of others."""
 
 import math
 
@@ -7,9 +7,12 @@ import numpy as np
 from jax import lax
 
 from ipusim._onnx.node import Node
+from ipusim._onnx.operators.reductions import softmax
 from ipusim._onnx.registry import operator
-from ipusim._onnx.values import Tensor, widened
+from ipusim._onnx.values import Tensor, normalize_axis, widened
 from ipusim.ir.errors import Error
+
+PRIVATE_DOMAIN = "ipusim"
 
 
 @operator("Attention")
@@ -67,12 +70,14 @@ def attention(
     for visible in conditions:
         biased = jnp.where(visible, biased, -np.inf)
 
-    weights = _softmax_or_zero(biased)
-    y = jnp.matmul(weights.astype(v.dtype).reshape(*grouped, keys), v).astype(q.dtype)
-    y = y.reshape(batch, heads, queries, v.shape[-1])
+    weights, sums = _weights_and_sums(biased)
+    y = jnp.matmul(
+        weights.astype(v.dtype).reshape(*grouped, keys), v, preferred_element_type=sums.dtype
+    )
+    y = (y.reshape(batch, heads, queries, v.shape[-1]) / sums).astype(q.dtype)
     if heads_are_packed:
         y = y.swapaxes(1, 2).reshape(batch, queries, -1)
-    return y, k, v, (scores, capped, biased, weights)[qk_matmul_output_mode].astype(q.dtype)
+    return y, k, v, (scores, capped, biased, weights / sums)[qk_matmul_output_mode].astype(q.dtype)
 
 
 def _heads(x: Tensor, count: int) -> Tensor:
@@ -88,9 +93,32 @@ def _bias(mask: Tensor, scores: Tensor) -> Tensor:
     return jnp.broadcast_to(bias, scores.shape)
 
 
-def _softmax_or_zero(scores: Tensor) -> Tensor:
-    """A row that may attend to nothing gets zeros, not NaN."""
+def _weights_and_sums(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """A softmax before its division. A row that may attend to nothing gets zeros, not NaN."""
     peak = lax.stop_gradient(scores.max(-1, keepdims=True))
     empty = peak == -np.inf
     weights = jnp.exp(scores - jnp.where(empty, 0, peak))
-    return weights / jnp.where(empty, 1, weights.sum(-1, keepdims=True))
+    return weights, jnp.where(empty, 1, weights.sum(-1, keepdims=True))
+
+
+@operator("ScaledMatMul", domain=PRIVATE_DOMAIN)
+def scaled_matmul(node: Node, a: Tensor, b: Tensor, factor: Tensor, *, divides: int) -> Tensor:
+    return jnp.matmul(a / factor if divides else a * factor, b)
+
+
+@operator("UnnormalizedSoftmax", domain=PRIVATE_DOMAIN)
+def unnormalized_softmax(
+    node: Node, x: Tensor, *, opset: int, axis: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """Weights and their row sums; where that would not be safe, a whole softmax and None."""
+    axis = (-1 if opset >= 13 else 1) if axis is None else axis
+    if x.dtype != np.float32 or not x.size or normalize_axis(axis, x.ndim) != x.ndim - 1:
+        return softmax(x, axis, opset), None
+    weights = jnp.exp(x - jnp.max(x, -1, keepdims=True))
+    return weights, weights.sum(-1, keepdims=True)
+
+
+@operator("NormalizedMatMul", domain=PRIVATE_DOMAIN)
+def normalized_matmul(node: Node, weights: Tensor, v: Tensor, sums: Tensor = None) -> Tensor:
+    y = jnp.matmul(weights, v)
+    return y if sums is None else y / (sums[..., 0] if v.ndim == 1 else sums)

@@ -1,5 +1,6 @@
 """Reductions, running totals and the softmax family."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -86,17 +87,24 @@ def _register_running(op_type: str, function: Callable[..., Tensor], identity: i
         return lax.pad(totals, np.array(identity, x.dtype), shift)
 
 
-def _register_softmax(op_type: str, function: Callable[[Tensor, int], Tensor]) -> None:
-    @operator(op_type, since=13)
-    def along_axis(node: Node, x: Tensor, *, axis: int = -1) -> Tensor:
-        axis = normalize_axis(axis, x.ndim)
-        return function(jnp.asarray(widened(x)), axis).astype(x.dtype) if x.size else x
+def _by_rows(
+    function: Callable[[Tensor, int], Tensor], x: Tensor, axis: int | None, opset: int
+) -> Tensor:
+    """Before opset 13, a row is everything from `axis` on."""
+    axis = normalize_axis((-1 if opset >= 13 else 1) if axis is None else axis, x.ndim)
+    rows = x if opset >= 13 else x.reshape(*x.shape[:axis], math.prod(x.shape[axis:]))
+    if not x.size:
+        return x
+    return function(jnp.asarray(widened(rows)), axis).astype(x.dtype).reshape(x.shape)
 
+
+softmax = functools.partial(_by_rows, jax.nn.softmax)
+
+
+def _register_softmax(op_type: str, function: Callable[[Tensor, int], Tensor]) -> None:
     @operator(op_type)
-    def from_axis_on(node: Node, x: Tensor, *, axis: int = 1) -> Tensor:
-        axis = normalize_axis(axis, x.ndim)
-        rows = jnp.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
-        return along_axis(node, rows).reshape(x.shape)
+    def normalize(node: Node, x: Tensor, *, axis: int | None = None) -> Tensor:
+        return _by_rows(function, x, axis, node.opset)
 
 
 def log_softmax(x: Tensor, axis: int) -> Tensor:
