@@ -91,7 +91,7 @@ class Node:
 
     def require(self, holds: Tensor, problem: str) -> None:
         """Makes it an error, now or when the program runs, unless `holds` is true everywhere."""
-        if isinstance(holds, np.ndarray | np.generic):
+        if on_host(holds):
             if not holds.all():
                 raise Error(problem)
         elif self.evaluator.checks is not None and not self.frame.staged:

@@ -19,7 +19,7 @@ Value: TypeAlias = Any
 
 
 def on_host(value: Value) -> bool:
-    return isinstance(value, np.ndarray)
+    return isinstance(value, np.ndarray | np.generic)
 
 
 def numpy_dtype(element_type: int) -> np.dtype:

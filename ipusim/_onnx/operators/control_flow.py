@@ -58,14 +58,15 @@ def loop(
     stacks = len(body.output) - 1 - len(state)
     if stacks < 0:
         raise Error(f"its body has too few outputs for {len(state)} carried values")
-    if trips is None and condition is None:
-        raise Error("it has neither a trip count nor a condition, so it would never end")
+    # As in ONNX Runtime, the body's condition counts even when the loop was given none.
+    condition = np.array(True) if condition is None else condition
+    trips = np.array(_MOST_TRIPS + 1) if trips is None else trips
     if stacks:  # the number of iterations is then a shape
         trips, condition = node.host_value([trips, condition])
     failure: NodeError | None = None
     try:
         with contextlib.suppress(_MayStopEarly):
-            if on_host(trips) and (condition is None or on_host(condition)):
+            if on_host(trips) and on_host(condition):
                 return _counted_loop(node, trips, condition, list(state), body)
         if not stacks:
             return _while_loop(node, trips, condition, list(state), body)
@@ -94,15 +95,13 @@ def _pass(
 def _counted_loop(
     node: Node, trips: Tensor, condition: Tensor, state: list[Value], body: GraphProto
 ) -> tuple[Value, ...]:
-    count = max(trips.item(), 0) if condition is None or condition.item() else 0
+    count = max(trips.item(), 0) if condition.item() else 0
     if count > _MOST_TRIPS:
-        if condition is None:
-            raise Error(f"its trip count is past the limit of {_MOST_TRIPS:,}")
         raise _MayStopEarly
 
     def step(carry: tuple[Tensor, list[Value]], _: None) -> tuple[Any, list[Tensor]]:
         go_on, after, rows = _pass(node, body, *carry, staged=True)
-        if condition is not None and not (on_host(go_on) and go_on.item()):
+        if not (on_host(go_on) and go_on.item()):
             raise _MayStopEarly
         return (carry[0] + 1, narrow(after)), narrow(rows)
 
@@ -113,37 +112,35 @@ def _counted_loop(
 def _while_loop(
     node: Node, trips: Tensor, condition: Tensor, state: list[Value], body: GraphProto
 ) -> tuple[Value, ...]:
-    trips = np.array(_MOST_TRIPS) if trips is None else trips
     limit = (trips.clip(0, _MOST_TRIPS).astype(np.int32) if on_host(trips) else trips).reshape(())
 
     def step(carry: tuple[Tensor, Tensor, list[Value]]) -> tuple[Tensor, Tensor, list[Value]]:
-        index, going, before = carry
+        index, _, before = carry
         go_on, after, _ = _pass(node, body, index, before, staged=True)
         if on_host(go_on) and go_on.item() and on_host(limit) and limit == _MOST_TRIPS:
-            raise Error("its condition is always true, so it would never end")
-        return index + 1, going if condition is None else jnp.reshape(go_on, ()), narrow(after)
+            raise Error(
+                f"its condition is always true, so it would never end, or not within the limit of "
+                f"{_MOST_TRIPS:,} iterations"
+            )
+        return index + 1, jnp.reshape(go_on, ()), narrow(after)
 
-    going = jnp.reshape(True if condition is None else condition, ())
-    start = (jnp.zeros((), int), going, narrow(state))
+    start = (jnp.zeros((), int), jnp.reshape(condition, ()), narrow(state))
     return tuple(lax.while_loop(lambda carry: carry[1] & (carry[0] < limit), step, start)[2])
 
 
 def _unrolled_loop(
     node: Node, trips: Tensor, condition: Tensor, state: list[Value], body: GraphProto
 ) -> tuple[Value, ...]:
-    too_long = Error(
-        f"it has to be unrolled, and runs past the limit of {limits.UNROLLED_ITERATIONS:,} "
-        "iterations"
-    )
-    count = np.inf if trips is None else node.host_value(trips).item()
-    if condition is None and count > limits.UNROLLED_ITERATIONS:
-        raise too_long
+    count = node.host_value(trips).item()
     rows: list[list[Tensor]] = []
-    while len(rows) < count and (condition is None or node.host_value(condition).item()):
+    while len(rows) < count and node.host_value(condition).item():
         if len(rows) == limits.UNROLLED_ITERATIONS:
-            raise too_long
-        go_on, state, row = _pass(node, body, np.array(len(rows), np.int64), state, staged=False)
-        condition = None if condition is None else go_on
+            raise Error(
+                f"it has to be unrolled, and runs past the limit of {limits.UNROLLED_ITERATIONS:,} "
+                "iterations"
+            )
+        index = np.array(len(rows), np.int64)
+        condition, state, row = _pass(node, body, index, state, staged=False)
         rows.append(row)
     if rows:
         return *state, *(jnp.stack(narrow(list(column))) for column in zip(*rows, strict=True))

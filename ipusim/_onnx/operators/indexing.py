@@ -153,6 +153,7 @@ def top_k(
 ) -> tuple[Tensor, Tensor]:
     x = jnp.moveaxis(x, axis, -1)
     keys = x if largest else ~x if is_integer(x.dtype) else -x
+    keys = jnp.where(keys == 0, jnp.zeros_like(keys), keys)  # XLA would rank -0 below +0
     _, indices = lax.top_k(keys, int(np.asarray(k).item()))
     values = jnp.take_along_axis(x, indices, -1, mode="clip")
     return jnp.moveaxis(values, -1, axis), jnp.moveaxis(indices, -1, axis).astype(int)
