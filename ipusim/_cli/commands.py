@@ -16,6 +16,7 @@ from ipusim._options import Options
 from ipusim._report import Report, text
 from ipusim._report.compare import compare
 from ipusim._report.units import format_bytes, format_table, printable
+from ipusim.ir import json_format
 from ipusim.ir.errors import Error
 from ipusim.lowering.tiles.targets import CHIPS, SYSTEMS, Target, target
 
@@ -60,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
 def report(arguments: argparse.Namespace) -> int:
     """Say whether a program fits and how fast it would be."""
     machine, options = _setting(arguments)
-    if arguments.source.lower().endswith(".json"):
+    if arguments.source.lower().endswith(".json") and not _is_saved_ir(arguments.source):
         if arguments.target or arguments.shape or flags.given_options(arguments):
             raise Error("A saved report keeps its target, shapes and options. Give the model.")
         made = Report.load(arguments.source)
@@ -85,7 +86,8 @@ def plan(arguments: argparse.Namespace) -> int:
     from ipusim._cli import sources
 
     shapes = flags.parse_shapes(arguments.shape)
-    settings = {"target": machine, "ipus": arguments.ipus, "progress": not arguments.quiet}
+    settings = {"target": machine, "ipus": arguments.ipus, "trials": arguments.trials}
+    settings["progress"] = not arguments.quiet
     fixed = {name: getattr(options, name) for name in flags.given_options(arguments)}
     try:
         if sources.is_python(arguments.source):
@@ -116,7 +118,16 @@ def ir(arguments: argparse.Namespace) -> int:
     from ipusim._cli.sources import prepare
 
     prepared = prepare(arguments.source, flags.parse_shapes(arguments.shape), machine, options)
-    listing = prepared.text(arguments.checkpoint, arguments.format)
+    ending = Path(arguments.output or "").suffix.lower().lstrip(".")
+    format = arguments.format or (ending if ending in ("json", "dot") else "text")
+    if arguments.passes:
+        rows = [
+            (f"{seconds * 1e3:,.1f} ms", repr(step))
+            for step, (_, seconds) in zip(prepared.passes.passes, prepared.timings, strict=False)
+        ]
+        listing = "\n".join(format_table([("wall time", "pass"), *rows], "><"))
+    else:
+        listing = prepared.text(arguments.checkpoint, format)
     if arguments.output:
         write_text(arguments.output, listing + "\n")
     else:
@@ -164,6 +175,13 @@ def _setting(arguments: argparse.Namespace) -> tuple[Target, Options]:
             raise Error(f"Cannot write {path}: its folder does not exist.")
         taken.add(resolved)
     return target(arguments.target or "gc200"), Options(**flags.given_options(arguments))
+
+
+def _is_saved_ir(path: str) -> bool:
+    try:
+        return json.loads(Path(path).expanduser().read_bytes())["format"] == json_format.FORMAT
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        return False  # loading it as a report says what is wrong
 
 
 def _save(made: Report, arguments: argparse.Namespace) -> None:

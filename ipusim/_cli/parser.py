@@ -8,7 +8,7 @@ import ipusim
 from ipusim._cli import budgets, commands, flags
 from ipusim.ir.errors import Error, suggest
 
-_SOURCE = "an ONNX file, or FILE.py:FUNCTION that returns (loss_fn, optimizer, params, batch)"
+_SOURCE = "an ONNX file, IR as JSON, or FILE.py:FUNCTION giving (loss_fn, optimizer, params, batch)"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -81,6 +81,9 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     plan = add("plan", commands.plan, "SOURCE [--ipus N] [options]")
     plan.add_argument("source", metavar="SOURCE", help=_SOURCE)
     plan.add_argument("--ipus", type=flags.positive_integer, help="the most IPUs to use")
+    plan.add_argument(
+        "--trials", type=flags.positive_integer, help="about how many reports to make"
+    )
     plan.add_argument("--quiet", action="store_true", help="show no progress")
     _add_saving(plan, "the fastest plan's report")
 
@@ -92,7 +95,8 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     ir = add("ir", commands.ir, "SOURCE [options]")
     ir.add_argument("source", metavar="SOURCE", help=_SOURCE)
     ir.add_argument("--checkpoint", default="final", help="where in the passes (default: final)")
-    ir.add_argument("--format", default="text", help="text (the default), json or dot")
+    ir.add_argument("--format", help="text, json or dot (default: by the output's name, or text)")
+    ir.add_argument("--passes", action="store_true", help="list the passes and their times instead")
     ir.add_argument("-o", "--output", metavar="FILE", help="write it here instead of printing it")
 
     targets = add("targets", commands.targets, "[TARGET]")

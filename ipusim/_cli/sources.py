@@ -1,4 +1,4 @@
-"""What a command works on: an ONNX model, or a training step that a Python file describes."""
+"""What a command works on: an ONNX model, saved IR, or a training step from a Python file."""
 
 import contextlib
 import runpy
@@ -11,6 +11,7 @@ import ipusim
 from ipusim._driver.prepared import Prepared
 from ipusim._options import Options
 from ipusim.ir.errors import Error, suggest
+from ipusim.ir.program import Program
 from ipusim.lowering.tiles.targets import Target
 
 Shapes = dict[str, tuple[int, ...]]
@@ -30,12 +31,25 @@ def load_model(source: str, shapes: Shapes, target: Target, options: Options) ->
 
 
 def prepare(source: str, shapes: Shapes, target: Target, options: Options) -> Prepared:
+    if source.lower().endswith(".json"):
+        return Prepared(_load_ir(source, shapes), target, options)
     if not is_python(source):
         model = load_model(source, shapes, target, options)
         _require_bound(model.inputs)
         return model.inspect()
     loss_fn, optimizer, params, batch = load_training(source, shapes)
     return ipusim.Trainer(loss_fn, optimizer, target=target, options=options).inspect(params, batch)
+
+
+def _load_ir(source: str, shapes: Shapes) -> Program:
+    if shapes:
+        raise Error(f"--shape is for ONNX models. The shapes of {source} are fixed.")
+    try:
+        return ipusim.ir.from_json(Path(source).expanduser().read_text("utf-8-sig"))
+    except (OSError, UnicodeError) as error:
+        raise Error(f"Cannot read {source}: {getattr(error, 'strerror', error)}.") from None
+    except Error as error:
+        raise Error(f"{source}: {error}") from None
 
 
 def _require_bound(ports: Sequence[Any]) -> None:

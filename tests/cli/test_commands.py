@@ -117,6 +117,27 @@ def test_a_python_file_describes_a_training_step(cli):
     assert "loop" not in cli("ir train.py:training --accumulation 4 --checkpoint forward")
 
 
+def test_saved_ir_is_a_source_too(cli):
+    cli("ir m.onnx --shape batch=8 --checkpoint imported -o graph.json")
+    assert cli("report graph.json") == cli("report m.onnx --shape batch=8")
+    assert cli("ir graph.json --format dot").startswith("digraph")
+    assert "Schedule()" in cli("ir graph.json --passes")
+
+
+@pytest.mark.parametrize("source", ["train.py:training", "m.onnx --shape batch=65536"])
+def test_plan_prints_flags_that_give_its_report(cli, source):
+    printed = cli(f"plan {source} --ipus 2 --replicas 2 --trials 6 --json planned.json")
+    fastest = printed.splitlines()[1]
+    cli(f"report {source} --json again.json {fastest[fastest.index('--') :]}")
+    assert ipusim.Report.load("planned.json") == ipusim.Report.load("again.json")
+    assert "Planning" in printed and ipusim.Report.load("planned.json").replicas == 2
+
+
+def test_plan_fails_by_exit_status_when_nothing_fits(cli):
+    Path("tiny.toml").write_text("tiles = 2\nbytes_per_tile = 1024")
+    assert "No plan fits" in cli("plan train.py:training --target tiny.toml --quiet", status=1)
+
+
 def test_a_printed_target_loads_again(cli):
     assert all(name in cli("targets") for name in ("gc2", "gc200", "bow", "c600", "bow-pod16"))
     Path("mine.toml").write_text(cli("targets bow-pod16"))

@@ -1,0 +1,37 @@
+"""How long BERT-Large takes to report on and to plan for, from shapes alone."""
+
+import resource
+import sys
+import time
+
+import optax
+
+import ipusim
+from benchmarks import harness
+from benchmarks.models import Bert
+
+
+def main():
+    model, optimizer = Bert(), optax.lamb(1e-3, eps=1e-4)
+    params, batch = model.params(), model.batch(65536)
+
+    start = time.perf_counter()
+    options = ipusim.Options(
+        replicas=4, ipus_per_replica=4, pipeline=True, accumulation=4096, recompute="pipeline"
+    )
+    trainer = ipusim.Trainer(model.loss, optimizer, target="bow-pod16", options=options)
+    trainer.report(params, batch)
+    harness.show("Report on BERT-Large training, pipelined", time.perf_counter() - start, 10, "s")
+
+    start = time.perf_counter()
+    best = ipusim.plan(model.loss, optimizer, params, batch, target="bow-pod16", progress=False)[0]
+    detail = f"{best.report.samples_per_second:,.0f} modelled samples/s with {best.options}"
+    harness.show("Plan BERT-Large for a Bow Pod16", time.perf_counter() - start, 45, "s", detail)
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+    harness.show("Host memory for both", peak, 2, "GB")
+
+
+if __name__ == "__main__":
+    main()
