@@ -85,8 +85,8 @@ def guess_seconds(space: Space, probe: Probe) -> Floats:
     update = probe.update_cycles / target.clock_hz
     update += streaming * space.offloads("optimizer_state") * probe.state
     hop = LINK_LATENCY_SECONDS + target.ipu_sync_cycles / target.clock_hz
-    exchange = probe.gradients * target.tiles / target.link_bytes_per_second
-    exchange += replicas * hop * np.where(space["merge_collectives"], 1, 4)
+    exchange = replicas * hop * np.where(space["merge_collectives"], 1, 4)
+    exchange += probe.gradients * target.tiles / target.link_bytes_per_second
     exchange *= (replicas > 1) * space.problem.trains
     return (
         passes + (update / shards + exchange) / depth + probe.report.host_seconds / replicas + 1e-9

@@ -36,6 +36,10 @@ class Plan:
     def fits(self) -> bool:
         return self.report.fits and self.report.fits_streaming_memory
 
+    def rank(self) -> tuple[float, int, int]:
+        """A key that sorts the fastest first, and of those the simplest."""
+        return self.report.seconds, len(self.options.changed()), self.report.peak_tile_bytes
+
     def __repr__(self) -> str:
         time, memory = format_seconds(self.report.seconds), self.report.peak_tile_bytes
         return f"<Plan: {time}, {format_bytes(memory)} on the fullest tile, {self.options}>"
@@ -46,11 +50,8 @@ class Plans(list[Plan]):
 
     @classmethod
     def best_of(cls, plans: Iterable[Plan]) -> "Plans":
-        def rank(plan: Plan) -> tuple[float, int, int]:
-            return plan.report.seconds, len(plan.options.changed()), plan.report.peak_tile_bytes
-
         kept = cls()
-        for plan in sorted((plan for plan in plans if plan.fits), key=rank):
+        for plan in sorted((plan for plan in plans if plan.fits), key=Plan.rank):
             rivals = (faster.report.peak_tile_bytes for faster in kept if faster.ipus <= plan.ipus)
             leanest = min(rivals, default=float("inf"))
             if plan.report.peak_tile_bytes < leanest * (1 - _WORTHWHILE_SAVING):

@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -13,8 +14,8 @@ from ipusim._driver.prepared import Prepared
 from ipusim._options import Options
 from ipusim._plan.estimate import Floats, Guesses, Probe
 from ipusim._plan.results import NoPlanError, Plan, Plans
-from ipusim._plan.space import SEARCHED, Problem, Space, divisors
-from ipusim._report import Report, text
+from ipusim._plan.space import SEARCHED, SETTINGS, Problem, Space, divisors
+from ipusim._report import Report
 from ipusim._report.units import format_bytes, format_seconds
 from ipusim.ir.errors import Error
 
@@ -36,7 +37,7 @@ class Search:
     ) -> None:
         self.problem, self._prepare = problem, prepare
         self._say = progress if callable(progress) else _Console() if progress else lambda _: None
-        self._tried: dict[str, Plan | Error] = {}
+        self._tried: dict[str, Plan | Exception] = {}
 
     def run(self, trials: int | None) -> Plans:
         self._space = Space(self.problem)
@@ -49,10 +50,11 @@ class Search:
         self._guesses = Guesses(self._space, probe)
         self._open = np.ones(len(self._space), dtype=bool)
 
-        room = self.problem.target.bytes_per_tile
+        room: float = self.problem.target.bytes_per_tile
         self._explore(room, budget - max(1, budget // 5))
         self._rescue()
         self._move_cuts(max(1, budget // 10))
+        self._simplify(budget // 10)
         for _ in range(min(4, max(1, budget // 10))):
             room = _LEANER * min((p.report.peak_tile_bytes for p in self._leaders(room)), default=0)
             if room:
@@ -70,21 +72,23 @@ class Search:
     def _leaders(self, room: float) -> list[Plan]:
         """The fastest plan within this many bytes a tile, or nothing."""
         fitting = [p for p in self._plans() if p.fits and p.report.peak_tile_bytes <= room]
-        return sorted(fitting, key=lambda plan: plan.report.seconds)[:1]
+        return sorted(fitting, key=Plan.rank)[:1]
 
-    def _try(self, options: Options) -> Plan | Error:
+    def _try(self, options: Options) -> Plan | Exception:
         key = repr(options)
         if key not in self._tried:
             try:
                 with _collection_paused():
                     report = self._prepare(options).report
-                outcome: Plan | Error = Plan(options, report)
+                outcome: Plan | Exception = Plan(options, report)
                 verdict = (
                     f"{format_seconds(report.seconds)}, {format_bytes(report.peak_tile_bytes)}"
                 )
                 verdict += "" if report.fits else " (does not fit)"
-            except Error as error:
-                outcome, verdict = error.with_traceback(None), "refused"
+            except (Error, TypeError, ValueError) as error:
+                # JAX raises the last two for a function that takes only one batch size.
+                outcome, verdict = error, "refused"
+                traceback.clear_frames(error.__traceback__)
             self._tried[key] = outcome
             self._say(f"{len(self._tried):3}: {verdict}  {key}")
         return self._tried[key]
@@ -102,7 +106,7 @@ class Search:
                 trips = problem.batch // size
                 changes = {"accumulation": trips, "ipus_per_replica": depth}
                 outcome = self._try(dataclasses.replace(plain, **changes))
-                if isinstance(outcome, Error):
+                if isinstance(outcome, Exception):
                     refusals.append(outcome)
                     continue
                 if any(getattr(outcome.options, k) != v for k, v in problem.kept.items()):
@@ -167,11 +171,19 @@ class Search:
             and plan.report.seconds <= slowest
             and np.mean([ipu.peak_tile_bytes for ipu in plan.report.ipus]) < room
         ]
-        plan: Plan | Error | None = min(near, key=lambda p: p.report.seconds, default=None)
+        plan: Plan | Exception | None = min(near, key=lambda p: p.report.seconds, default=None)
         for _ in range(trials):
             if not isinstance(plan, Plan) or not (cuts := _better_cuts(plan.report)):
                 return
             plan = self._try(dataclasses.replace(plan.options, stage_cuts=cuts))
+
+    def _simplify(self, trials: int) -> None:
+        """See whether the fastest plan does as well without each of its options."""
+        room, free = self.problem.target.bytes_per_tile, set(SETTINGS) - self.problem.kept.keys()
+        for leader in self._leaders(room):
+            for name in [name for name in leader.options.changed() if name in free][:trials]:
+                (best,) = self._leaders(room)
+                self._try(dataclasses.replace(best.options, **{name: getattr(Options(), name)}))
 
     def _explain_empty_space(self) -> str:
         problem = self.problem
@@ -193,11 +205,10 @@ class Search:
         if report.fits:
             cause = f"streaming memory cannot hold the {format_bytes(report.remote_bytes)} it needs"
         else:
-            use = report.fullest_ipu.memory[0]
-            cause = (
-                f"tile memory blocks all {len(self._tried)} that were tried, most of all with "
-                f"{text.category_name(use.category)}"
-            )
+            ipu = report.fullest_ipu
+            cause = f"tile memory blocks all {len(self._plans())} that were tried"
+            if ipu.always_live_bytes[ipu.fullest_tile] > problem.target.bytes_per_tile:
+                cause += ", since weights, optimizer state and code alone overflow it"
         return NoPlanError(
             f"{start}: {cause}. Use more IPUs, a narrower type or a smaller model.\n"
             f"The closest is {closest.options}:\n{report.overflow_message()}",

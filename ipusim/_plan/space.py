@@ -28,7 +28,8 @@ _INFERENCE = _TRAINING | {
     "offload": ((), ("weights",)),
 }
 _SPLITS = ("replicas", "ipus_per_replica", "pipeline", "accumulation")
-SEARCHED = (*_SPLITS, *_TRAINING)
+SETTINGS = tuple(_TRAINING)
+SEARCHED = (*_SPLITS, *SETTINGS)
 # Of the many sizes that may divide a batch, those tried are at least this far apart.
 _SIZE_RATIO = 1.3
 
@@ -53,7 +54,7 @@ class Space:
             choices["offload"] = ((),)
         choices |= {name: (value,) for name, value in problem.kept.items() if name in choices}
         self._splits = _splits(problem)
-        self._settings = [
+        self._settings: list[dict[str, Any]] = [
             dict(zip(choices, values, strict=True))
             for values in itertools.product(*choices.values())
         ]

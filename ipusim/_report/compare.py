@@ -31,7 +31,7 @@ _MOST_CHANGES = 5
 
 def compare(before: Report, after: Report) -> str:
     rows = [("", "before", "after", "change")]
-    rows.append(("fits", *("yes" if report.fits else "no" for report in (before, after)), ""))  # type: ignore[arg-type]
+    rows.append(("fits", *("yes" if report.fits else "no" for report in (before, after)), ""))
     for name, shown in _FIGURES.items():
         old, new = getattr(before, name) or 0, getattr(after, name) or 0
         if old or new:
@@ -45,7 +45,7 @@ def compare(before: Report, after: Report) -> str:
     for name in dict.fromkeys([*before.options, *after.options]):
         old, new = (report.options.get(name, "default") for report in (before, after))
         lines += [f"option {name}: {old} -> {new}"] if old != new else []
-    return "\n".join(map(printable, [*lines, "", *format_table(rows, "<>>>")]))  # type: ignore[arg-type]
+    return "\n".join(map(printable, [*lines, "", *format_table(rows, "<>>>")]))
 
 
 def _change(old: float, new: float) -> str:

@@ -114,7 +114,7 @@ def _check(report: Report, data: dict[str, Any]) -> None:
         held = sum(use.on_fullest_tile for use in ipu.memory)
         require(fullest == (ipu.peak_tile_bytes,) == (held,), f"IPU {index}'s bytes do not add up")
         require(ipu.peak_step < max(1, len(report.steps)), f"IPU {index} peaks at no step")
-    rows = (*report.steps, *report.timeline, *report.stages, *report.ops)
+    rows: tuple[Any, ...] = (*report.steps, *report.timeline, *report.stages, *report.ops)
     require(all(row.ipu < len(report.ipus) for row in rows), "it names an IPU that it lacks")
     require(sum(op.cycles for op in report.ops) == report.cycles, "its cycles do not add up")
     for name in _HEADLINES:

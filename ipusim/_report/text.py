@@ -148,7 +148,7 @@ def _peak(report: Report) -> list[str]:
         (format_bytes(t.tile_bytes), f"{t.name} {t.type}".strip(), short_source(t.source))
         for t in ipu.live_tensors[:_SHOWN_TENSORS]
     ]
-    return lines + format_table(rows, "><<", "  ")  # type: ignore[arg-type]
+    return lines + format_table(rows, "><<", "  ")
 
 
 def _memory(report: Report) -> list[str]:

@@ -1,6 +1,7 @@
 """Quantities as people read them."""
 
 import math
+from collections.abc import Sequence
 
 
 def format_bytes(count: float) -> str:
@@ -29,7 +30,7 @@ def format_share(part: float, whole: float) -> str:
     return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
 
 
-def format_table(rows: list[tuple[str, ...]], align: str, indent: str = "") -> list[str]:
+def format_table(rows: Sequence[Sequence[str]], align: str, indent: str = "") -> list[str]:
     """Lines with aligned columns. `align` has a "<" or a ">" for each."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [indent + "  ".join(map("{:{}{}}".format, row, align, widths)).rstrip() for row in rows]

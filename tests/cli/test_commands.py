@@ -45,7 +45,7 @@ def folder(tmp_path, monkeypatch):
         helper.make_node("Gemm", [NAME, "w", "bias"], ["h"], name="dense"),
         helper.make_node("Relu", ["h"], ["file"]),
     ]
-    inputs, outputs = [value(NAME, ["batch", 4]), value("bias", [3])], [value("file", ["batch", 3])]
+    inputs, outputs = [value("bias", [3]), value(NAME, ["batch", 4])], [value("file", ["batch", 3])]
     graph = helper.make_graph(nodes, "g", inputs, outputs, [numpy_helper.from_array(WEIGHTS, "w")])
     monkeypatch.chdir(tmp_path)
     onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)]), "m.onnx")

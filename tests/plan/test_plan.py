@@ -5,7 +5,6 @@ import dataclasses
 import itertools
 
 import jax
-import jax.numpy as jnp
 import optax
 import pytest
 
@@ -80,7 +79,7 @@ def test_given_options_are_kept_and_the_search_repeats_itself():
 
 def test_a_batch_that_cannot_be_split_is_left_whole():
     def loss(params, x):
-        return mlp_loss(params, x + jnp.ones((24, 64)).at[0].set(0) + x.reshape(24, 64))
+        return mlp_loss(params, x.reshape(24, 64))
 
     plans = plan(mlp_shapes(batch=24, layers=1), loss, ipus=2, trials=4)
     assert all(p.options.replicas == p.options.accumulation == 1 for p in plans)
@@ -88,7 +87,9 @@ def test_a_batch_that_cannot_be_split_is_left_whole():
 
 def test_when_nothing_fits_the_constraint_is_named():
     chip = dataclasses.replace(SMALL_CHIP, streaming_bytes=0)
-    with pytest.raises(ipusim.Error, match=r"No plan fits 1 IPU.*tile memory.*optimizer") as caught:
+    with pytest.raises(
+        ipusim.Error, match=r"No plan fits 1 IPU.*tile memory.*state and code alone"
+    ) as caught:
         plan(mlp_shapes(batch=8, width=256, layers=8), target=chip, trials=4)
     assert not caught.value.closest.report.fits
 

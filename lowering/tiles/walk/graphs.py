@@ -266,7 +266,7 @@ class Walker:
             layout = argument.layout
             if index >= carried:
                 entry = layout and _entry_of(layout, count)
-                place = entry and argument.storage.place
+                place = argument.storage.place if entry else None
                 entries[index] = Value(
                     dataclasses.replace(argument.storage, layout=entry, place=place)
                 )

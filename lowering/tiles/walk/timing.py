@@ -6,6 +6,7 @@ A step with subgraphs starts and ends on all of their clocks together, and so do
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 
+from ipusim.ir.program import Buffer
 from ipusim.lowering.tiles.walk.routine import Place, Routine, Step
 
 
@@ -29,7 +30,7 @@ def clocks_of(step: Step) -> Iterable[Place]:
     return clocks or (step.place,)
 
 
-def buffers_of(step: Step) -> Iterable[Hashable]:
+def buffers_of(step: Step) -> Iterable[Buffer]:
     """The buffers in streaming memory that a step touches, through which IPUs may pass data."""
     if step.callees:
         return {buffer: None for callee, _ in step.callees for buffer in callee.buffers}
