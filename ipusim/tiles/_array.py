@@ -11,6 +11,7 @@ import numpy as np
 
 from ipusim.ir.errors import Error
 from ipusim.lowering.tiles.targets import MAX_TILES
+from ipusim.lowering.xla import compat
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -80,8 +81,16 @@ class TileShardedArray:
                 f"The tile axis takes an integer or a slice, not {first!r}. "
                 "To pick entries by a list, use tile_gather."
             )
-        entries = jax.vmap(lambda entry: entry[tuple(rest)])(self.array[first])
-        return TileShardedArray(entries, self.tiles[first])
+        # Both are built on this class. Through them, the parts stay on their tiles in a report.
+        from ipusim.tiles._map import tile_map
+        from ipusim.tiles._placement import tile_gather
+
+        def index_entry(entry: jax.Array) -> jax.Array:
+            return entry[tuple(rest)]
+
+        chosen, everything = range(len(self))[first], range(len(self))
+        x = self if chosen == everything else tile_gather(self, chosen, self.tiles[first])
+        return tile_map(index_entry, x) if rest else x
 
     def __len__(self) -> int:
         return len(self.tiles)
@@ -115,6 +124,11 @@ def as_array(value: Any) -> jax.Array:
     except (TypeError, ValueError) as error:
         raise Error(f"Tiles hold arrays, and this is ragged or not numeric: {error}") from None
     return array.astype(array.dtype) if array.weak_type else array
+
+
+def retyped(array: jax.Array, dtype: Any) -> jax.Array:
+    """Ops hold a typed PRNG key as its plain words. This makes it a key again."""
+    return compat.wrap_key(array, dtype) if compat.is_key(dtype) else array
 
 
 def whole_numbers(what: str, values: Any) -> tuple[int, ...]:

@@ -13,13 +13,14 @@ from jax import lax
 from jax.extend.core import Primitive
 
 from ipusim._tracing.importer import trace
+from ipusim._tracing.values import to_ir
 from ipusim.ir.errors import Error
 from ipusim.ir.graph import is_differentiable
 from ipusim.ir.ops.tile_programs import TileWork
 from ipusim.lowering.xla.evaluate import Evaluator
 from ipusim.lowering.xla.marking import as_op
 from ipusim.lowering.xla.tiled.tile_programs import on_every_tile
-from ipusim.tiles._array import TileShardedArray, as_array, check_sharded
+from ipusim.tiles._array import TileShardedArray, as_array, check_sharded, retyped
 from ipusim.tiles._placement import tile_put_replicated
 
 Estimate = float | Callable[..., float]
@@ -93,8 +94,9 @@ def _map(
         raise Error(f"{op}: a function under tile_map sees one tile, and cannot use others.")
     # Values that the function closes over are sent to every tile.
     operands = [*arrays, *(tile_put_replicated(x, tiles).array for x in captured)]
-    results = _Mapped(name, TileWork(graph, cycles), tiles).differentiable()(*operands)
-    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+    results = _Mapped(name, TileWork(graph, cycles), tiles).differentiable()(*map(to_ir, operands))
+    tree = jax.tree.unflatten(jax.tree.structure(shapes), results)
+    return jax.tree.map(lambda array, shape: retyped(array, shape.dtype), tree, shapes)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ipusim._tracing.values import to_ir
 from ipusim.ir.errors import Error, IpusimWarning
 from ipusim.ir.graph import Spec
 from ipusim.lowering.xla import compat
@@ -17,6 +18,7 @@ from ipusim.tiles._array import (
     as_array,
     check_sharded,
     checked_tiles,
+    retyped,
     whole_numbers,
 )
 
@@ -54,9 +56,13 @@ def tile_gather(arr: Any, indices: Iterable[int], tiles: Iterable[int]) -> TileS
         if not 0 <= index < entries:
             raise Error(f"tile_gather: an array of shape {array.shape} has no entry {index}.")
     (gathered,) = as_op(
-        "tile_gather", lambda x: [x[np.array(indices)]], [array], indices=indices, tiles=tiles
+        "tile_gather",
+        lambda x: [x[np.array(indices)]],
+        [to_ir(array)],
+        indices=indices,
+        tiles=tiles,
     )
-    return TileShardedArray(gathered, tiles)
+    return TileShardedArray(retyped(gathered, array.dtype), tiles)
 
 
 def tile_data_barrier(*args: TileShardedArray) -> Any:
@@ -85,7 +91,7 @@ def ipu_cycle_count(*args: TileShardedArray) -> tuple[TileShardedArray, ...]:
 
     # `as_op` would call the function to learn its result's shape, and so always warn.
     (words,) = MARKED_OP.bind(
-        *(jax.lax.stop_gradient(_put(x).array) for x in args),
+        *(jax.lax.stop_gradient(to_ir(_put(x).array)) for x in args),
         kind="tile_clock",
         function=without_a_model,
         results=(spec,),
@@ -96,9 +102,9 @@ def ipu_cycle_count(*args: TileShardedArray) -> tuple[TileShardedArray, ...]:
 
 
 def _put(x: TileShardedArray, awaited: Sequence[TileShardedArray] = ()) -> TileShardedArray:
-    operands = [as_array(operand) for operand in (x, *awaited)]
+    operands = [to_ir(as_array(operand)) for operand in (x, *awaited)]
     (array,) = as_op("tile_put", lambda first, *_: [first], operands, tiles=x.tiles)
-    return TileShardedArray(array, x.tiles)
+    return TileShardedArray(retyped(array, x.dtype), x.tiles)
 
 
 def _known(data: Any) -> np.ndarray:

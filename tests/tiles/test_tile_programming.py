@@ -86,6 +86,17 @@ def test_primitives_take_their_own_parameters():
     assert_trees_close(tuple(y.array for y in jit(program)(TileShardedArray(X, TILES))), expected)
 
 
+def test_each_tile_can_have_a_random_key():
+    def draw(key):
+        return jax.random.fold_in(key, 1), jax.random.normal(key, (2,))
+
+    def program(keys):
+        return tile_map(draw, tile_gather(tile_put_sharded(keys, TILES), [2, 1, 0], TILES))
+
+    keys = jax.random.split(jax.random.key(0), 3)
+    assert_trees_close(tuple(x.array for x in jit(program)(keys)), jax.vmap(draw)(keys[::-1]))
+
+
 def test_indexing_keeps_the_tile_axis():
     x = TileShardedArray(X, TILES)
     assert (x[1].tiles, x[-1].shape, x[::2].tiles) == ((700,), (1, 4, 4), (3, 12))
@@ -93,6 +104,18 @@ def test_indexing_keeps_the_tile_axis():
     np.testing.assert_array_equal(x[..., 0], X[..., 0])
     assert x[:, :1].squeeze().shape == (3, 4) and x.reshape(3, 16).tile_aval.shape == (16,)
     assert [entry.tiles for entry in x] == [(3,), (700,), (12,)]
+
+
+def test_indexing_moves_nothing_between_tiles():
+    assert jit(lambda x: x[1:, 0]).report(TileShardedArray(X, TILES)).exchange_cycles == 0
+
+
+def test_stacked_results_stay_on_their_tiles():
+    def program(x):
+        return lax.scan(lambda x, _: (tile_map(jnp.tanh, x),) * 2, x, length=20)[1]
+
+    report = jit(program).report(TileShardedArray(normal(3, 2500), TILES))
+    assert set(np.flatnonzero(np.array(report.ipus[0].tile_bytes) >= 200_000)) == set(TILES)
 
 
 def test_a_ring_inside_a_scan_with_a_clock_that_keeps_running():
