@@ -13,7 +13,7 @@ _DENSE = ("matmul_plus_c", "fc_train", "conv_train")
 # Each constant, and the workloads whose rows decide it.
 FITTED = {
     "EXCHANGE_START_CYCLES": (*_DENSE, "reduce"),
-    "COPY_START_CYCLES": _DENSE,
+    "REGROUP_START_CYCLES": _DENSE,
     "TRANSPOSE_CYCLES": _DENSE,
     "COPY_RUN_CYCLES": ("conv_train",),
     "CONVOLUTION_ROW_CYCLES": ("conv_train",),

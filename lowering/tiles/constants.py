@@ -3,20 +3,20 @@
 # Fitted: `python -m benchmarks.accuracy FOLDER --fit` refits them on half of the rows.
 
 # Setting up one exchange, beyond its sync and the bytes that it moves.
-EXCHANGE_START_CYCLES = 150.0
-# Starting a set of copy vertices.
-COPY_START_CYCLES = 500.0
+EXCHANGE_START_CYCLES = 210.0
+# The extra copies, at the edges and into padding, that come with regrouping an operand.
+REGROUP_START_CYCLES = 600.0
 # Stepping to the next contiguous run in a strided copy.
-COPY_RUN_CYCLES = 4.0
+COPY_RUN_CYCLES = 3.5
 # Transposing one element on a tile.
 TRANSPOSE_CYCLES = 1.0
 # Starting on another output row in a convolution's work list, in worker cycles.
 CONVOLUTION_ROW_CYCLES = 24.0
 # One 64-bit vector of multiply-accumulates outside the matrix unit.
-VECTOR_MAC_CYCLES = 1.0
+VECTOR_MAC_CYCLES = 0.71
 # Checking and converting the indices of a gather, and of a scatter.
 GATHER_START_CYCLES = 1000.0
-SCATTER_START_CYCLES = 1400.0
+SCATTER_START_CYCLES = 1200.0
 # Splitting indices into a partition and a row within it, when a gather's rows are split.
 GATHER_SECOND_STAGE_CYCLES = 3500.0
 # Moving one 64-bit word of a gather's result out of the planner's narrow columns.
@@ -24,10 +24,12 @@ GATHER_WORD_CYCLES = 3.4
 # Preparing one 64-bit word of a scatter's table and writing it back.
 SCATTER_WORD_CYCLES = 13.0
 # Starting on another element of a pooling window, in worker cycles.
-POOL_TAP_CYCLES = 45.0
+POOL_TAP_CYCLES = 37.0
 
 # Guessed.
 
+# Starting a set of copy vertices, taken to be like starting an elementwise one.
+COPY_START_CYCLES = 200
 # Copying one element to a place that is not word-aligned: one profile shows 21.7 on a C600.
 UNALIGNED_COPY_CYCLES = 20
 # Each separate piece that a tile receives in an exchange.

@@ -28,7 +28,7 @@ from ipusim.lowering.tiles.targets import Target
 
 _INDEX_BYTES = 4
 _SERIAL_STEPS = (1, 2, 4, 8, 16, 64, 256, 4096)
-_MOST_CANDIDATES = 30_000
+_MOST_CANDIDATES = 15_000
 
 
 @dataclass(frozen=True)

@@ -75,6 +75,7 @@ def _prepare(
     """Regroup operands and unroll windows. Also returns the bytes that a tile then holds."""
     problem, itemsize = plan.problem, plan.problem.precision.operand
     unrolled = problem.expanded(plan.expanded)
+    edges = OpPlan(compute_cycles=round(constants.REGROUP_START_CYCLES))
     cost, held = OpPlan(), 0
     for operand in (lhs, rhs):
         even = linear_layout((operand.wanted.size,), f"V{itemsize}", target)
@@ -82,12 +83,12 @@ def _prepare(
         if copy is not None:
             busiest = max(even.max_elements, operand.layout.max_elements) * itemsize
             cost = cost.then(exchange_phase(busiest, even.tiles_used, target, messages=4))
-            cost, held = cost.then(copy), held + even.max_bytes
+            cost, held = cost.then(copy).then(edges), held + even.max_bytes
     if unrolled.depth > problem.depth:
         elements, tiles = ceil_div(unrolled.lhs_size, target.tiles), target.tiles
         messages = min(unrolled.depth // problem.depth, _MOST_MESSAGES)
         cost = cost.then(exchange_phase(elements * itemsize, tiles, target, messages=messages))
-        cost = cost.then(copy_phase(elements, itemsize, tiles, target, problem.depth))
+        cost = cost.then(copy_phase(elements, itemsize, tiles, target, problem.depth)).then(edges)
         held += elements * itemsize // (plan.serial_depth * plan.serial_rows)
     return cost, held
 

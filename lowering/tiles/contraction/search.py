@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ipusim.lowering.tiles import constants
 from ipusim.lowering.tiles.contraction import kernels
 from ipusim.lowering.tiles.contraction.problem import Contraction, ContractionPlan
 from ipusim.lowering.tiles.mapping import Ints, Shape, ceil_div
@@ -257,7 +258,7 @@ def _preparation_cycles(form: Form, target: Target) -> float:
     if form.unrolled_size:
         elements = form.unrolled_size / target.tiles
         cycles += exchange_cycles(elements * itemsize, target)
-        cycles += copy_cycles(elements, itemsize, problem.depth)
+        cycles += copy_cycles(elements, itemsize, problem.depth) + constants.REGROUP_START_CYCLES
     if form.swapped and min(work.rows, work.columns) > 1:
         cycles += copy_cycles(work.groups * work.rows * work.columns / target.tiles, itemsize, 1)
     return cycles
