@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
+from ipusim._driver.collector import paused_collector
 from ipusim._driver.prepared import Prepared, dispatcher
 from ipusim._driver.traced_call import TracedCall
 from ipusim._options import Options, resolve
@@ -41,7 +42,7 @@ class CompiledFunction:
         self.target, self.options = target, options
 
         def trace(*args: Any, **kwargs: Any) -> Any:
-            with tracing_for(target):
+            with tracing_for(target), paused_collector():
                 return analyse(Arguments(fun, args, kwargs))
 
         def run(*args: Any, **kwargs: Any) -> Any:

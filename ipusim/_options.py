@@ -46,6 +46,7 @@ class Options:
     offload: tuple[str, ...] = ()
     io_tiles: int = 0
     overlap_io: Literal["just_in_time", "inner_loop", "all_loops"] = "just_in_time"
+    overlap_streams: Mapping[str, str] | tuple[tuple[str, str], ...] = ()
     merge_collectives: bool = False
     merge_exchanges: bool = True
     merge_updates: int | Literal["none", "all"] = "none"
@@ -186,6 +187,11 @@ def _check_switches(name: str, value: Any, _: Any) -> tuple[tuple[str, bool], ..
     return tuple(sorted((_one_of(name, k, PATTERNS), _check_simple(k, v, bool)) for k, v in pairs))
 
 
+def _check_overlaps(name: str, value: Any, _: Any) -> tuple[tuple[str, str], ...]:
+    pairs = _pairs(name, value)
+    return tuple(sorted((str(k), _check_simple(name, v, _TYPES["overlap_io"])) for k, v in pairs))
+
+
 def _check_passes(name: str, value: Any, _: Any) -> tuple[tuple[str, Any], ...]:
     checked = []
     for checkpoint, steps in _pairs(name, value):
@@ -210,6 +216,7 @@ _CHECKS: dict[str, Callable[[str, Any, Any], Any]] = {
     "matmul_serialization": _check_matmul,
     "merge_updates": _check_merge,
     "pattern_switches": _check_switches,
+    "overlap_streams": _check_overlaps,
     "passes": _check_passes,
     "dump_dir": _check_folder,
     "cache_dir": _check_folder,

@@ -4,7 +4,6 @@ import os
 
 from ipusim.ir.errors import Error
 from ipusim.ir.graph import Graph
-from ipusim.ir.ops import Family, family
 from ipusim.ir.program import Program
 
 MAX_NESTING = 48  # JAX traces each level of control flow with a dozen Python frames
@@ -27,7 +26,7 @@ def check_allocations(program: Program) -> None:
     limit = _largest_tensor()
     for op in program.ops():
         for tensor in op.outputs:
-            if tensor.nbytes > limit and family(op.kind) is not Family.VIEW:
+            if tensor.nbytes > limit:
                 _require_room(tensor.nbytes, limit, f"The result {tensor.spec} of {op}")
     for tensor in program.main.results:
         _require_room(tensor.nbytes, limit, f"The output {tensor.spec}")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ipusim._driver import cache, limits, numerics, tiled
+from ipusim._driver.collector import paused_collector
 from ipusim._driver.pipeline import passes_for
 from ipusim._files import PathLike, write_text
 from ipusim._options import CHECKPOINTS, Options
@@ -34,6 +35,7 @@ class Prepared:
     The passes run at once, on a copy, so that bad input is refused before anything compiles.
     """
 
+    @paused_collector()
     def __init__(
         self,
         source: Program,
@@ -80,6 +82,7 @@ class Prepared:
         return cache.stable_hash(self.program, self.target, self.options)
 
     @functools.cached_property
+    @paused_collector()
     def report(self) -> Report:
         setting = self.program, self.target, self.options
 

@@ -25,13 +25,17 @@ def _call(
     body: Graph,
     derivative: Callable[..., Any] | None = None,
     origins: tuple[Origin, ...] = (),
+    carried: int = 0,
 ) -> list[Spec]:
     """`derivative` is a JAX function equal to the body, whose gradient rule replaces the body's.
 
-    `origins` says, of an outlined call, what each op of the body stands for here.
+    `origins` says, of an outlined call, what each op of the body stands for here. The first
+    `carried` arguments come back, changed, as the first results, so the body may overwrite them.
     """
     _require_arguments(body, arguments)
-    return _specs(body.outputs)
+    results = _specs(body.outputs)
+    require(results[:carried] == list(arguments[:carried]), "must return what it carries")
+    return results
 
 
 @define("loop", Family.CONTROL)

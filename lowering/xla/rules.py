@@ -187,18 +187,6 @@ def _pool(op: Op, x: Array) -> Array:
     return lax.reduce_window(x, np.array(start, x.dtype), combine, *geometry, *dilations)
 
 
-@rule("pool_grad")
-def _pool_grad(op: Op, gradient: Array, x: Array) -> Array:
-    return lax.select_and_scatter_add_p.bind(
-        gradient,
-        x,
-        select_prim=lax.ge_p if op.attrs["op"] == "max" else lax.le_p,
-        window_dimensions=op.attrs["window"],
-        window_strides=op.attrs["strides"],
-        padding=op.attrs["padding"],
-    )
-
-
 def _index_hints(op: Op) -> dict[str, Any]:
     return {key: op.attrs[key] for key in ("mode", "unique_indices", "indices_are_sorted")}
 
