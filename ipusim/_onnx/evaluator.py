@@ -8,25 +8,20 @@ from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequenc
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import onnx
 
 from ipusim._onnx import functions, limits, operators, protos
 from ipusim._onnx.errors import DataDependentError, NodeError, describe_node, first_line
 from ipusim._onnx.node import SMALL, Frame, Node, TooBigToFold, check_shape
+from ipusim._onnx.overflow import require_no_overflow
 from ipusim._onnx.provenance import Provenance
 from ipusim._onnx.registry import Operator, canonical_domain, find_operator, find_schema
 from ipusim._onnx.typing_rules import DeclaredTypes, check_input_types
-from ipusim._onnx.values import Tensor, Value, describe_value, is_float, is_integer, narrow, on_host
+from ipusim._onnx.values import Tensor, Value, describe_value, is_float, narrow, on_host
 from ipusim.ir.errors import Error
 
 Around = Callable[[onnx.NodeProto], contextlib.AbstractContextManager[Any]]
-
-_MAY_OVERFLOW = frozenset(
-    {"Add", "Sub", "Mul", "Pow", "Sum", "MatMul", "Gemm", "Einsum", "CumSum", "CumProd"}
-    | {"ReduceSum", "ReduceProd", "ReduceL1", "ReduceSumSquare"}
-)
 
 
 class Evaluator:
@@ -62,7 +57,6 @@ class Evaluator:
         self.checks: list[tuple[str, Tensor]] | None = [] if strict else None
         self.draws = 0
         self.training = training
-        self.largest_tensor = (0, "")
         self._label = label
         self._top = Frame(opsets, {}, key)
         self._functions = {functions.function_key(each): each for each in local_functions}
@@ -91,8 +85,6 @@ class Evaluator:
                 raise Error(f"it has {len(outputs)} outputs, not {len(proto.output)}")
             for tensor in jax.tree.leaves(outputs):
                 check_shape(tensor.shape)
-                if (size := tensor.size * tensor.dtype.itemsize) > self.largest_tensor[0]:
-                    self.largest_tensor = size, describe_node(proto)
         except NodeError:
             raise
         except Error as error:
@@ -119,7 +111,9 @@ class Evaluator:
 
         def trace(*traced: Tensor) -> list[Value]:
             remaining = iter(traced)
-            operands, names = tree.unflatten([x if on_host(x) else next(remaining) for x in leaves])
+            operands, names = jax.tree.unflatten(
+                tree, [x if on_host(x) else next(remaining) for x in leaves]
+            )
             frame = Frame(self._top.opsets, names, jax.random.key(0), staged=True)
             outputs = self.apply(proto, operands, frame)
             folded.extend(jax.tree.map(lambda x: x if on_host(x) else False, outputs))
@@ -220,6 +214,13 @@ class Evaluator:
             with jax.ensure_compile_time_eval(), jax.enable_x64(True):
                 return invoke(dataclasses.replace(node, frame=frame), to_device(operands))
 
+        def in_floats() -> Tensor:
+            floats = [
+                value if value is None or index in operator.static else value.astype(np.float32)
+                for index, value in enumerate(operands)
+            ]
+            return invoke(node, floats)[0]
+
         def to_device(operands: Sequence[Value]) -> list[Value]:
             return [
                 value if index in operator.static or not operator.narrows else narrow(value)
@@ -237,19 +238,8 @@ class Evaluator:
             self.provenance.record(replay, operands, outputs)
         if schema and self._strict:
             self.declared_types.propagate(schema, attributes, inputs, outputs)
-            if schema.name in _MAY_OVERFLOW and self._is_narrowed_integer(outputs[0]):
-                in_floats = [
-                    value if value is None or index in operator.static else value.astype("float32")
-                    for index, value in enumerate(operands)
-                ]
-                node.require(
-                    jnp.abs(invoke(node, in_floats)[0] - outputs[0].astype("float32")) < 2.0**30,
-                    "a 64-bit result does not survive narrowing to the IPU's 32-bit integers",
-                )
+            require_no_overflow(node, operands, outputs[0], in_floats)
         return outputs
-
-    def _is_narrowed_integer(self, tensor: Tensor) -> bool:
-        return is_integer(tensor.dtype) and self.declared_types.of(tensor) != tensor.dtype
 
     def _static_operand(self, node: Node, index: int, value: Value) -> Value:
         try:

@@ -20,6 +20,3 @@ FOLDED_ELEMENTS = 2**26
 
 PER_VALUE_ELEMENTS = 256
 """Elements of an input whose value, not only its shape, a program is compiled for."""
-
-RUN_BYTES = 2**36
-"""Bytes of one tensor in a run. The machine's memory bounds it too."""

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import os
 import threading
 from collections import OrderedDict
 from collections.abc import Collection, Hashable, Mapping, Sequence
@@ -17,7 +16,7 @@ from ipusim._driver.batches import BatchSplit
 from ipusim._driver.prepared import Prepared
 from ipusim._driver.traced_call import TracedCall
 from ipusim._jit import CompiledFunction
-from ipusim._onnx import limits, protos
+from ipusim._onnx import protos
 from ipusim._onnx.boundary import Port
 from ipusim._onnx.operators.random import may_draw
 from ipusim._onnx.tracing import ModelFunction, NeedsValue
@@ -67,7 +66,6 @@ class Programs:
 
     def run(self, inputs: Mapping[str, Value]) -> dict[str, Value]:
         program = self._program(inputs)
-        _check_allocation(*program.function.largest_tensor)
         data = {name: narrow(inputs[name], f"Input {name!r}") for name in program.inputs}
         weights = {name: self._device_weight(name) for name in program.weights}
         seed = self._seed(next(self._runs))
@@ -142,14 +140,3 @@ def _analyse(target: Target, options: Options, arguments: Arguments) -> TracedCa
 
 def _abstract(x: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(x.shape, device_dtype(x.dtype))
-
-
-def _check_allocation(size: int, node: str) -> None:
-    limit = limits.RUN_BYTES
-    if hasattr(os, "sysconf"):
-        limit = min(limit, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    if size > limit:
-        raise Error(
-            f"{node} makes a tensor of {size / 2**30:,.1f} GiB, past the limit of "
-            f"{limit / 2**30:,.1f} GiB that a run may allocate for one. A report needs no memory."
-        )

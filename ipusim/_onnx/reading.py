@@ -177,7 +177,5 @@ def _weight(tensor: onnx.TensorProto, buffer: np.ndarray | None, path: Path | No
         )
     if bits >= 8:
         return Weight(shape, dtype, lambda: read().view(dtype).reshape(shape))
-    packed = {"dims": shape, "data_type": tensor.data_type}
-    return Weight(
-        shape, dtype, lambda: protos.to_array(onnx.TensorProto(raw_data=read().tobytes(), **packed))
-    )
+    packed = functools.partial(onnx.TensorProto, dims=shape, data_type=tensor.data_type)
+    return Weight(shape, dtype, lambda: protos.to_array(packed(raw_data=read().tobytes())))

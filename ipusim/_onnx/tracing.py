@@ -69,8 +69,6 @@ class ModelFunction:
         self._layout: dict[str, Value] = {}
         self._problems: list[str] = []
         self._checks_key = ""
-        self.largest_tensor = (0, "")
-        """Its bytes, and the node that makes it."""
 
     def trace(
         self, weights: Mapping[str, Tensor], inputs: Mapping[str, Value], seed: Tensor | None
@@ -85,7 +83,6 @@ class ModelFunction:
                 evaluator.provenance.record_source(tensor, _demand(name, tensor.size))
                 evaluator.declared_types.declare(tensor, dtype)
         values = evaluator.evaluate(self._model.graph, {**self._constants, **weights, **inputs})
-        self.largest_tensor = evaluator.largest_tensor
 
         results: dict[str, Tensor] = {}
 

@@ -3,6 +3,7 @@
 import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import onnx
 
@@ -133,7 +134,7 @@ def _check_arity(
 
 
 def _check_attributes(node: onnx.NodeProto, schema: onnx.defs.OpSchema) -> None:
-    formals = schema.attributes
+    formals: dict[str, Any] = schema.attributes
     for attribute in node.attribute:
         if attribute.name not in formals:
             raise Error(

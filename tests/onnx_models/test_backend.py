@@ -25,6 +25,29 @@ def test_a_lone_node_infers_its_output_types():
     assert (values.tolist(), indices.tolist(), indices.dtype) == ([7], [1], np.int64)
 
 
+def test_a_cast_between_integer_widths_changes_the_declared_type():
+    for given, wanted in ((np.int64, onnx.TensorProto.INT32), (np.int32, onnx.TensorProto.INT64)):
+        node = onnx.helper.make_node("Cast", ["x"], ["y"], to=wanted)
+        (y,) = onnx_backend.run_node(node, [A.astype(given)])
+        assert y.dtype == onnx.helper.tensor_dtype_to_np_dtype(wanted)
+
+
+@pytest.mark.parametrize(
+    ("op_type", "inputs", "attributes"),
+    [
+        ("ReduceMean", [np.array([2**30] * 4)], {}),
+        ("Pow", [np.array([2]), np.array([40])], {}),
+        ("Cast", [np.float32([3e9])], {"to": onnx.TensorProto.INT64}),
+        ("Cast", [np.int32([-1])], {"to": onnx.TensorProto.UINT64}),
+        ("BitShift", [np.uint64([3]), np.uint64([31])], {"direction": "LEFT"}),
+    ],
+)
+def test_a_64_bit_result_never_wraps_in_silence(op_type, inputs, attributes):
+    node = onnx.helper.make_node(op_type, ["a", "b"][: len(inputs)], ["y"], **attributes)
+    with pytest.raises(ipusim.Error, match="does not survive narrowing"):
+        onnx_backend.run_node(node, inputs)
+
+
 def test_compatibility_is_answered_without_an_error():
     assert onnx_backend.is_compatible(MODEL)
     assert not onnx_backend.is_compatible(MODEL, "CUDA")

@@ -46,7 +46,7 @@ def test_unsupported_operators_are_listed_at_once_with_their_nodes():
         ("y = Reshape(x, huge)", r"Reshape node 'y' cannot run on float32\[2\]"),
         ("y = Cast <to = 8> (x)", "Cast node 'y': an IPU has no string type"),
         ("y = Shape(x)", r"declares the output y: float32"),
-        ("c = ConstantOfShape(huge) y = Sin(c)", "past the limit of .* that a run may allocate"),
+        ("c = ConstantOfShape(huge) y = Sin(c)", "past the limit of .* for one tensor in a run"),
         (
             "c = ConstantOfShape(huge) m = ReduceMax(c) s = Cast <to = 7> (m) y = Expand(x, s)",
             "past the limit of .* that constant folding may allocate",

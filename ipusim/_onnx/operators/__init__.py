@@ -13,6 +13,7 @@ from ipusim._onnx.operators import (  # noqa: F401
     indexing,
     linear,
     losses,
+    ngrams,
     normalization,
     optimizers,
     pooling,

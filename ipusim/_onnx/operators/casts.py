@@ -6,9 +6,10 @@ import numpy as np
 import onnx
 from jax import lax
 
+from ipusim._onnx import overflow
 from ipusim._onnx.node import Node
 from ipusim._onnx.registry import operator
-from ipusim._onnx.values import Tensor, device_dtype, is_float, is_integer, numpy_dtype
+from ipusim._onnx.values import Tensor, device_dtype, is_float, is_integer, numpy_dtype, widened
 from ipusim.ir.errors import Error
 
 
@@ -46,16 +47,17 @@ def cast_to(
     xp = node.xp
     dtype = declared if xp is np else device_dtype(declared)
     if x.dtype == dtype:
-        return x
+        # Declared types go by identity, so a change that only they see needs a new tensor.
+        return x if xp is np or node.evaluator.declared_types.of(x) == declared else jnp.copy(x)
     x = xp.asarray(x)
     if _is_tiny(x.dtype):
         x = x.astype(np.float32 if is_float(x.dtype) else np.int32)
-    if dtype != declared and is_integer(dtype) and (is_float(x.dtype) or x.dtype == np.uint32):
-        limits = np.iinfo(dtype)
-        node.require(
-            ~((x.astype("float32") >= limits.max + 1.0) | (x.astype("float32") < limits.min)),
-            "a 64-bit result does not survive narrowing to the IPU's 32-bit integers",
-        )
+    if dtype != declared and is_integer(dtype) and node.can_require(x):
+        if is_float(x.dtype):
+            low, high, wide = np.iinfo(dtype).min - 1.0, np.iinfo(dtype).max + 1.0, widened(x)
+            node.require(~((wide >= high) | (wide < low)), overflow.PROBLEM)
+        elif not np.can_cast(x.dtype, dtype):
+            node.require((x.astype(dtype) < 0) == (x < 0), overflow.PROBLEM)
     if not _is_tiny(dtype):
         return x.astype(dtype)
     if is_integer(dtype):

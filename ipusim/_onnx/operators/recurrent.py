@@ -90,11 +90,12 @@ def _layer(
     layout: int = 0,
     output_sequence: int = 0,
 ) -> State:
-    x, w, r, bias, lengths, *initial = [*operands, *[None] * (5 + state_count - len(operands))]
+    padded: list[Tensor] = [*operands, *[None] * (5 + state_count - len(operands))]
+    x, w, r, bias, lengths, *initial = padded
     backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
     if layout:
         x, *initial = (None if each is None else each.swapaxes(0, 1) for each in (x, *initial))
-    steps, batch, hidden = *x.shape[:2], r.shape[-1]
+    (steps, batch), hidden = x.shape[:2], r.shape[-1]
     if len(w) != len(backwards) or hidden_size not in (None, hidden):
         raise Error(f"weights of shape {r.shape} do not suit its direction and hidden_size")
     bias = jnp.zeros((len(w), 2 * w.shape[1]), x.dtype) if bias is None else bias

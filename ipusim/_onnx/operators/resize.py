@@ -1,7 +1,7 @@
 """Resizing, an axis at a time. Where each output reads, and with what weight, is found in NumPy."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from ipusim._onnx.registry import operator
 from ipusim._onnx.values import Tensor, along, ints, is_float, normalize_axis, widened
 from ipusim.ir.errors import Error
 
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_floor": lambda places: np.ceil(places - 0.5),
     "round_prefer_ceil": lambda places: np.floor(places + 0.5),
     "floor": np.floor,

@@ -37,7 +37,8 @@ def _terms(image: Tensor, taps: Sequence[Taps]) -> list[Tensor]:
     """The weighted neighbours in an image of shape (channels, *sizes). Outside it is zero."""
     terms = []
     for corner in itertools.product(*taps):
-        weight, index = 1, []
+        weight: Tensor = 1
+        index = []
         for (place, share), size in zip(corner, image.shape[1:], strict=True):
             weight = weight * jnp.where((place >= 0) & (place < size), share, 0)
             index.append(jnp.clip(place, 0, size - 1).astype(np.int32))
