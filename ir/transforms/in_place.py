@@ -31,11 +31,11 @@ class InPlace(Pass):
 
 
 def _carried_counts(program: Program) -> dict[Graph, int]:
-    """How many of a graph's first inputs belong to it, because every caller is a loop."""
+    """How many of a graph's first inputs belong to it, because every caller carries them."""
     counts: dict[Graph, int] = {}
     for op in program.ops():
         for graph in op.subgraphs:
-            own = op.attrs["carried"] if op.kind == "loop" and graph is op.attrs["body"] else 0
+            own = op.attrs["carried"] if graph is op.attrs.get("body") else 0
             counts[graph] = min(own, counts.get(graph, own))
     return counts
 

@@ -159,7 +159,7 @@ MIXING = {
     "rolled": lambda w, x: x + jnp.roll(x, 1, 0),
     "running_sum": lambda w, x: jnp.cumsum(x, 0) / BATCH,
     "contrastive": lambda w, x: x * jnp.tanh(x[:, 0] @ x[:, 1].T).mean(1)[:, None, None],
-    "largest": lambda w, x: x - x.max(0),
+    "largest": lambda w, x: x - (x @ w).max(0),
 }
 LAYERS = SEPARABLE | MIXING
 

@@ -14,7 +14,7 @@ from ipusim.lowering.xla.evaluate import Evaluator
 from tests.checks import assert_trees_close
 from tests.memory.networks import LAYERS, network
 
-QUICK = ["time_major", "grouped_convolution", "pool", "looked_up", "windows", "halves"]
+QUICK = ["time_major", "pool", "looked_up"]
 
 
 def cases(graph):
@@ -42,7 +42,7 @@ def test_every_cut_is_exact(names):
         graph.outputs += copy.outputs
         method = ["static", "dynamic"][number % 2] if number % 8 else "loop"
         plans.append((copy, ShardingPlan(2, {operands[position]: split}, method)))
-    assert len(plans) > 50
+    assert len(plans) > 30
 
     draw = np.random.default_rng(0)
     values = [

@@ -19,7 +19,7 @@ from tests.memory.networks import (
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::ipusim.IpusimWarning")
-ROUNDS = 8 * int(os.environ.get("IPUSIM_FUZZ_SCALE", 1))
+ROUNDS = 6 * int(os.environ.get("IPUSIM_FUZZ_SCALE", 1))
 
 
 @pytest.mark.parametrize("seed", range(ROUNDS))

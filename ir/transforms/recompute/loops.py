@@ -8,7 +8,7 @@ computes them again, only what they are made from has to be stacked: as a rule, 
 from ipusim.ir.editing import Emitter, clone, free_inputs
 from ipusim.ir.graph import Graph, Op, Section, Tensor
 from ipusim.ir.transforms.recompute.copies import Copier, emit_again
-from ipusim.ir.transforms.recompute.policies import chosen_in_body, marked_ops
+from ipusim.ir.transforms.recompute.policies import chosen_in_body, marked_ops, place_of
 
 
 def recompute_across_loops(graph: Graph, policy: str) -> tuple[bool, set[Op]]:
@@ -25,7 +25,8 @@ def recompute_across_loops(graph: Graph, policy: str) -> tuple[bool, set[Op]]:
             sources = (stackers[x] for x in _parts(backward, backward.inputs)[1] if x in stackers)
             for forward in dict.fromkeys(sources):
                 paired.add(forward)
-                changed |= _move(forward, backward, policy)
+                if place_of(forward) == place_of(backward):
+                    changed |= _move(forward, backward, policy)
     return changed, paired
 
 

@@ -73,13 +73,13 @@ def _allowed(graph: Graph, ops: Sequence[Op], results: Collection[Tensor]) -> se
             kept.update(op.outputs)
         if op.settings.section is Section.FORWARD:
             kept.update(
-                x for x in op.inputs if x in producers and _place(producers[x]) != _place(op)
+                x for x in op.inputs if x in producers and place_of(producers[x]) != place_of(op)
             )
     kept.update([bases[tensor] for tensor in kept if tensor in bases])
     return {op for op in ops if _can_repeat(op) and not kept.issuperset(op.outputs)}
 
 
-def _place(op: Op) -> tuple[int | None, ...]:
+def place_of(op: Op) -> tuple[int | None, ...]:
     return op.settings.ipu, op.settings.stage, op.settings.phase
 
 
