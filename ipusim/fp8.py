@@ -16,6 +16,7 @@ from ipusim.ir.errors import Error, suggest
 from ipusim.ir.ops.numerics import FP8_FORMATS, LOG2_SCALES
 from ipusim.lowering.xla import compat
 from ipusim.lowering.xla.marking import as_op
+from ipusim.lowering.xla.numerics.rounding import within_range
 from ipusim.lowering.xla.numerics.rules import pow2_scale
 
 __all__ = ["cast_from", "cast_to", "conv", "float8_143", "float8_152", "matmul"]
@@ -30,13 +31,7 @@ def cast_to(x: Any, dtype: Any, log2_scale: Any = 0, overflow: str = "saturate")
     if overflow not in ("saturate", "nan"):
         raise Error(f"Unknown overflow {overflow!r}. {suggest(overflow, ['saturate', 'nan'])}")
     scaled = jnp.asarray(x).astype(np.float32) * _factor(log2_scale)
-    info = jnp.finfo(dtype)
-    largest = np.float32(info.max)
-    limited = lax.clamp(-largest, scaled, largest)
-    if overflow == "nan":
-        rounds_past_largest = jnp.abs(scaled) >= largest + 2.0 ** (info.maxexp - 2 - info.nmant)
-        limited = jnp.where(rounds_past_largest, np.float32(np.nan), limited)
-    return limited.astype(dtype)
+    return within_range(scaled, dtype, overflow, keep_infinity=False).astype(dtype)
 
 
 def cast_from(x: Any, dtype: Any = np.float16, log2_scale: Any = 0) -> Array:

@@ -16,6 +16,14 @@ SEED = Spec((), np.dtype(np.uint32))
 FAULT = Spec((), np.dtype(np.int32))
 
 
+def overflow_threshold(dtype: np.dtype) -> float:
+    """Half a step above the largest value."""
+    if dtype.itemsize >= 4:
+        return np.inf
+    info = ml_dtypes.finfo(dtype)
+    return float(info.max) + 2.0 ** (info.maxexp - 2 - info.nmant)
+
+
 @define("pow2_scale", Family.ELEMENTWISE)
 def _pow2_scale(log2_scale: Spec) -> Spec:
     """The factor of an FP8 tensor. It is NaN for an exponent outside `LOG2_SCALES`."""

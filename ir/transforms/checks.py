@@ -2,13 +2,12 @@
 
 import itertools
 
-import ml_dtypes
 import numpy as np
 
 from ipusim.ir.editing import Emitter
 from ipusim.ir.graph import Op, Tensor, is_float
 from ipusim.ir.ops import Family, family
-from ipusim.ir.ops.numerics import FAULT, LOG2_SCALES
+from ipusim.ir.ops.numerics import FAULT, LOG2_SCALES, overflow_threshold
 from ipusim.ir.program import Program
 from ipusim.ir.transforms.carrying import carry_through
 from ipusim.ir.transforms.rounding import is_arithmetic
@@ -81,7 +80,7 @@ class _Checker:
             op.inputs[0] if op.kind == "round_to" else result,
             *filter(_is_float, op.inputs),
             code=len(self.messages) - 1,
-            limit=_overflow_threshold(dtype),
+            limit=overflow_threshold(dtype),
             elementwise=family(op.kind) is Family.ELEMENTWISE,
         )
         self._pending.append(check)
@@ -93,14 +92,6 @@ def _may_fault(op: Op) -> bool:
     if op.kind == "cast":
         return not np.can_cast(op.inputs[0].dtype, op.output.dtype)
     return is_arithmetic(op) or op.kind == "opaque"
-
-
-def _overflow_threshold(dtype: np.dtype) -> float:
-    """Half a step above the largest value."""
-    if dtype.itemsize >= 4:
-        return np.inf
-    info = ml_dtypes.finfo(dtype)
-    return float(info.max) + 2.0 ** (info.maxexp - 2 - info.nmant)
 
 
 def _is_float(tensor: Tensor) -> bool:

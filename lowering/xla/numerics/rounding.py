@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ipusim.ir.ops.numerics import overflow_threshold
+
 _MANTISSA_BITS, _BIAS, _EXPONENT_MASK = 23, 127, 0x7F800000  # of float32
 _GOLDEN = 0x9E3779B1  # 2**32 over the golden ratio: consecutive multiples lie far apart
 
@@ -23,29 +25,32 @@ def round_to(
     if info.nexp == 8:
         return lax.reduce_precision(x, info.nexp, info.nmant).astype(dtype)
 
+    if overflow != "inf":
+        x = within_range(x, dtype, overflow, dtype == np.float16 and not infinity_overflows)
     # The spacing of the format at x is a power of two, and is constant below the smallest normal.
     exponent = lax.bitcast_convert_type(x, np.int32) & _EXPONENT_MASK
     exponent = jnp.maximum(exponent, (info.minexp + _BIAS) << _MANTISSA_BITS)
-    spacing_bits = exponent - (info.nmant << _MANTISSA_BITS)
-    inverse_bits = (2 * _BIAS << _MANTISSA_BITS) - spacing_bits
-    steps = x * lax.bitcast_convert_type(inverse_bits, np.float32)
+    negated = np.uint32((2 * _BIAS + info.nmant) << _MANTISSA_BITS) - exponent.astype(np.uint32)
+    per_spacing = lax.bitcast_convert_type(negated, np.float32)
+    steps = x * per_spacing
     if seed is None:
         whole = lax.round(steps, lax.RoundingMethod.TO_NEAREST_EVEN)
     else:
         below = jnp.floor(steps)
         whole = jnp.where(steps - below > _uniform(seed, x.shape), below + 1, below)
-    rounded = whole * lax.bitcast_convert_type(spacing_bits, np.float32)
+    # XLA repeats cheap producers inside each of their readers, but never a division. Ending on
+    # one keeps it from repeating all of this, and all the rounded ops before it.
+    return (whole / per_spacing).astype(dtype)
 
-    largest = np.float32(info.max)
-    if overflow == "saturate":
-        limited = lax.clamp(-largest, rounded, largest)
-    elif overflow == "nan":
-        limited = jnp.where(jnp.abs(rounded) > largest, np.float32(np.nan), rounded)
-    else:
-        return rounded.astype(dtype)
-    if dtype == np.float16 and not infinity_overflows:
-        limited = jnp.where(exponent == _EXPONENT_MASK, x, limited)
-    return limited.astype(dtype)
+
+def within_range(x: Array, dtype: Any, overflow: str, keep_infinity: bool) -> Array:
+    largest, size = np.float32(jnp.finfo(dtype).max), jnp.abs(x)
+    limited = lax.clamp(-largest, x, largest)
+    if overflow == "nan":
+        limited = jnp.where(
+            size >= overflow_threshold(np.dtype(dtype)), np.float32(np.nan), limited
+        )
+    return jnp.where(size == np.inf, x, limited) if keep_infinity else limited
 
 
 def mix(bits: Array) -> Array:
