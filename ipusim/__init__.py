@@ -8,20 +8,44 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ipusim import ir, optimizers, tiles
-    from ipusim._executable import Executable, compile
-    from ipusim._jit import jit
-    from ipusim._onnx import load
-    from ipusim._options import Options
-    from ipusim._report import Report
-    from ipusim._tracing.scopes import stage
-    from ipusim.ir.errors import Error, GraphError, IpusimWarning, OutOfMemoryError
-    from ipusim.ir.program import Anchor
-    from ipusim.lowering.tiles.targets import Target, target
+    from ipusim import compat as compat
+    from ipusim import fp8 as fp8
+    from ipusim import hosts as hosts
+    from ipusim import ir as ir
+    from ipusim import onnx_backend as onnx_backend
+    from ipusim import optimizers as optimizers
+    from ipusim import popart as popart
+    from ipusim import popxl as popxl
+    from ipusim import tiles as tiles
+    from ipusim._custom_op import custom_op as custom_op
+    from ipusim._executable import Executable as Executable
+    from ipusim._executable import compile as compile
+    from ipusim._jit import jit as jit
+    from ipusim._onnx import Model as Model
+    from ipusim._onnx import load as load
+    from ipusim._options import Options as Options
+    from ipusim._plan import plan as plan
+    from ipusim._pmap import pmap as pmap
+    from ipusim._report import Report as Report
+    from ipusim._scatter_reduce import scatter_reduce as scatter_reduce
+    from ipusim._tracing.scopes import name as name
+    from ipusim._tracing.scopes import stage as stage
+    from ipusim._tracing.settings import settings as settings
+    from ipusim._training.objective import TrainState as TrainState
+    from ipusim._training.trainer import Trainer as Trainer
+    from ipusim._training.trainer import gradient_of as gradient_of
+    from ipusim._training.verify import VerificationError as VerificationError
+    from ipusim.ir.errors import Error as Error
+    from ipusim.ir.errors import GraphError as GraphError
+    from ipusim.ir.errors import IpusimWarning as IpusimWarning
+    from ipusim.ir.errors import OutOfMemoryError as OutOfMemoryError
+    from ipusim.ir.program import Anchor as Anchor
+    from ipusim.lowering.tiles.targets import Target as Target
+    from ipusim.lowering.tiles.targets import target as target
 
 __version__ = "0.1.0"
 
-_SUBPACKAGES = (
+_MODULES = (
     "compat",
     "fp8",
     "hosts",
@@ -36,14 +60,14 @@ _HOMES = {
     "_custom_op": ("custom_op",),
     "_executable": ("Executable", "compile"),
     "_jit": ("jit",),
-    "_onnx": ("load", "Model"),
+    "_onnx": ("Model", "load"),
     "_options": ("Options",),
     "_plan": ("plan",),
     "_pmap": ("pmap",),
     "_report": ("Report",),
     "_scatter_reduce": ("scatter_reduce",),
+    "_tracing.scopes": ("name", "stage"),
     "_tracing.settings": ("settings",),
-    "_tracing.scopes": ("stage", "name"),
     "_training.objective": ("TrainState",),
     "_training.trainer": ("Trainer", "gradient_of"),
     "_training.verify": ("VerificationError",),
@@ -51,37 +75,20 @@ _HOMES = {
     "ir.program": ("Anchor",),
     "lowering.tiles.targets": ("Target", "target"),
 }
-_HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
+_HOME_OF = {each: home for home, names in _HOMES.items() for each in names}
 
-__all__ = [
-    "Anchor",
-    "Error",
-    "Executable",
-    "GraphError",
-    "IpusimWarning",
-    "Options",
-    "OutOfMemoryError",
-    "Report",
-    "Target",
-    "compile",
-    "ir",
-    "jit",
-    "load",
-    "optimizers",
-    "stage",
-    "target",
-    "tiles",
-]
+__all__ = sorted([*_MODULES, *_HOME_OF])
 
 
-def __getattr__(name: str) -> Any:
-    if name in _SUBPACKAGES:
-        return importlib.import_module(f"ipusim.{name}")
-    if name not in _HOME_OF:
-        raise AttributeError(f"module 'ipusim' has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f"ipusim.{_HOME_OF[name]}"), name)
+def __getattr__(attribute: str) -> Any:
+    if attribute in _MODULES:
+        return importlib.import_module(f"ipusim.{attribute}")
+    if attribute not in _HOME_OF:
+        raise AttributeError(f"module 'ipusim' has no attribute {attribute!r}")
+    home = importlib.import_module(f"ipusim.{_HOME_OF[attribute]}")
+    value = globals()[attribute] = getattr(home, attribute)
     return value
 
 
 def __dir__() -> list[str]:
-    return sorted(__all__)
+    return __all__
