@@ -7,11 +7,11 @@ EXCHANGE_START_CYCLES = 210.0
 # The extra copies, at the edges and into padding, that come with regrouping an operand.
 REGROUP_START_CYCLES = 600.0
 # Stepping to the next contiguous run in a strided copy.
-COPY_RUN_CYCLES = 3.5
+COPY_RUN_CYCLES = 3.0
 # Transposing one element on a tile.
 TRANSPOSE_CYCLES = 1.0
 # Starting on another output row in a convolution's work list, in worker cycles.
-CONVOLUTION_ROW_CYCLES = 24.0
+CONVOLUTION_ROW_CYCLES = 28.0
 # One 64-bit vector of multiply-accumulates outside the matrix unit.
 VECTOR_MAC_CYCLES = 0.71
 # Checking and converting the indices of a gather, and of a scatter.
