@@ -1,6 +1,7 @@
 """`ipusim.jit`: `jax.jit`, by way of the IR."""
 
 import functools
+import itertools
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -24,6 +25,12 @@ if TYPE_CHECKING:
 _PASSED_ON = ("in_shardings", "out_shardings", "keep_unused", "device", "backend", "inline")
 
 
+@jax.tree_util.register_static
+class _Ticket(int):
+    """The number of a traced signature. JAX keeps what a trace returns long after the function
+    has gone, so a trace returns this and not the program."""
+
+
 class CompiledFunction:
     """A function that runs on the emulator. It is traced once for each signature, as in JAX."""
 
@@ -37,16 +44,21 @@ class CompiledFunction:
         jit_arguments: Mapping[str, Any],
         mapped: bool = False,
     ) -> None:
-        """`analyse` gives a static pytree with `.prepared` and `.run(leaves)`."""
+        """`analyse` gives an object with `.arguments`, `.prepared` and `.run(leaves)`."""
         functools.update_wrapper(self, fun, updated=())
         self.target, self.options = target, options
 
-        def trace(*args: Any, **kwargs: Any) -> Any:
+        calls: dict[int, Any] = {}
+        self._calls, tickets = calls, itertools.count()
+
+        def trace(*args: Any, **kwargs: Any) -> _Ticket:
+            ticket = _Ticket(next(tickets))
             with tracing_for(target), paused_collector():
-                return analyse(Arguments(fun, args, kwargs))
+                calls[ticket] = analyse(Arguments(fun, args, kwargs))
+            return ticket
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            call = self._traces.eval_shape(*args, **kwargs)
+            call = calls[self._traces.eval_shape(*args, **kwargs)]
             return call.run(call.arguments.leaves(args, kwargs))
 
         # Both go through jax.jit, so that its rules decide what is static and when to retrace.
@@ -86,9 +98,10 @@ class CompiledFunction:
     def clear_cache(self) -> None:
         self._traces.clear_cache()
         self._jitted.clear_cache()
+        self._calls.clear()
 
     def _prepared(self, *args: Any, **kwargs: Any) -> Prepared:
-        return self._traces.eval_shape(*args, **kwargs).prepared
+        return self._calls[self._traces.eval_shape(*args, **kwargs)].prepared
 
 
 def jit(

@@ -27,7 +27,6 @@ from ipusim.lowering.xla.execute import execute
 from ipusim.lowering.xla.numerics.faults import checked
 
 
-@jax.tree_util.register_static
 class _MappedCall:
     """One signature of a mapped function: the program of one replica, and its glue."""
 

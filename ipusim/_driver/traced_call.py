@@ -22,7 +22,6 @@ from ipusim.lowering.xla.evaluate import Evaluator
 from ipusim.lowering.xla.numerics.faults import checked
 
 
-@jax.tree_util.register_static
 class TracedCall:
     """`resident` names the inputs that stay on the device, and `batch` those that hold samples.
 

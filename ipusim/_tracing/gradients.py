@@ -30,7 +30,11 @@ def vjp_rule(op: Op, wanted: Mask, has: Mask) -> Graph:
     """A `LeafRule`. Ops that differ only in their operands' values share one graph."""
     specs = tuple(x.spec for x in op.inputs)
     derivative = op.attrs.get("derivative")
-    request = _Request((derivative or signature(op), specs), wanted, has, op)
+    # The cache gets a bare copy, so that it keeps no constant of the op alive.
+    bare = Op(
+        op.kind, *([Tensor(*x.spec) for x in xs] for xs in (op.inputs, op.outputs)), dict(op.attrs)
+    )
+    request = _Request((derivative or signature(op), specs), wanted, has, bare)
     try:
         # A user's function may hold on to large arrays, so its rule is not kept.
         return (_build if derivative or op.kind == "opaque" else _cached)(request)

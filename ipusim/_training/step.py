@@ -40,7 +40,6 @@ class StepResult(NamedTuple):
     anchors: dict[str, jax.Array]
 
 
-@jax.tree_util.register_static
 class TrainingStep:
     """Builds the graph of one micro-batch, with markers where the passes take over."""
 

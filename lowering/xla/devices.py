@@ -1,5 +1,6 @@
 """Which JAX devices the replicas of a program run on."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from ipusim.ir.errors import Error
 from ipusim.lowering.xla import compat, heartbeat
 from ipusim.lowering.xla.collectives import DEVICE_AXIS
+
+# Two runs that each hold some of the devices' threads would wait for each other.
+_ONE_AT_A_TIME = threading.RLock()
 
 
 def replica_mesh(replicas: int) -> Mesh:
@@ -31,6 +35,10 @@ def serialised(function: Callable[..., Any]) -> Callable[..., Any]:
     deadlocks on the CPU once some 32 runs with collectives are queued."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
+        with _ONE_AT_A_TIME:
+            return run(*args, **kwargs)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
         try:
             results = function(*args, **kwargs)
         except ValueError as error:
