@@ -1,8 +1,11 @@
 """The passes that make a program fit one IPU, by their place in the list."""
 
+from dataclasses import dataclass
+
 from ipusim._options import Options
 from ipusim._tracing.sharded_derivatives import sharded_derivative
 from ipusim.ir.passes import Pass
+from ipusim.ir.program import Program
 from ipusim.ir.transforms.batch_serialization import SerializeBatch
 from ipusim.ir.transforms.dynamic_gradients import AccumulateDynamicGradients
 from ipusim.ir.transforms.in_place import InPlace
@@ -14,7 +17,10 @@ from ipusim.ir.transforms.trim_loops import TrimLoops
 
 def before_autodiff(options: Options) -> list[Pass]:
     matmuls = SerializeMatmuls(options.matmul_serialization, options.shard_method)
-    return [*_serialize_batch(options, "forward"), matmuls]
+    if options.batch_serialization > 1:
+        return [*_serialize_batch(options, "forward"), matmuls]
+    context = options.batch_serialization_context
+    return [NoteIdleOptions(options.shard_method, context, bool(matmuls.default)), matmuls]
 
 
 def after_autodiff(options: Options) -> list[Pass]:
@@ -33,3 +39,20 @@ def _serialize_batch(options: Options, context: str) -> list[Pass]:
     if options.batch_serialization == 1 or options.batch_serialization_context != context:
         return []
     return [SerializeBatch(options.batch_serialization, options.shard_method, sharded_derivative)]
+
+
+@dataclass(frozen=True)
+class NoteIdleOptions(Pass):
+    """For a program whose batch is not serialised."""
+
+    method: str
+    context: str
+    serializes_matmuls: bool
+
+    def run(self, program: Program) -> None:
+        if self.context != "backward":
+            program.note("batch_serialization_context has no effect: batch_serialization is 1.")
+        if self.method == "loop" or self.serializes_matmuls:
+            return
+        if not any(op.settings.serialize_matmul for op in program.ops()):
+            program.note("shard_method has no effect: neither batch nor matmul is serialised.")

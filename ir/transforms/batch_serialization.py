@@ -51,8 +51,7 @@ class SerializeBatch(Pass):
         trail = follower.follow(graph, seeds)
         if mixing := _mixing(graph, trail):
             trail = follower.follow(graph, seeds, whole=mixing)
-        for op in trail.stuck:
-            _tell(program, op, op in mixing)
+        _tell(program, trail.stuck)
         cuts = _without_trailing_views(graph, trail.cuts)
         if not cuts:
             program.note("batch_serialization has no effect: no op works on samples one by one.")
@@ -170,14 +169,16 @@ def _without_trailing_views(graph: Graph, cuts: dict[Op, Cut]) -> dict[Op, Cut]:
     return kept
 
 
-def _tell(program: Program, op: Op, is_reduction: bool) -> None:
-    if is_view(op) and op.kind != "slice":
-        why = "rearranges the samples"
-    elif is_reduction or op.kind != "opaque":
-        why = "mixes samples"
-    else:
-        why = "is not known to keep samples apart"
-    program.note(
-        f"batch_serialization left {op} whole, because it {why}. Its operands are kept for the "
-        "whole batch, so less memory is saved."
-    )
+def _tell(program: Program, stuck: list[Op]) -> None:
+    """One note for each line of the user's, however many layers run it."""
+    by_line: dict[tuple[str, int, str], list[Op]] = {}
+    for op in stuck:
+        by_line.setdefault((op.origin.file, op.origin.line, op.kind), []).append(op)
+    for op, *others in by_line.values():
+        is_unknown = op.kind == "opaque" or op.subgraphs
+        why = "is not known to keep samples apart" if is_unknown else "mixes samples"
+        more = f" The same goes for {len(others)} more like it." if others else ""
+        program.note(
+            f"batch_serialization left {op} whole, because it {why}. Its operands are kept for "
+            f"the whole batch, so less memory is saved.{more}"
+        )

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import onnx.parser
 import pytest
 
 import ipusim
@@ -139,3 +140,26 @@ def test_bad_input_is_refused():
         trainer(loss, batch_serialization=4, accumulation=2).report(params, batch)
     with pytest.raises(ipusim.Error, match="needs an input with a batch axis"):
         ipusim.jit(jnp.sin, options=options(batch_serialization=2))(1.0)
+
+
+def test_options_that_have_nothing_to_act_on_say_so():
+    idle = options(shard_method="static", batch_serialization_context="forward")
+    notes = ipusim.jit(jnp.sin, options=idle).inspect(1.0).program.notes
+    assert [note.split()[0] for note in notes] == ["batch_serialization_context", "shard_method"]
+
+
+def test_an_onnx_model_is_serialised():
+    proto = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["": 17]>
+        rows (float[4, 3, 2] x) => (float[4, 6] y)
+        <float[2, 2] w = {1, 2, 3, -4}, int64[2] flat = {-1, 2}, int64[2] wide = {4, 6}> {
+            rows = Reshape(x, flat)
+            product = MatMul(rows, w)
+            shares = Softmax(product)
+            y = Reshape(shares, wide)
+        }""")
+    x = normal(4, 3, 2)
+    model = ipusim.load(proto, options=options(batch_serialization=2))
+    expected = jax.nn.softmax(x @ np.float32([[1, 2], [3, -4]])).reshape(4, 6)
+    assert_trees_close(model.run({"x": x})["y"], expected)
+    assert "batch_serialization" in model.ir()

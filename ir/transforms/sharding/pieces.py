@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ipusim.ir.editing import Emitter, with_entry
-from ipusim.ir.graph import Shape, Spec, Tensor, constant, is_float
+from ipusim.ir.graph import Section, Shape, Spec, Tensor, constant, is_float
 from ipusim.ir.transforms.sharding.forms import Form, Offset, Reduce, Split, shard_spec
 
 INDEX = Spec((), np.dtype(np.int32))
@@ -74,12 +74,12 @@ def inserted(emitter: Emitter, rows: Tensor, part: Tensor, split: Split, index: 
 
 def empty_total(emitter: Emitter, spec: Spec, reduce: Reduce) -> Tensor:
     """What a reduction starts from."""
-    dtype = _total_type(spec.dtype, reduce)
+    dtype = _total_type(emitter, spec.dtype, reduce)
     return emitter.full(Spec(spec.shape, dtype), _neutral(reduce.op, dtype))
 
 
 def folded(emitter: Emitter, total: Tensor | None, part: Tensor, reduce: Reduce) -> Tensor:
-    part = emitter.cast(part, _total_type(part.dtype, reduce))
+    part = emitter.cast(part, _total_type(emitter, part.dtype, reduce))
     if reduce.scale != 1:
         part = emitter.op("mul", part, constant(reduce.scale, part.dtype))
     kind = "add" if reduce.op == "mean" else reduce.op
@@ -92,9 +92,13 @@ def finished(emitter: Emitter, total: Tensor, reduce: Reduce, spec: Spec, count:
     return emitter.cast(total, spec.dtype)
 
 
-def _total_type(dtype: np.dtype, reduce: Reduce) -> np.dtype:
-    """Narrow floats add up in float32, so that the error does not grow with the shards."""
-    is_narrow = is_float(dtype) and dtype.itemsize < 4
+def _total_type(emitter: Emitter, dtype: np.dtype, reduce: Reduce) -> np.dtype:
+    """Narrow floats add up in float32, so that the error does not grow with the shards.
+
+    Gradients in float16 stay so, as over micro-batches: wider totals would outweigh the weights.
+    """
+    is_half_gradient = dtype == np.float16 and emitter.settings.section is Section.BACKWARD
+    is_narrow = is_float(dtype) and dtype.itemsize < 4 and not is_half_gradient
     return np.dtype(np.float32) if is_narrow and reduce.op in ("add", "mean") else dtype
 
 
