@@ -46,9 +46,10 @@ def before_loops(options: Options, target: Target) -> list[Pass]:
 def after_loops(options: Options, target: Target) -> list[Pass]:
     placing: list[Pass] = [FollowPlacement()] if _is_divided(options) else []
     passes = list(placing)
-    if options.pipeline or options.overlap_io != "just_in_time":
+    if options.pipeline or options.overlap_streams or _overlaps(options):
         remote = "activations" in options.offload
-        passes += [Pipeline(options.pipeline, options.overlap_io, remote), *placing]
+        streams = tuple(dict(options.overlap_streams).items())
+        passes += [Pipeline(options.pipeline, options.overlap_io, streams, remote), *placing]
     if options.ipus_per_replica > 1:
         passes.append(InsertIpuCopies())
     return [*passes, UseIoTiles(options.io_tiles)]
@@ -61,6 +62,10 @@ def after_scheduling(options: Options, target: Target) -> list[Pass]:
 
 def _is_divided(options: Options) -> bool:
     return options.ipus_per_replica > 1 or options.pipeline or options.execution_phases > 1
+
+
+def _overlaps(options: Options) -> bool:
+    return bool({options.overlap_io, *dict(options.overlap_streams).values()} - {"just_in_time"})
 
 
 def _offloaded(options: Options) -> tuple[str, ...]:
@@ -93,10 +98,10 @@ def _refuse_conflicts(options: Options, target: Target) -> None:
             f"{option} needs streaming memory, and {target.name} has none. Use a target that has "
             'some, such as "gc200", or spread the model with ipus_per_replica.'
         )
-    if options.overlap_io != "just_in_time" and not options.io_tiles:
+    if _overlaps(options) and not options.io_tiles:
         raise Error(
-            f'overlap_io="{options.overlap_io}" needs IO tiles, which transfer while the others '
-            "compute. Set io_tiles, for example to 32."
+            "Overlapping host transfers (overlap_io) needs IO tiles, which transfer while the "
+            "others compute. Set io_tiles, for example to 32."
         )
     if options.io_tiles >= target.tiles:
         raise Error(

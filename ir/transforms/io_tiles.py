@@ -8,30 +8,36 @@ from ipusim.ir.errors import GraphError
 from ipusim.ir.graph import Graph, Op, Tensor
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
+from ipusim.ir.transforms.placement.places import busiest_first
 
 Sides = list[str | None]  # a tile set for each tensor, or None where either will do
 
 
 @dataclass(frozen=True)
 class UseIoTiles(Pass):
+    """If nothing is on the IO tiles yet, they get every host transfer, to make just in time."""
+
     count: int
 
     def run(self, program: Program) -> None:
-        for op in program.ops():
-            if op.settings.tile_set == "io" or op.kind == "tile_copy":
-                if not self.count:
-                    raise GraphError(f"{op} needs IO tiles, and there are none. Set io_tiles.")
-                if "buffer" in op.attrs:
-                    op.attrs["overlapped"] = True
-            elif self.count and op.kind in ("host_load", "host_store"):
-                op.settings = dataclasses.replace(op.settings, tile_set="io")
+        ops = list(program.ops())
+        on_io = [op for op in ops if op.settings.tile_set == "io" or op.kind == "tile_copy"]
         if not self.count:
+            if on_io:
+                raise GraphError(f"{on_io[0]} needs IO tiles, and there are none. Set io_tiles.")
             return
-        if all(op.settings.tile_set != "io" for op in program.ops()):
-            program.note(
-                "io_tiles only takes tiles away: no transfer runs beside the program. Set "
-                "accumulation or device_iterations, and overlap_io."
-            )
+        for op in on_io:
+            if "buffer" in op.attrs:
+                op.attrs["overlapped"] = True
+        if not on_io:
+            transfers = [op for op in ops if op.kind in ("host_load", "host_store")]
+            for op in transfers:
+                op.settings = dataclasses.replace(op.settings, tile_set="io")
+            if not transfers:
+                program.note(
+                    "io_tiles only takes tiles away: no transfer runs beside the program. Set "
+                    "accumulation or device_iterations, and overlap_io."
+                )
         sides: dict[Tensor, str] = {}
         carried = {
             op.attrs["body"]: op.attrs["carried"] for op in program.ops() if op.kind == "loop"
@@ -74,8 +80,7 @@ def _insert_copies(graph: Graph, sides: dict[Tensor, str], carried: int) -> None
 def _ends(op: Op, sides: dict[Tensor, str]) -> tuple[Sides, Sides]:
     """Where an op wants its operands, and where it leaves its results."""
     if op.subgraphs:
-        graph = max(op.subgraphs, key=lambda each: len(each.ops)) if op.kind == "if" else None
-        graph = graph or op.attrs["body"]
+        graph = busiest_first(op)[0]
         predicate: Sides = [None] * (op.kind == "if")
         return [*predicate, *map(sides.get, graph.inputs)], list(map(sides.get, graph.outputs))
     source = destination = op.settings.tile_set

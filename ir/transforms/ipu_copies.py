@@ -8,6 +8,7 @@ from ipusim.ir.editing import Emitter, extract, map_subgraphs
 from ipusim.ir.graph import Graph, Op, Tensor
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
+from ipusim.ir.transforms.placement.places import busiest_first
 from ipusim.ir.transforms.repeat import is_free, repeat_for_readers, take_settings
 
 Ipus = list[int | None]  # None where any will do
@@ -107,8 +108,7 @@ class _Router:
         operands: Ipus = [None] * (len(op.inputs) - first)
         results: Ipus = [None] * len(op.outputs)
         graphs, extras = {}, []
-        # Branches and conditions share one signature, which the first of them settles.
-        for original in dict.fromkeys(op.subgraphs):
+        for original in busiest_first(op):
             graph = graphs[original] = extract(
                 original.name, original.ops, original.inputs, original.outputs
             )

@@ -103,9 +103,8 @@ def _gather(
     latest: dict[Hashable, _Exchange] = {}
     work = 0
     for index, op in enumerate(graph.ops):
-        needs = [homes[earlier] for earlier in before[op]]
-        for needed in needs:
-            needed.is_awaited = True
+        for earlier in before[op]:
+            homes[earlier].is_awaited = True
         exchange = _Exchange(index, work)
         channel = key(op)
         if channel is None:
@@ -114,7 +113,8 @@ def _gather(
             is_apart = last.work < work
             back = last.moved_bytes + is_apart * _bytes(op)
             forward = sum(map(_bytes, last.members)) if is_apart and slack(op) < math.inf else 0
-            if back <= slack(op) and all(needed.position < last.position for needed in needs):
+            others = (e for e in before[op] if homes[e] is not last or not _only_read(e, op))
+            if back <= slack(op) and all(homes[e].position < last.position for e in others):
                 exchange, last.moved_bytes = last, back
             elif forward <= slack(op) and not last.is_awaited:
                 exchange, last.position, last.work = last, index, work
@@ -122,6 +122,11 @@ def _gather(
         homes[op] = latest[channel] = exchange
     graph.ops.sort(key=lambda op: homes[op].position)
     return [each.members for each in dict.fromkeys(homes.values()) if len(each.members) > 1]
+
+
+def _only_read(first: Op, second: Op) -> bool:
+    """Two loads from one buffer can share an exchange, though they keep their order."""
+    return first.kind == second.kind == "remote_load" and first.output not in second.inputs
 
 
 def _bytes(op: Op) -> int:

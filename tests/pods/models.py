@@ -3,6 +3,7 @@
 import contextlib
 import functools
 
+import jax
 import jax.numpy as jnp
 import optax
 
@@ -14,7 +15,7 @@ WIDTH = 4
 PARAMS = [
     {"w": normal(WIDTH, WIDTH, seed=n) / 2, "b": normal(WIDTH, seed=10 + n) / 4} for n in range(4)
 ]
-BATCH = {"x": normal(48, WIDTH, seed=20), "y": normal(48, WIDTH, seed=21)}
+BATCH = {"x": normal(96, WIDTH, seed=20), "y": normal(96, WIDTH, seed=21)}
 
 
 def layer(weights, x):
@@ -106,3 +107,15 @@ def assert_moves_are_explicit(program):
             for x in (x for x in op.inputs if not x.is_constant):
                 assert places.setdefault(x, source) == source, f"{op} in {graph}"
             places.update(dict.fromkeys(op.outputs, result))
+
+
+def wide_report(stages=(0, 0, 1, 1, 2, 2, 3, 3), micro_batch=64, width=1024, **options):
+    """The report on training eight wide layers with Adam."""
+    chosen = ipusim.Options(**options)
+    samples = micro_batch * chosen.accumulation * chosen.device_iterations * chosen.replicas
+    shaped = functools.partial(jax.ShapeDtypeStruct, dtype="float32")
+    params = [{"w": shaped((width, width)), "b": shaped((width,))}] * 8
+    batch = dict.fromkeys("xy", shaped((samples, width)))
+    return ipusim.Trainer(loss_in(*stages), OPTIMIZERS["adam"], options=chosen).report(
+        params, batch
+    )

@@ -5,16 +5,19 @@ fill, the steady state and the flush, with `stashes` for the values that wait.
 """
 
 from dataclasses import dataclass
-from typing import Literal
 
 from ipusim.ir.editing import Emitter, rewrite
-from ipusim.ir.errors import GraphError
+from ipusim.ir.errors import GraphError, suggest
 from ipusim.ir.graph import Graph, Op, Section, Tensor
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
 from ipusim.ir.transforms.main_loops import MICRO_BATCHES, STEPS
 from ipusim.ir.transforms.pipelining.accumulators import SplitAccumulators
-from ipusim.ir.transforms.pipelining.overlap import prefetch_across_trips, separate_transfers
+from ipusim.ir.transforms.pipelining.overlap import (
+    movable_transfers,
+    prefetch_across_trips,
+    separate_transfers,
+)
 from ipusim.ir.transforms.pipelining.schedule import Cell, Label, Schedule, Unit
 from ipusim.ir.transforms.pipelining.stages import Stages, open_calls
 from ipusim.ir.transforms.pipelining.stashes import Stashes
@@ -29,7 +32,8 @@ class Pipeline(Pass):
     """Follows the main loops and placement."""
 
     stages: bool = True
-    overlap: Literal["just_in_time", "inner_loop", "all_loops"] = "just_in_time"
+    overlap: str = "just_in_time"  # or "inner_loop", or "all_loops"
+    overlap_streams: tuple[tuple[str, str], ...] = ()  # those that differ from `overlap`
     remote_stashes: bool = False
 
     def run(self, program: Program) -> None:
@@ -42,23 +46,37 @@ class Pipeline(Pass):
         graph, loop = loops.get(MICRO_BATCHES) or loops.get(STEPS) or (program.main, None)
         if self.stages:
             _require_depth(program, loop)
-        if loop is None:
+        modes = self._modes(program)
+        streams = {name for name, mode in modes.items() if mode != "just_in_time"}
+        if loop and self.stages:
+            open_calls(loop.attrs["body"])
+        transfers = movable_transfers(loop.attrs["body"], streams) if loop else set()
+        if not transfers and (streams or self.overlap != "just_in_time"):
             program.note(
-                f'overlap_io="{self.overlap}" has no effect: a call has one micro-batch, so there '
-                "is nothing to overlap with. Set accumulation or device_iterations."
+                "Overlapping host transfers has no effect: no stream is read or written once a "
+                "micro-batch. Set accumulation or device_iterations."
             )
-            return
-        self._rewrite(program, graph, loop)
-        if self.overlap == "all_loops" and STEPS in loops and MICRO_BATCHES in loops:
+        if loop and (self.stages or transfers):
+            self._rewrite(graph, loop, transfers)
+        if STEPS in loops and MICRO_BATCHES in loops:
             outer = loops[STEPS][1]
+            early = {name for name, mode in modes.items() if mode == "all_loops"}
             rewrite(
-                program.main, lambda e, op: prefetch_across_trips(e, op) if op is outer else None
+                program.main,
+                lambda e, op: prefetch_across_trips(e, op, early) if op is outer else None,
             )
 
-    def _rewrite(self, program: Program, graph: Graph, loop: Op) -> None:
+    def _modes(self, program: Program) -> dict[str, str]:
+        modes = {b.name: self.overlap for b in program.buffers() if b.space == "host"}
+        for name, mode in self.overlap_streams:
+            if modes and name not in modes:
+                raise GraphError(f"overlap_streams: no stream is {name!r}. {suggest(name, modes)}")
+            modes[name] = mode
+        return modes
+
+    def _rewrite(self, graph: Graph, loop: Op, transfers: set[Op]) -> None:
         body = loop.attrs["body"]
         if self.stages:
-            open_calls(body)
             cells, labels = Stages(loop).cells()
         else:
             e = Emitter(body)
@@ -66,10 +84,7 @@ class Pipeline(Pass):
             body.outputs = [x if x in made else e.op("identity", x) for x in body.outputs]
             whole = Cell(0, Unit(loop.settings.ipu))
             cells, labels = dict.fromkeys(body.ops, whole), {whole: Label(body.name)}
-        if self.overlap != "just_in_time" and not separate_transfers(body, cells):
-            program.note(f'overlap_io="{self.overlap}" has no effect: no loop meets the host.')
-            if not self.stages:
-                return
+        separate_transfers(body, cells, transfers)
         schedule = Schedule(loop, cells, labels, Stashes(self.remote_stashes))
         role = PIPELINE if self.stages else loop.attrs["role"]
 

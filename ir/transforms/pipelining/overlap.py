@@ -1,6 +1,8 @@
 """Overlaps host transfers with compute, by giving them cells of their own on the IO tiles."""
 
 import dataclasses
+from collections import Counter
+from collections.abc import Collection
 
 from ipusim.ir.dependencies import effects
 from ipusim.ir.editing import Emitter
@@ -8,14 +10,24 @@ from ipusim.ir.graph import Graph, Op, Tensor, constant
 from ipusim.ir.transforms.pipelining.schedule import Cell, Unit
 
 
-def separate_transfers(body: Graph, cells: dict[Op, Cell]) -> bool:
-    """Load a tick before the data is needed, and store a tick after. Says if anything moved."""
-    uses = [buffer for op in body.ops for buffer in effects(op)]
+def movable_transfers(body: Graph, streams: Collection[str]) -> set[Op]:
+    """The transfers of these streams that run exactly once a trip."""
+    uses = Counter(buffer for op in body.ops for buffer in effects(op))
+    transfers = {op: op.attrs["buffer"] for op in body.ops if op.kind.startswith("host_")}
+    return {op for op, buffer in transfers.items() if buffer.name in streams and uses[buffer] == 1}
+
+
+def separate_transfers(body: Graph, cells: dict[Op, Cell], transfers: Collection[Op]) -> None:
+    """Load a tick before the data is needed, and store a tick after."""
+    touched = {x for op in transfers for x in (*op.inputs, *op.outputs)}
     originals, body.ops = body.ops, []
     e = Emitter(body)
-    moved = set()
     for op in originals:
-        if op.kind not in ("host_load", "host_store") or uses.count(op.attrs["buffer"]) > 1:
+        # The schedule makes its own copies between the tile sets.
+        if op.kind == "tile_copy" and len(op.inputs) == 1 and touched & {*op.inputs, op.output}:
+            op.kind, op.attrs = "identity", {}
+            op.settings = dataclasses.replace(op.settings, tile_set="compute")
+        if op not in transfers:
             body.ops.append(op)
             continue
         # An identity takes the transfer's old place, so that one cell meets the IO tiles.
@@ -32,13 +44,12 @@ def separate_transfers(body: Graph, cells: dict[Op, Cell]) -> bool:
             body.ops.append(op)
         op.settings = dataclasses.replace(op.settings, tile_set="io")
         op.attrs["overlapped"] = True
+        op.after, stand_in.after = (), op.after
         cells[stand_in] = cell
         cells[op] = Cell(cell.time + (-1 if is_load else 1), Unit(op.settings.ipu, "io"))
-        moved.add(op)
-    return bool(moved)
 
 
-def prefetch_across_trips(e: Emitter, loop: Op) -> list[Tensor] | None:
+def prefetch_across_trips(e: Emitter, loop: Op, streams: Collection[str]) -> list[Tensor] | None:
     """Move the first loads of a loop's trip into the trip before, behind that one's last loads.
 
     The last trip has nothing to load for, so it follows the loop.
@@ -50,6 +61,7 @@ def prefetch_across_trips(e: Emitter, loop: Op) -> list[Tensor] | None:
         for buffer in effects(op):
             first_users.setdefault(buffer, op)
     loads = [op for op in first_users.values() if op.kind == "host_load" and op.attrs["overlapped"]]
+    loads = [op for op in loads if op.attrs["buffer"].name in streams]
     if not loads:
         return None
     rest = [op for op in body.ops if op not in loads]

@@ -232,7 +232,9 @@ class Schedule:
             if part.cell.unit.tile_set == "io":
                 results = e.inline(part.graph, arguments)
             else:
-                results = e.emit("call", arguments, body=part.graph, **_carried(part)).outputs
+                results = e.emit(
+                    "call", arguments, body=part.graph, carried=len(part.changes)
+                ).outputs
             in_turn(first, part.cell.unit)
             state.update(zip(part.changes, results, strict=False))
             for x, sent in zip(part.sends, results[len(part.changes) :], strict=True):
@@ -266,9 +268,3 @@ class Schedule:
         loop.after = tuple(last.values())
         last.update(dict.fromkeys(last, loop))
         state.update(zip(list(state), loop.outputs, strict=True))
-
-
-def _carried(part: _Part) -> dict[str, int]:
-    from ipusim.ir.ops import definition
-
-    return {"carried": len(part.changes)} if "carried" in definition("call").defaults else {}

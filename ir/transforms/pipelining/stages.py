@@ -92,9 +92,8 @@ class Stages:
         def is_cheap(op: Op, reader: Op) -> bool:
             if is_free(op) or fixed.isdisjoint(op.outputs):
                 return is_free(op)
-            # On another IPU it would need its operands there, so they had better be small.
-            is_small = all(x.size <= op.outputs[0].size for x in op.inputs) and not op.subgraphs
-            return is_small or self._stage(times[op]) == self._stage(times[reader])
+            same_stage = self._stage(times[op]) == self._stage(times[reader])
+            return same_stage or family(op.kind) is Family.ELEMENTWISE
 
         def adopt(copy: Op, _: Op, reader: Op) -> None:
             times[copy] = times[reader]

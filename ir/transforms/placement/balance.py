@@ -10,7 +10,7 @@ from ipusim.ir.graph import Graph, Op, Tensor
 from ipusim.ir.transforms.placement.places import after_the_loss
 from ipusim.ir.views import is_view, view_bases
 
-_LAYERS = ("matmul", "conv", "gather", "scatter_reduce")
+_LAYERS = ("matmul", "conv", "gather", "scatter_reduce", "loop")
 _MOST_CANDIDATES = 512
 # A weight brings a gradient and optimizer state. Inference counts them too, so that it is cut
 # where training is and finds each weight on the same IPU.
@@ -42,7 +42,7 @@ def divide(graph: Graph, parts: int, costs: Costs, fractions: Sequence[float]) -
     # Entry p of each array describes a cut just before op p.
     cycles = np.cumsum([0, *map(costs.of, spine)], dtype=float)
     link = _crossing_bytes(graph, spine) / costs.link_bytes_per_cycle
-    candidates = _candidates(link)
+    candidates = _candidates(spine, link, parts)
     parts = min(parts, len(candidates) - 1)
     total = max(cycles[-1], 1)
     time, link = cycles[candidates] / total, link[candidates] / total
@@ -67,7 +67,7 @@ def _spine(graph: Graph) -> list[Op]:
     reached: set[Tensor] = set()
     spine = []
     for op in work:
-        if op.kind in (*_LAYERS, "loop") or any(bases.get(x, x) in reached for x in op.inputs):
+        if op.kind in _LAYERS or any(bases.get(x, x) in reached for x in op.inputs):
             reached.update(op.outputs)
             spine.append(op)
     return spine or work
@@ -102,11 +102,18 @@ def _held_bytes(graph: Graph, spine: list[Op]) -> list[int]:
     return held
 
 
-def _candidates(link: np.ndarray) -> np.ndarray:
-    """Both ends, and the narrowest cut of each short run of ops."""
-    inner = np.arange(1, len(link) - 1)
-    runs = np.array_split(inner, min(len(inner), _MOST_CANDIDATES)) if len(inner) else []
-    return np.array([0, *(run[link[run].argmin()] for run in runs), len(link) - 1])
+def _candidates(spine: list[Op], link: np.ndarray, parts: int) -> np.ndarray:
+    """Both ends, and the narrowest cut between each layer and the next.
+
+    With too few layers, any op may start a stage.
+    """
+    starts = [index for index, op in enumerate(spine) if op.kind in _LAYERS]
+    if len(starts) < parts:
+        starts = list(range(len(spine)))
+    starts = starts[:: -(-len(starts) // max(_MOST_CANDIDATES, 2 * parts))]
+    # Of equal cuts the last is taken, so a layer keeps its bias and its activation function.
+    inner = [stop - link[stop:start:-1].argmin() for start, stop in itertools.pairwise(starts)]
+    return np.array([0, *inner, len(spine)])
 
 
 def _between(totals: np.ndarray) -> np.ndarray:

@@ -3,7 +3,7 @@
 So a loss follows the last layer, a cast its weight, and an optimizer's ops and state the gradient.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from ipusim.ir.editing import Emitter, extract, map_subgraphs, rewrite
 from ipusim.ir.graph import Graph, Op, Section, Tensor
@@ -11,6 +11,7 @@ from ipusim.ir.ops import Family, family
 from ipusim.ir.transforms.placement.places import (
     Place,
     after_the_loss,
+    busiest_first,
     depth,
     move,
     ops_inside,
@@ -20,12 +21,12 @@ from ipusim.ir.transforms.placement.places import (
 Homes = dict[Tensor, Place]
 
 
-def follow(graph: Graph, default: Place, given: Mapping[Tensor, Place] | None = None) -> Homes:
-    """Place every op, and say where tensors lie. `given` says so of some inputs.
+def follow(graph: Graph, default: Place) -> None:
+    """Place every op.
 
     An op with subgraphs is left without a place if it spans several. Its own ops then have theirs.
     """
-    return _Follower(graph, default, given or {}).run()
+    _Follower(graph, default).run({}, {})
 
 
 def _earliest(places: Iterable[Place | None]) -> Place | None:
@@ -37,16 +38,18 @@ def _latest(places: Iterable[Place | None]) -> Place | None:
 
 
 class _Follower:
-    def __init__(self, graph: Graph, default: Place, given: Mapping[Tensor, Place]) -> None:
+    def __init__(self, graph: Graph, default: Place) -> None:
         self._graph, self._default = graph, default
         self._late = after_the_loss(graph)
-        self._homes: Homes = dict(given)
+        self._homes: Homes = {}
         self._last_read: Homes = {}  # by the forward pass
         self._spanning: dict[Op, list[Place | None]] = {}  # with where each operand is wanted
         self._scattered: dict[Op, list[Place]] = {}  # collectives with operands in several places
 
-    def run(self) -> Homes:
+    def run(self, given: Homes, wanted: Homes) -> Homes:
+        """Says where tensors lie. `given` says so of some inputs, and `wanted` of some results."""
         graph = self._graph
+        self._homes.update(given)
         for op in graph.ops:
             if op.subgraphs:
                 self._look_inside(op)
@@ -56,7 +59,7 @@ class _Follower:
             if not self._is_placed(op):
                 self._follow_operands(op, _earliest(map(limits.get, op.outputs)))
             self._record(op)
-        self._follow_readers()
+        self._follow_readers(wanted)
         for op in graph.ops:
             if not self._is_placed(op):
                 move(op, _latest(map(self._homes.get, op.inputs)) or self._default)
@@ -87,13 +90,16 @@ class _Follower:
         move(op, None)
         wants = self._spanning[op] = list(known)
         first = int(op.kind == "if")
-        for graph in reversed(op.subgraphs):
+        for graph in busiest_first(op):
+            is_condition = graph is op.attrs.get("condition")
+            results = [] if is_condition else list(zip(op.outputs, graph.outputs, strict=True))
             given = {x: home for x, home in zip(graph.inputs, wants[first:], strict=True) if home}
-            homes = follow(graph, default, given)
+            wanted = {x: self._homes[outer] for outer, x in results if outer in self._homes}
+            homes = _Follower(graph, default).run(given, wanted)
             wants[first:] = map(homes.get, graph.inputs)
-            if graph is not op.attrs.get("condition"):
-                results = zip(op.outputs, graph.outputs, strict=True)
-                self._homes.update((outer, homes[x]) for outer, x in results if x in homes)
+            for outer, x in results:
+                if x in homes:
+                    self._homes.setdefault(outer, homes[x])
 
     def _first_needs(self) -> Homes:
         """The earliest placed forward op that needs each tensor, directly or through others."""
@@ -149,9 +155,9 @@ class _Follower:
                     self._homes.setdefault(x, place)
                     self._last_read[x] = max(place, self._last_read.get(x, place), key=depth)
 
-    def _follow_readers(self) -> None:
+    def _follow_readers(self, wanted: Homes) -> None:
         homes = self._homes
-        wanted = {new: homes[old] for old, new in self._graph.updates.items() if old in homes}
+        wanted |= {new: homes[old] for old, new in self._graph.updates.items() if old in homes}
         for op in reversed(self._graph.ops):
             if not self._is_placed(op):
                 move(op, _earliest(map(wanted.get, op.outputs)))

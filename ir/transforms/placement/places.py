@@ -36,6 +36,12 @@ def ops_inside(op: Op) -> list[Op]:
     return [inner for below in op.subgraphs for graph in below.graphs() for inner in graph.ops]
 
 
+def busiest_first(op: Op) -> list[Graph]:
+    """An op's subgraphs share one signature. The one that does most says where its tensors lie."""
+    graphs = list(dict.fromkeys(op.subgraphs))
+    return sorted(graphs, key=lambda graph: -len(graph.ops)) if op.kind == "if" else graphs
+
+
 def after_the_loss(graph: Graph) -> set[Op]:
     """The backward and update ops, and whatever reads their results.
 

@@ -31,10 +31,12 @@ class NumberPhases(Pass):
             for op in graph.ops:
                 stage, section = op.settings.stage, op.settings.section
                 phase = max((made.get(x, 0) for x in op.inputs), default=0)
-                if stage is not None:
+                # Every update may need a scalar, such as a learning rate, so those run at once.
+                is_scalar = all(x.size <= 1 for x in (*op.inputs, *op.outputs))
+                if stage is not None and not (is_scalar and section is Section.UPDATE):
                     own = stage if section is Section.FORWARD else 2 * last - stage
                     if section is Section.UPDATE and (self.accumulates or phase > own):
                         own += last + 1
                     phase = max(phase, own)
-                    op.settings = dataclasses.replace(op.settings, phase=phase)
+                op.settings = dataclasses.replace(op.settings, phase=phase)
                 made.update(dict.fromkeys(op.outputs, phase))

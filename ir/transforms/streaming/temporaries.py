@@ -1,7 +1,7 @@
 """Accumulators and activations in streaming memory, which holds them only during a call."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 from ipusim.ir.editing import Emitter, rewrite
 from ipusim.ir.graph import Graph, Op, Section, Tensor
@@ -19,22 +19,39 @@ from ipusim.ir.views import is_view
 
 def offload_accumulators(graph: Graph) -> bool:
     """Each micro-batch loads, adds and stores. The update takes the sum and leaves zeros."""
+    markers = [op for op in graph.ops if op.kind == "accumulate" and is_worth_moving(op.output)]
+    buffers = {
+        op: buffer_for(op.output, f"accumulator/{number}", scratch=True)
+        for number, op in enumerate(markers)
+    }
     makers = graph.producers()
-    numbers = itertools.count()
+    additions: dict[Op, list[Op]] = {}
+    for marker in markers:
+        additions.setdefault(makers.get(marker.inputs[0], marker), []).append(marker)
 
-    def replace(e: Emitter, op: Op) -> list[Tensor] | None:
-        if op.kind != "accumulate" or not is_worth_moving(op.output):
+    # A gradient is added as soon as it exists, so that only one at a time is on the tiles.
+    originals, graph.ops = graph.ops, []
+    e = Emitter(graph)
+    for op in originals:
+        if op not in buffers:
+            graph.ops.append(op)
+        for marker in additions.get(op, ()):
+            buffer = buffers[marker]
+            with e.like(op, section=Section.BACKWARD, recomputed=False):
+                term = e.cast(marker.inputs[0], buffer.dtype)
+                store(e, buffer, e.op("add", load(e, buffer), term))
+        if op in buffers:
+            graph.ops.append(op)
+
+    def take(e: Emitter, op: Op) -> list[Tensor] | None:
+        if op not in buffers:
             return None
-        (term,) = op.inputs
-        buffer = buffer_for(op.output, f"accumulator/{next(numbers)}", scratch=True)
-        with e.like(makers.get(term), section=Section.BACKWARD, recomputed=False):
-            store(e, buffer, e.op("add", load(e, buffer), e.cast(term, buffer.dtype)))
         with e.like(section=Section.UPDATE):
-            total = load(e, buffer)
-            store(e, buffer, e.full(buffer.spec))
+            total = load(e, buffers[op])
+            store(e, buffers[op], e.full(total.spec))
         return [total]
 
-    return rewrite(graph, replace)
+    return rewrite(graph, take)
 
 
 def offload_activations(program: Program) -> bool:
@@ -46,7 +63,7 @@ def offload_activations(program: Program) -> bool:
 def _offload_activations(graph: Graph, names: Iterator[str]) -> int:
     if not {Section.FORWARD, Section.BACKWARD} <= {op.settings.section for op in graph.ops}:
         return 0
-    repeat_for_readers(graph, turn_of, lambda op, _: is_free(op), take_settings)
+    repeat_for_readers(graph, _backward_turn, lambda op, _: is_free(op), take_settings)
     buffers = {x: buffer_for(x, next(names), scratch=True) for x in _waiting(graph)}
     originals, graph.ops = graph.ops, []
     e = Emitter(graph)
@@ -63,6 +80,10 @@ def _offload_activations(graph: Graph, names: Iterator[str]) -> int:
                 if y in buffers:
                     store(e, buffers[y], y)
     return len(buffers)
+
+
+def _backward_turn(op: Op) -> Hashable:
+    return turn_of(op) if op.settings.section is Section.BACKWARD else None
 
 
 def _waiting(graph: Graph) -> list[Tensor]:
