@@ -54,6 +54,8 @@ class Probe:
             if use.category not in ("weights", "optimizer_state", "temporary")
         )
         self.working = sum(t.tile_bytes for t in fullest.live_tensors if not t.type)
+        weights = (t.tile_bytes for t in fullest.live_tensors if t.category == "weights")
+        self.largest_weight = max(weights, default=0)
         # The update has a peak of its own, which says nothing about activations.
         steps = [step for step in report.steps if step.depth or micro_batches == 1] or report.steps
         always = fullest.always_live_bytes[fullest.fullest_tile]
@@ -108,13 +110,16 @@ def guess_tile_bytes(space: Space, probe: Probe) -> Floats:
     )
     working = np.minimum(probe.working, proportion * space.problem.target.bytes_per_tile / 2)
     share = np.where(depth > 1, _IMBALANCE / depth, 1.0)
-    return spread * share + probe.other / np.sqrt(depth) + working + 1
+    indivisible = np.where(depth > 1, 1.5 * probe.largest_weight, 0)  # with its gradient
+    return spread * share + indivisible + probe.other / np.sqrt(depth) + working + 1
 
 
 def _activations(space: Space, probe: Probe) -> Floats:
     """The bytes of activations on a tile, summed over a replica's IPUs."""
     depth, policy = space["ipus_per_replica"], space["recompute"]
-    whole = probe.sample_bytes * space["micro_batch"] / space["batch_serialization"]
+    # Stages pass on and stash whole micro-batches, however they work through them.
+    parts = np.where((depth > 1) & space.problem.trains, 1, space["batch_serialization"])
+    whole = probe.sample_bytes * space["micro_batch"] / parts
     if not space.problem.trains:
         return whole * depth
     in_flight = np.where(space["pipeline"], np.minimum(2 * depth - 1, space["accumulation"]), 1)

@@ -22,7 +22,7 @@ from ipusim.ir.errors import Error
 Progress = bool | Callable[[str], object]
 
 # Reports take time in proportion to their steps. By default a search makes about this many steps.
-_STEPS_IN_ALL = 80_000
+_STEPS_IN_ALL = 60_000
 _FEWEST_TRIALS, _MOST_TRIALS = 6, 120
 # Beyond the budget, this many trials may go to finding anything at all that fits.
 _RESCUE_TRIALS = 6

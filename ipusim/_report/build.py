@@ -135,7 +135,7 @@ def _busy_cycles(runs: dict[Routine, int]) -> Counter[Place]:
 
 def _stage_costs(runs: dict[Routine, int]) -> tuple[StageCost, ...]:
     """The work of each stage. A step that has no stage of its own has its caller's."""
-    work: Counter[tuple[int, int]] = Counter()
+    work: dict[int, Counter[int]] = defaultdict(Counter)  # by stage and IPU
     callers: dict[Routine, Counter[int | None]] = {routine: Counter() for routine in runs}
     callers[next(reversed(runs))][None] = 1
     for routine in reversed(runs):
@@ -143,11 +143,12 @@ def _stage_costs(runs: dict[Routine, int]) -> tuple[StageCost, ...]:
             own = step.settings.stage
             for inherited, times in callers[routine].items():
                 stage = inherited if own is None else own
-                if stage is not None:
-                    work[stage, step.place.ipu] += int(times * step.plan.cycles)
+                if stage is not None and step.settings.section != "update":
+                    work[stage][step.place.ipu] += int(times * step.plan.cycles)
                 for callee, trips in step.callees:
                     callers[callee][stage] += times * trips
-    return tuple(StageCost(*key, cycles) for key, cycles in sorted(work.items()) if cycles)
+    costs = (StageCost(stage, *work[stage].most_common(1)[0]) for stage in sorted(work))
+    return tuple(cost for cost in costs if cost.cycles)
 
 
 def _own_notes(report: Report, tiles: TileProgram, options: Options) -> list[str]:

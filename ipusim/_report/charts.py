@@ -5,11 +5,15 @@ from __future__ import annotations
 import html
 import math
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from ipusim._report.parts import Span
 from ipusim._report.text import category_name, short_source
-from ipusim._report.timeline import HOST
+from ipusim._report.timeline import FURTHER_TRIPS, HOST
+from ipusim._report.units import format_seconds
 
 if TYPE_CHECKING:
     from ipusim._report.report import Report
@@ -21,11 +25,12 @@ KIB = 1024
 _PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442")
 _GREY, _RED = "#9aa5b1", "#c62828"
 _PHASES = {"compute": _PALETTE[0], "exchange": _PALETTE[1], "sync": _GREY}
-_FIXED_COLOURS = {
+_ACTIVITIES = {
+    **dict(zip(("forward", "backward", "update"), _PALETTE, strict=False)),
     HOST: _GREY,
     "link transfer": "#323f4b",
     "streaming memory": "#8d6e63",
-    "further trips": "#d9e2ec",
+    FURTHER_TRIPS: "#d9e2ec",
 }
 _MOST_BARS = 12
 _MODULE_LEVELS = 6
@@ -74,7 +79,7 @@ def tile_map(report: Report) -> Figure:
     }
     return _figure(
         [heatmap],
-        height=240 if count == 1 else 320,
+        height=_map_height(report),
         xaxis={"visible": False},
         yaxis={"visible": False, "autorange": "reversed"},
         annotations=labels if count > 1 else [],
@@ -91,7 +96,7 @@ def categories(report: Report) -> Figure:
         "marker": {"color": [_PALETTE[use.category == "temporary"] for use in uses]},
         "hovertemplate": "%{y}: %{x:,.1f} KiB<extra></extra>",
     }
-    return _figure([bars], height=240, xaxis=_axis("KiB"), yaxis=_names_axis())
+    return _figure([bars], height=_map_height(report), xaxis=_axis("KiB"), yaxis=_names_axis())
 
 
 def liveness(report: Report) -> Figure:
@@ -173,38 +178,56 @@ def modules(report: Report) -> Figure:
 
 def timeline(report: Report) -> Figure:
     def track(span: Span) -> str:
-        return f"IPU {span.ipu}" + (" IO" if span.tile_set == "io" else "")
+        return _text(f"IPU {span.ipu}" + (" IO" if span.tile_set == "io" else ""))
 
-    milliseconds = 1e3 / report.target.clock_hz
-    by_label = defaultdict(list)
+    by_activity = defaultdict(list)
     for span in report.timeline:
-        by_label[span.label].append(span)
-    work = sorted(by_label.keys() - _FIXED_COLOURS.keys(), key=lambda x: (by_label[x][0].start, x))
-    colours = {label: _PALETTE[i % len(_PALETTE)] for i, label in enumerate(work)} | _FIXED_COLOURS
-    traces = [
-        {
-            "type": "bar",
-            "orientation": "h",
-            "name": _text(label),
-            "y": [_text(track(span)) for span in spans],
-            "base": [span.start * milliseconds for span in spans],
-            "x": [span.cycles * milliseconds for span in spans],
-            "customdata": [span.cycles for span in spans],
-            "marker": {"color": colour, "line": {"width": 0}},
-            "hovertemplate": "%{customdata:,} cycles",
-        }
-        for label, colour in colours.items()
-        if (spans := by_label.get(label))
-    ]
+        by_activity[span.label.partition(",")[0]].append(span)
+    times, positions = _time_scale(report.timeline)
+    traces = []
+    for activity, spans in sorted(by_activity.items(), key=lambda item: item[1][0].start):
+        starts = np.interp([float(span.start) for span in spans], times, positions)
+        ends = np.interp([float(span.start + span.cycles) for span in spans], times, positions)
+        traces.append(
+            {
+                "type": "bar",
+                "orientation": "h",
+                "name": _text(activity),
+                "y": [track(span) for span in spans],
+                "base": starts.round(6).tolist(),
+                "x": (ends - starts).round(6).tolist(),
+                "hovertext": [_text(f"{span.label}: {span.cycles:,} cycles") for span in spans],
+                "hoverinfo": "text",
+                "marker": {"color": _ACTIVITIES.get(activity, _GREY), "line": {"width": 0}},
+            }
+        )
+    ticks = np.linspace(0, 1, 9)
+    moments = np.interp(ticks, positions, times) / report.target.clock_hz
+    labels = {"tickvals": ticks.tolist(), "ticktext": [format_seconds(time) for time in moments]}
     tracks = list(dict.fromkeys(map(track, report.timeline)))
     return _figure(
         traces,
-        height=110 + 36 * len(tracks),
+        height=110 + (36 if len(tracks) < 8 else 20) * len(tracks),
         barmode="overlay",
         showlegend=True,
-        xaxis=_axis("modelled milliseconds"),
+        xaxis=_axis("modelled time" + ", with further trips cut short" * (len(times) > 2)) | labels,
         yaxis=_names_axis() | {"categoryorder": "array", "categoryarray": tracks},
     )
+
+
+def _time_scale(spans: Sequence[Span]) -> tuple[list[float], list[float]]:
+    """Cycles against positions from 0 to 1. A loop that would fill the chart is squeezed."""
+    end = float(max([1, *(span.start + span.cycles for span in spans)]))
+    for span in spans:
+        if span.label == FURTHER_TRIPS and end / 2 < span.cycles < end:
+            before = 0.9 * span.start / (end - span.cycles)
+            times = [0, span.start, span.start + span.cycles, end]
+            return [float(time) for time in times], [0, before, before + 0.1, 1]
+    return [0, end], [0, 1]
+
+
+def _map_height(report: Report) -> int:
+    return 240 if len(report.ipus) == 1 else 300
 
 
 def _figure(traces: list[Figure], **layout: Any) -> Figure:

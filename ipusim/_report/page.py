@@ -145,5 +145,6 @@ def _ipus(report: Report) -> str:
 def _notes(report: Report) -> list[str]:
     notes = [f"Traffic: {'; '.join(text.traffic(report))}", text.roughness(report), *report.notes]
     if len(report.ipus) > 1:
-        notes.insert(0, f"Pipeline: {text.pipeline(report)}")
+        overlap = "Cycles by op, module and line leave out work that overlaps a slower IPU's"
+        notes[:0] = [f"Pipeline: {text.pipeline(report)}", overlap]
     return [note.rstrip(".") for note in notes]

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _SHOWN_TENSORS = 6
 _SHOWN_OPS = 4
+_SHOWN_IPUS = 6
 
 
 def summary(report: Report) -> str:
@@ -194,12 +195,19 @@ def _ipus(report: Report) -> list[str]:
     if len(report.ipus) == 1:
         return []
     lines = []
-    for ipu in report.ipus:
+    shown = report.ipus
+    if len(shown) > _SHOWN_IPUS:
+        busiest = max(shown, key=lambda ipu: ipu.busy_cycles)
+        notable = {0, busiest.index, report.fullest_ipu.index, len(shown) - 1}
+        shown = tuple(report.ipus[index] for index in sorted(notable))
+    for ipu in shown:
         stash = f", stashes {format_bytes(ipu.stash_bytes)}" if ipu.stash_bytes else ""
         lines.append(
             f"IPU {ipu.index}: fullest tile {format_bytes(ipu.peak_tile_bytes)}, "
             f"busy {format_share(ipu.busy_cycles, report.cycles)}{stash}"
         )
+    if len(shown) < len(report.ipus):
+        lines.append(f"and {len(report.ipus) - len(shown)} more, none fuller or busier")
     return [*lines, pipeline(report)]
 
 

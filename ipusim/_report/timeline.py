@@ -6,7 +6,8 @@ from ipusim.lowering.tiles.walk.timing import Schedule
 
 # Roughly the most spans of one routine. Shorter ones join their neighbour, later trips become one.
 _DETAIL = 1000
-HOST = "host transfer"
+_MOST_TRIPS = 32
+HOST, FURTHER_TRIPS = "host transfer", "further trips"
 
 
 def name_of(step: Step) -> str:
@@ -17,15 +18,17 @@ def spans(routines: list[Routine], schedules: dict[Routine, Schedule]) -> tuple[
     found: dict[Routine, list[Span]] = {}
     for routine in routines:
         times = schedules[routine]
-        tracks = _Tracks(times.cycles // _DETAIL)
+        skipped = sum(
+            schedules[callee].cycles * max(0, runs - _MOST_TRIPS)
+            for step in routine.steps
+            for callee, runs in step.callees
+        )
+        tracks = _Tracks(max(0, times.cycles - skipped) // _DETAIL)
         for step, start, end in zip(routine.steps, times.starts, times.ends, strict=True):
             if not step.callees:
                 tracks.add(Span(*(step.clock or step.place), _label(step), start, end - start))
             for callee, runs in step.callees:
-                inner = found[callee]
-                if step.settings.stage is not None and step.kind == "call":
-                    inner = [span._replace(label=_label(step)) for span in inner]
-                tracks.repeat(inner, start, schedules[callee].cycles, runs)
+                tracks.repeat(found[callee], start, schedules[callee].cycles, runs)
                 start += schedules[callee].cycles * runs
         found[routine] = tracks.spans()
     main = found[routines[-1]]
@@ -40,9 +43,9 @@ def _label(step: Step) -> str:
         return "link transfer"
     if step.plan.streaming_bytes:
         return "streaming memory"
-    if settings.stage is not None and settings.section != "update":
-        return f"stage {settings.stage}"
-    return "backward" if settings.recomputed else settings.section.value
+    section = "backward" if settings.recomputed else settings.section.value
+    in_stage = settings.stage is not None and section != "update"
+    return f"{section}, stage {settings.stage}" if in_stage else section
 
 
 class _Tracks:
@@ -56,7 +59,10 @@ class _Tracks:
         track = self._tracks.setdefault((span.ipu, span.tile_set), [])
         if track and span.start - (track[-1].start + track[-1].cycles) <= self._shortest:
             last = track[-1]
-            if last.label == span.label or min(last.cycles, span.cycles) < self._shortest:
+            is_short = min(last.cycles, span.cycles) < self._shortest
+            if last.label == span.label or (
+                is_short and FURTHER_TRIPS not in (last.label, span.label)
+            ):
                 label = last.label if last.cycles >= span.cycles else span.label
                 cycles = span.start + span.cycles - last.start
                 track[-1] = Span(span.ipu, span.tile_set, label, last.start, cycles)
@@ -69,14 +75,12 @@ class _Tracks:
         if len(trip) == 1 and trip[0].cycles == period:
             self.add(trip[0]._replace(start=start, cycles=period * trips))
             return
-        shown = min(trips, max(1, _DETAIL // len(trip)))
+        shown = min(trips, _MOST_TRIPS, max(1, 4 * _DETAIL // len(trip)))
         for begin in range(start, start + shown * period, period):
             for ipu, tile_set, label, offset, cycles in trip:
                 self.add(Span(ipu, tile_set, label, begin + offset, cycles))
         for track in dict.fromkeys(span[:2] for span in trip):
-            self.add(
-                Span(*track, "further trips", start + shown * period, (trips - shown) * period)
-            )
+            self.add(Span(*track, FURTHER_TRIPS, start + shown * period, (trips - shown) * period))
 
     def spans(self) -> list[Span]:
         return [span for _, track in sorted(self._tracks.items()) for span in track]

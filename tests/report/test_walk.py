@@ -282,3 +282,15 @@ def test_the_parts_of_any_report_add_up(seed):
             assert max(curve, default=0) <= ipu.peak_tile_bytes
         if len(report.ipus) == 1:
             assert report.steps[report.ipus[0].peak_step].live_bytes == report.peak_tile_bytes
+
+
+def test_a_sum_that_starts_as_a_broadcast_zero_is_filled_in_once():
+    body = Builder("accumulate")
+    x, total = body.input((64, 64)), body.input((64, 64))
+    body.output(body.add(body.matmul(x, x), total))
+    b = Builder()
+    x, total = b.stream("x", (64, 64)), b.op("broadcast", np.float32(0), shape=(64, 64), axes=())
+    for _ in range(5):
+        (total,) = b.call(body, x, total)
+    b.output(total)
+    assert sum(op.runs for op in report_of(b).ops if op.kind == "rearrange") == 1

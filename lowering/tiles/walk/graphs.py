@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 
 from ipusim.ir.graph import Graph, Kind, Op, Origin, Settings, Tensor
+from ipusim.ir.ops import Family, family
 from ipusim.lowering.tiles import constants
 from ipusim.lowering.tiles.mapping import Layout, linear_layout
 from ipusim.lowering.tiles.op_plan import OpPlan
@@ -41,8 +42,10 @@ class Walker:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self.routines: dict[Hashable, Routine] = {}  # callees before their callers
+        self._computed_inputs: set[Tensor] = set()
 
     def main(self, graph: Graph) -> Routine:
+        self._computed_inputs = _computed_inputs(graph)
         parameters = [Value(new_storage(tensor, _NOWHERE)) for tensor in graph.inputs]
         writer = StepWriter(self.machine, graph, parameters, None)
         self._write_ops(writer, graph)
@@ -127,7 +130,9 @@ class Walker:
         parameters = []
         for tensor, argument in zip(graph.inputs, arguments, strict=True):
             storage = new_storage(tensor, _NOWHERE)
-            if argument is not None:
+            # A view that stands for a computed tensor, such as a first sum of zero, is filled in.
+            is_view = argument and argument.layout and argument.layout.view_of
+            if argument is not None and not (is_view and tensor in self._computed_inputs):
                 storage.layout, storage.place = argument.layout, argument.storage.place
                 storage.origin = _NOWHERE if "origins" in op.attrs else argument.storage.origin
             parameters.append(Value(storage))
@@ -315,6 +320,19 @@ class Walker:
         step = Step(kind, plan, place, op.origin, op.settings)
         (step.makes if kind == "loop_slice" else step.reads).append(row.storage)
         return step
+
+
+def _computed_inputs(main: Graph) -> set[Tensor]:
+    """The inputs of called graphs for which some call passes a tensor that an op computes."""
+    found = set()
+    for graph in main.graphs():
+        calls = [op for op in graph.ops if op.kind == "call"]
+        makers = graph.producers() if calls else {}
+        for call in calls:
+            for inner, outer in zip(call.attrs["body"].inputs, call.inputs, strict=True):
+                if outer in makers and family(makers[outer].kind) is not Family.VIEW:
+                    found.add(inner)
+    return found
 
 
 def _ipu_of(caller: StepWriter, op: Op) -> int | None:
