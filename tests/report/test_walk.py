@@ -287,7 +287,7 @@ def test_the_parts_of_any_report_add_up(seed):
 def test_a_sum_that_starts_as_a_broadcast_zero_is_filled_in_once():
     body = Builder("accumulate")
     x, total = body.input((64, 64)), body.input((64, 64))
-    body.output(body.add(body.matmul(x, x), total))
+    body.output(body.add(body.matmul(x, body.op("exp", x)), total))
     b = Builder()
     x, total = b.stream("x", (64, 64)), b.op("broadcast", np.float32(0), shape=(64, 64), axes=())
     for _ in range(5):

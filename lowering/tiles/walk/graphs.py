@@ -324,11 +324,12 @@ class Walker:
 
 def _computed_inputs(main: Graph) -> set[Tensor]:
     """The inputs of called graphs for which some call passes a tensor that an op computes."""
-    found = set()
+    found: set[Tensor] = set()
     for graph in main.graphs():
         calls = [op for op in graph.ops if op.kind == "call"]
         makers = graph.producers() if calls else {}
         for call in calls:
+            found.update(call.attrs["body"].inputs[: call.attrs.get("carried", 0)])
             for inner, outer in zip(call.attrs["body"].inputs, call.inputs, strict=True):
                 if outer in makers and family(makers[outer].kind) is not Family.VIEW:
                     found.add(inner)
