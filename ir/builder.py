@@ -38,6 +38,7 @@ class Builder:
 
     def __init__(self, name: str = "main") -> None:
         self.graph = Graph(name)
+        self.origin: Origin | None = None  # if set, what new ops remember in place of a line
         self._emitter = Emitter(self.graph)
         self._output_names: list[str] = []
         self._anchors: dict[str, Anchor] = {}
@@ -117,7 +118,7 @@ class Builder:
 
     def emit(self, kind: str, *operands: Operand, **attrs: Any) -> Op:
         """Add an op and return it. Elementwise operands broadcast as NumPy's do."""
-        self._emitter.origin = caller_origin()
+        self._emitter.origin = self.origin or caller_origin()
         tensors = self._tensors(operands)
         if ops.family(kind) is ops.Family.ELEMENTWISE:
             rank = max((x.rank for x in tensors), default=0)
@@ -314,6 +315,7 @@ def caller_origin() -> Origin:
 
 def _single_op(kind: str, operands: Sequence[Tensor], attrs: dict[str, Any]) -> Graph:
     body = Builder(kind)
+    body.origin = Origin()  # it takes that of the op that holds it
     inputs = [body.input(*x.spec) for x in operands]
     body.graph.outputs = list(body.emit(kind, *inputs, **attrs).outputs)
     return body.graph

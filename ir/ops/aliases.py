@@ -20,9 +20,12 @@ def _view(*operands: Spec, body: Graph) -> list[Spec]:
 
 
 @define("block", Family.MARKER)
-def _block(*operands: Spec, body: Graph, writes: tuple[tuple[int, int], ...] = ()) -> list[Spec]:
+def _block(
+    *operands: Spec, body: Graph, writes: tuple[tuple[int, int], ...] = (), check_order: bool = True
+) -> list[Spec]:
     """Runs `body` as one step. For each (result, operand) pair of positions in `writes`, the
-    result overwrites the operand and shares its storage from then on."""
+    result overwrites the operand and shares its storage from then on. Without `check_order`,
+    uses that have no order to these writes run as they were added."""
     results = _results(body, operands)
     for result, operand in writes:
         fits = results[result] == operands[operand]

@@ -120,7 +120,7 @@ def _require_ordered_writes(graph: Graph, storage: _Storage) -> None:
     to_base: dict[Tensor, int] = {}
     for bit, (op, target) in enumerate(storage.writes):
         own[op] |= 1 << bit
-        for base in storage.bases(target):
+        for base in storage.bases(target) if op.attrs["check_order"] else ():
             to_base[base] = to_base.get(base, 0) | 1 << bit
 
     def reached(order: Sequence[Op], neighbours: dict[Op, list[Op]]) -> dict[Op, int]:

@@ -1,0 +1,31 @@
+"""Lets programs that were written for Graphcore's SDK run unchanged."""
+
+import importlib
+import pkgutil
+import sys
+
+from ipusim.ir.errors import Error
+
+__all__ = ["install"]
+
+
+def install() -> None:
+    """Make `import popxl` and `import popart`, and their submodules, give ipusim's modules.
+
+    Call it before the program's own imports. Calling it again changes nothing.
+    """
+    # Every alias is entered now. An import hook would bind each submodule on its package as it
+    # was asked for, over functions of the same name such as `popxl.ops.call`.
+    modules = {}
+    for name in ("ipusim.popart", "ipusim.popxl"):
+        package = importlib.import_module(name)
+        below = [found.name for found in pkgutil.walk_packages(package.__path__, f"{name}.")]
+        for each in (name, *below):
+            modules[each.removeprefix("ipusim.")] = importlib.import_module(each)
+    for alias, module in modules.items():
+        if sys.modules.get(alias, module) is not module:
+            raise Error(
+                f"Another {alias!r} has been imported already. Call ipusim.compat.install() "
+                "before the program's own imports."
+            )
+    sys.modules.update(modules)

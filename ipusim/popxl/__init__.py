@@ -1,0 +1,138 @@
+"""Graphcore's PopXL API, on ipusim.
+
+A program records its ops as `_nodes`, most of which are `jax.numpy` functions (`_kernels`). A
+`Session` hands them to the IR's builder (`_lowering`), and runs what the usual passes make of it.
+"""
+
+from ipusim.popxl import dtypes, errors, fp8_utils, ops, tensor, testing, transforms, utils
+from ipusim.popxl.context import (
+    gcg,
+    get_current_graph,
+    get_ir,
+    get_main_graph,
+    gir,
+    gmg,
+    in_sequence,
+    io_tiles,
+    ipu,
+    name_scope,
+)
+from ipusim.popxl.dtypes import (
+    bool,
+    complex64,
+    complex128,
+    double,
+    dtype,
+    float,
+    float8_143,
+    float8_152,
+    float16,
+    float32,
+    float64,
+    half,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+from ipusim.popxl.graph import Graph
+from ipusim.popxl.ir import Ir
+from ipusim.popxl.module import Module
+from ipusim.popxl.random_seed import create_seeds
+from ipusim.popxl.remote_buffer import RemoteBuffer, remote_buffer
+from ipusim.popxl.replica_grouping import ReplicaGrouping
+from ipusim.popxl.session import Session
+from ipusim.popxl.streams import DeviceToHostStream, HostToDeviceStream, d2h_stream, h2d_stream
+from ipusim.popxl.tensor import (
+    Tensor,
+    TensorByRef,
+    TensorSpec,
+    constant,
+    graph_input,
+    graph_output,
+    remote_replica_sharded_variable,
+    remote_variable,
+    replica_sharded_buffer,
+    replica_sharded_variable,
+    variable,
+)
+from ipusim.popxl.tensorlocation import (
+    ExecutionContext,
+    ReplicatedTensorSharding,
+    TensorLocation,
+    TensorStorage,
+    TileSet,
+)
+
+__all__ = [
+    "DeviceToHostStream",
+    "ExecutionContext",
+    "Graph",
+    "HostToDeviceStream",
+    "Ir",
+    "Module",
+    "RemoteBuffer",
+    "ReplicaGrouping",
+    "ReplicatedTensorSharding",
+    "Session",
+    "Tensor",
+    "TensorByRef",
+    "TensorLocation",
+    "TensorSpec",
+    "TensorStorage",
+    "TileSet",
+    "bool",
+    "complex64",
+    "complex128",
+    "constant",
+    "create_seeds",
+    "d2h_stream",
+    "double",
+    "dtype",
+    "dtypes",
+    "errors",
+    "float",
+    "float8_143",
+    "float8_152",
+    "float16",
+    "float32",
+    "float64",
+    "fp8_utils",
+    "gcg",
+    "get_current_graph",
+    "get_ir",
+    "get_main_graph",
+    "gir",
+    "gmg",
+    "graph_input",
+    "graph_output",
+    "h2d_stream",
+    "half",
+    "in_sequence",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "io_tiles",
+    "ipu",
+    "name_scope",
+    "ops",
+    "remote_buffer",
+    "remote_replica_sharded_variable",
+    "remote_variable",
+    "replica_sharded_buffer",
+    "replica_sharded_variable",
+    "tensor",
+    "testing",
+    "transforms",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "utils",
+    "variable",
+]

@@ -1,0 +1,361 @@
+"""`Tensor`, its operators, and the inputs and outputs of graphs."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Iterable, Iterator, Mapping
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
+
+import numpy as np
+
+import ipusim.popxl as popxl  # its ops are looked up when used, since they need this module
+from ipusim.ir.graph import Spec
+from ipusim.popart._exceptions import BadState, BadType, BadValue
+from ipusim.popart._internal.ir import TensorType
+from ipusim.popxl import dtypes
+from ipusim.popxl.context import get_current_graph
+from ipusim.popxl.errors import UndefinedValue
+from ipusim.popxl.tensorlocation import TensorLocation
+from ipusim.popxl.utils import to_numpy
+
+if TYPE_CHECKING:
+    from ipusim.popxl.graph import Graph
+    from ipusim.popxl.ir import Ir
+
+Shape = tuple[int, ...]
+
+
+class Place(NamedTuple):
+    ipu: int
+    tile_set: str
+
+
+class TensorSpec(Mapping[str, Any]):
+    """The type of a tensor. It is a mapping, so that `graph_input(**t.spec)` works."""
+
+    def __init__(
+        self, shape: Iterable[int], dtype: dtypes.dtype, meta_shape: Iterable[int] | None = ()
+    ) -> None:
+        self.shape, self.dtype = _shape(shape), dtypes.dtype.as_dtype(dtype)
+        self.meta_shape = () if meta_shape is None else _shape(meta_shape)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"shape": self.shape, "dtype": self.dtype, "meta_shape": self.meta_shape}
+
+    def to_tuple(self) -> tuple[Shape, dtypes.dtype, Shape]:
+        return self.shape, self.dtype, self.meta_shape
+
+    def __getitem__(self, key: str) -> Any:
+        return self.to_dict()[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.to_dict())
+
+    def __len__(self) -> int:
+        return 3
+
+    def __hash__(self) -> int:
+        return hash(self.to_tuple())
+
+    def __repr__(self) -> str:
+        return f"TensorSpec(shape={self.shape}, dtype={self.dtype}, meta_shape={self.meta_shape})"
+
+
+def _shape(sizes: Iterable[int]) -> Shape:
+    shape = tuple(sizes) if isinstance(sizes, Iterable) else (sizes,)
+    if not all(hasattr(size, "__index__") and size >= 0 for size in shape):
+        raise BadValue(f"A shape holds integers of 0 or more, not {sizes!r}.")
+    return tuple(map(int, shape))
+
+
+class Tensor:
+    """A value in a graph. `==` is identity, so tensors can be keys of dictionaries."""
+
+    _graph: Graph
+    _id: str
+    _name: str
+    _spec: TensorSpec
+    _type = TensorType.ActGrad
+    _place: Place | None = None  # from the op that makes it, or else the first that reads it
+    _in_sync = True
+
+    __array_ufunc__ = None  # so that `ndarray + tensor` reaches the reflected operator
+
+    def __init__(self) -> None:
+        raise BadState("A Tensor cannot be constructed. Use popxl.variable, constant or an op.")
+
+    @classmethod
+    def _create(cls, graph: Graph, spec: TensorSpec, name: str | None) -> Self:
+        self = object.__new__(cls)
+        self._spec = spec
+        graph._add_tensor(self, name or "t")
+        return self
+
+    @property
+    def id(self) -> str:
+        return self._id
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def scope(self) -> str:
+        return self._graph.id
+
+    @property
+    def ir(self) -> Ir:
+        return self._graph.ir
+
+    @property
+    def spec(self) -> TensorSpec:
+        return self._spec
+
+    @property
+    def dtype(self) -> dtypes.dtype:
+        return self._spec.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self._spec.shape
+
+    @property
+    def meta_shape(self) -> Shape:
+        """The full shape, if this is one replica's shard of a tensor."""
+        return self._spec.meta_shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nelms(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def ipu(self) -> int:
+        return self._known_place().ipu
+
+    @property
+    def tile_set(self) -> str:
+        return self._known_place().tile_set
+
+    @property
+    def location_info(self) -> TensorLocation:
+        return TensorLocation()
+
+    @property
+    def in_sync_with_ipu(self) -> bool:
+        """False for a variable whose host copy is older than the last run."""
+        return self._in_sync
+
+    @property
+    def T(self) -> Tensor:
+        return self.transpose()
+
+    @property
+    def T_(self) -> Tensor:
+        return self.transpose_()
+
+    def transpose(self, permutation: Iterable[int] | None = None) -> Tensor:
+        return popxl.ops.transpose(self, permutation)
+
+    def transpose_(self, permutation: Iterable[int] | None = None) -> Tensor:
+        return popxl.ops.transpose_(self, permutation)
+
+    def reshape(self, shape: Iterable[int]) -> Tensor:
+        return popxl.ops.reshape(self, shape)
+
+    def reshape_(self, shape: Iterable[int]) -> Tensor:
+        return popxl.ops.reshape_(self, shape)
+
+    def flatten(self) -> Tensor:
+        return popxl.ops.flatten(self)
+
+    def flatten_(self) -> Tensor:
+        return popxl.ops.flatten_(self)
+
+    def detach(self) -> Tensor:
+        return popxl.ops.detach(self)
+
+    def detach_(self) -> Tensor:
+        return popxl.ops.detach_(self)
+
+    def copy_to_ipu(self, destination: int, source: int | None = None) -> Tensor:
+        return popxl.ops.ipu_copy(self, destination, source)
+
+    def diag(self) -> Tensor:
+        """The diagonal of a matrix."""
+        if self.rank != 2:
+            raise BadValue(f"diag takes a tensor of rank 2, not one of shape {self.shape}.")
+        step = self.shape[1] + 1
+        return self.flatten()[: min(self.shape) * step : step]
+
+    def strides(self, shape: Iterable[int] | None = None) -> Shape:
+        """The step of each axis, in elements."""
+        sizes = self.shape if shape is None else tuple(shape)
+        return tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
+
+    def __add__(self, other: Any) -> Tensor:
+        return popxl.ops.add(self, self._like(other))
+
+    def __radd__(self, other: Any) -> Tensor:
+        return popxl.ops.add(self._like(other), self)
+
+    def __iadd__(self, other: Any) -> Self:
+        popxl.ops.add_(self, self._like(other))
+        return self
+
+    def __sub__(self, other: Any) -> Tensor:
+        return popxl.ops.sub(self, self._like(other))
+
+    def __rsub__(self, other: Any) -> Tensor:
+        return popxl.ops.sub(self._like(other), self)
+
+    def __mul__(self, other: Any) -> Tensor:
+        return popxl.ops.mul(self, self._like(other))
+
+    def __rmul__(self, other: Any) -> Tensor:
+        return popxl.ops.mul(self._like(other), self)
+
+    def __truediv__(self, other: Any) -> Tensor:
+        return popxl.ops.div(self, self._like(other))
+
+    def __rtruediv__(self, other: Any) -> Tensor:
+        return popxl.ops.div(self._like(other), self)
+
+    def __mod__(self, other: Any) -> Tensor:
+        return popxl.ops.fmod(self, self._like(other))
+
+    def __rmod__(self, other: Any) -> Tensor:
+        return popxl.ops.fmod(self._like(other), self)
+
+    def __matmul__(self, other: Any) -> Tensor:
+        return popxl.ops.matmul(self, self._like(other))
+
+    def __rmatmul__(self, other: Any) -> Tensor:
+        return popxl.ops.matmul(self._like(other), self)
+
+    def __pow__(self, other: Any) -> Tensor:
+        return popxl.ops.pow(self, other)
+
+    def __rpow__(self, other: Any) -> Tensor:
+        return popxl.ops.pow(as_tensor(other, None if self.dtype.is_int else self.dtype), self)
+
+    def __and__(self, other: Any) -> Tensor:
+        return popxl.ops.logical_and(self, self._like(other))
+
+    def __rand__(self, other: Any) -> Tensor:
+        return popxl.ops.logical_and(self._like(other), self)
+
+    def __or__(self, other: Any) -> Tensor:
+        return popxl.ops.logical_or(self, self._like(other))
+
+    def __ror__(self, other: Any) -> Tensor:
+        return popxl.ops.logical_or(self._like(other), self)
+
+    def __neg__(self) -> Tensor:
+        return popxl.ops.negate(self)
+
+    def __invert__(self) -> Tensor:
+        return popxl.ops.logical_not(self)
+
+    def __getitem__(self, key: Any) -> Tensor:
+        parts = key if isinstance(key, tuple) else (key,)
+        if all(_is_index(part) or isinstance(part, slice) for part in parts):
+            return self._sliced(parts)
+        if isinstance(key, Tensor | list) or getattr(key, "ndim", 0):
+            key = as_tensor(key)
+            if key.dtype.is_int:
+                return popxl.ops.gather(self, key)
+            if key.dtype is dtypes.bool:
+                return popxl.ops.where(key, self, self._like(0))
+        raise BadType(
+            "A Tensor is indexed by integers and slices, or by one tensor of integers or "
+            f"bools, not by {key!r}."
+        )
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise BadValue(f"{self} is a scalar, and so has no length or truth value.")
+        return self.shape[0]
+
+    def __iter__(self) -> NoReturn:
+        raise BadType("A Tensor is not iterable. Index it, or use ops.split.")
+
+    def __contains__(self, value: object) -> NoReturn:
+        raise BadType("`in` cannot look into a Tensor, which has no value yet. Use ops.equal.")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}[{self._id} {self.dtype} {self.shape}]"
+
+    @property
+    def _device_spec(self) -> Spec:
+        return Spec(self.shape, self.dtype._device)
+
+    @property
+    def _pb_tensor(self) -> Any:
+        return SimpleNamespace(id=self._id, tensorType=lambda: self._type)
+
+    def _known_place(self) -> Place:
+        if self._place is None:
+            raise UndefinedValue(f"{self} has no IPU or tile set until an op makes or reads it.")
+        return self._place
+
+    def _like(self, value: Any) -> Tensor:
+        return as_tensor(value, self.dtype)
+
+    def _sliced(self, parts: tuple[Any, ...]) -> Tensor:
+        if len(parts) > self.rank:
+            raise BadValue(f"{self} has too few axes for {len(parts)} indices.")
+        dropped = [axis for axis, part in enumerate(parts) if _is_index(part)]
+        for axis in dropped:
+            if not -self.shape[axis] <= parts[axis] < self.shape[axis]:
+                raise BadValue(f"The index {parts[axis]} is outside axis {axis} of {self}.")
+        slices = [slice(p, p + 1 or None) if _is_index(p) else p for p in parts]
+        bounds = ([getattr(s, key) for s in slices] for key in ("start", "stop", "step"))
+        result = popxl.ops.slice(self, *bounds)
+        return popxl.ops.squeeze(result, dropped) if dropped else result
+
+
+class TensorByRef(Tensor):
+    """As an annotation, makes `create_graph` pass a parameter by reference."""
+
+
+def _is_index(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def as_tensor(value: Any, dtype: dtypes.dtype | None = None) -> Tensor:
+    """A tensor as it is, and host data as a constant."""
+    if isinstance(value, Tensor):
+        return value
+    data = to_numpy(value, dtype)
+    if not data.size:
+        raise BadValue(f"An operand cannot be empty, as {value!r} is.")
+    return popxl.constant(data, dtypes.dtype.as_dtype(np.asarray(data)))
+
+
+def graph_input(
+    shape: Iterable[int],
+    dtype: dtypes.dtype,
+    name: str | None = None,
+    by_ref: bool = False,
+    meta_shape: Iterable[int] | None = None,
+) -> Tensor:
+    """Add an input to the current graph. One that is `by_ref` is copied back after each call."""
+    graph = get_current_graph()
+    tensor = Tensor._create(graph, TensorSpec(shape, dtype, meta_shape), name)
+    graph._inputs.append(tensor)
+    if by_ref:
+        graph._by_ref_inputs.add(tensor)
+    return tensor
+
+
+def graph_output(t: Tensor) -> None:
+    """Add an output to the current graph."""
+    graph = get_current_graph()
+    popxl.ops.utils.check_in_graph(graph, t=t)
+    graph._add_output(t)

@@ -1,0 +1,122 @@
+"""Moves variables between their host copies and the state of an `Executable`."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ipusim._executable import Executable
+from ipusim.popart._exceptions import BadState, popart_exception
+from ipusim.popxl._variables import Variable
+from ipusim.popxl.utils import _to_device, _to_host
+
+
+class Weights:
+    """On the device every variable has a row for each replica, since replicas may diverge."""
+
+    def __init__(
+        self, executable: Executable, variables: Sequence[Variable], replicas: int
+    ) -> None:
+        self._executable, self._replicas = executable, replicas
+        self._every_replica: dict[Variable, np.ndarray] = {}
+        source = executable.inspect().source
+        present = {x.name for x in (*source.main.inputs, *source.buffers())}
+        self._by_store: dict[str, list[Variable]] = {}
+        for variable in variables:
+            _check(variable, replicas)
+            if (store := _store(variable)) in present:
+                self._by_store.setdefault(store, []).append(variable)
+
+    def upload(self) -> None:
+        for store, variables in self._by_store.items():
+            contents = self._executable.read(store)
+            for variable in variables:
+                self._rows(contents, variable)[...] = _dealt(variable)
+                variable._in_sync = True
+            self._executable.write(store, contents)
+        self._every_replica.clear()
+
+    def download(self) -> None:
+        for store, variables in self._by_store.items():
+            contents = self._executable.read(store)
+            for variable in variables:
+                self._receive(variable, _joined(variable, self._rows(contents, variable)))
+
+    def mark_stale(self) -> None:
+        for variables in self._by_store.values():
+            for variable in variables:
+                variable._in_sync = False
+
+    def every_replica(self, variable: Variable) -> np.ndarray:
+        """What each replica held at the last download, or was last sent."""
+        if variable in self._every_replica:
+            return self._every_replica[variable].copy()
+        return _by_group(variable)[variable.replica_grouping.assignment]
+
+    def forget(self, variable: Variable) -> None:
+        self._every_replica.pop(variable, None)
+
+    def _receive(self, variable: Variable, rows: np.ndarray) -> None:
+        host, rows = variable._data, _to_host(rows, variable.dtype)
+        if not host.flags.writeable:
+            raise BadState(
+                f"{variable} is a read-only memory map, so its weights cannot be copied to the "
+                "host. Open it for writing, or pass weights_to_host_on_exit=False."
+            )
+        firsts = [members[0] for members in variable.replica_grouping._groups]
+        host[...] = rows[firsts].reshape(host.shape)
+        if isinstance(host, np.memmap):
+            host.flush()
+        if variable.retrieval_mode == "all_replicas":
+            self._every_replica[variable] = rows
+        variable._in_sync = True
+
+    def _rows(self, contents: np.ndarray, variable: Variable) -> np.ndarray:
+        """The part of a store that is the variable's, as a view with a flat row a replica."""
+        if variable._remote is None or variable._resident_shard is not None:
+            return contents.reshape(self._replicas, contents.size // self._replicas)
+        buffer, offset = variable._remote
+        return contents.reshape(self._replicas, buffer.entries, -1)[:, offset]
+
+
+def _store(variable: Variable) -> str:
+    if variable._resident_shard is not None:
+        return variable._resident_shard.id
+    return variable._remote[0]._buffer().name if variable._remote else variable.id
+
+
+def _check(variable: Variable, replicas: int) -> None:
+    if len(variable.replica_grouping.assignment) != replicas:
+        raise popart_exception(
+            f"{variable} is grouped for another number of replicas than {replicas}. "
+            "Set ir.replication_factor before making groupings."
+        )
+    if variable._remote and not 0 <= variable._remote[1] < variable._remote[0].entries:
+        buffer, offset = variable._remote
+        raise popart_exception(f"{variable} lies at the offset {offset}, outside {buffer}.")
+
+
+def _by_group(variable: Variable) -> np.ndarray:
+    return np.asarray(variable._data).reshape(variable.replica_grouping.num_groups, *variable.shape)
+
+
+def _dealt(variable: Variable) -> np.ndarray:
+    """Each replica's flat value or shard."""
+    grouping, shards = variable.replica_grouping, variable._shards
+    flat = _to_device(_by_group(variable), variable.name).reshape(
+        grouping.num_groups, variable.nelms
+    )
+    padded = np.zeros((len(flat), shards * math.ceil(variable.nelms / shards)), flat.dtype)
+    padded[:, : variable.nelms] = flat
+    parts = padded.reshape(len(flat), shards, padded.shape[1] // shards)
+    return parts[grouping.assignment, np.array(grouping._ranks) % shards]
+
+
+def _joined(variable: Variable, rows: np.ndarray) -> np.ndarray:
+    """Each replica's whole value, from its own shard and those of its neighbours in the group."""
+    grouping, shards = variable.replica_grouping, variable._shards
+    if shards > 1:
+        circles = np.reshape(grouping._groups, (-1, shards))
+        circle_of = np.argsort(circles.ravel()) // shards
+        rows = rows[circles].reshape(len(circles), -1)[circle_of, : variable.nelms]
+    return rows.reshape(len(rows), *variable.shape)

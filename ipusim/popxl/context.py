@@ -1,0 +1,176 @@
+"""What new ops and tensors take from the `with` blocks around them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from ipusim.ir.graph import Origin, Settings
+from ipusim.popart._exceptions import BadState, BadType, BadValue
+
+if TYPE_CHECKING:
+    from ipusim.popxl._nodes import Node
+    from ipusim.popxl.graph import Graph
+    from ipusim.popxl.ir import Ir
+
+__all__ = [
+    "gcg",
+    "get_current_context",
+    "get_current_graph",
+    "get_ir",
+    "get_main_graph",
+    "gir",
+    "gmg",
+    "in_sequence",
+    "io_tiles",
+    "ipu",
+    "name_scope",
+]
+
+SequenceMode = bool | Literal["pass"]
+
+
+@dataclass
+class _Sequence:
+    """One `in_sequence` block. Both dictionaries hold ops by graph."""
+
+    mode: SequenceMode
+    follows: dict[Graph, list[Node]]  # what the block's next op comes after
+    ends: dict[Graph, list[Node]] = field(default_factory=dict)  # what comes last in the block
+
+    def extend(self, graph: Graph, nodes: list[Node]) -> None:
+        if self.mode is True:
+            self.follows[graph] = self.ends[graph] = nodes
+        elif self.mode is False:
+            self.ends.setdefault(graph, []).extend(nodes)
+
+
+@dataclass
+class Context:
+    graphs: list[Graph] = field(default_factory=list)
+    settings: Settings = field(default_factory=lambda: Settings(ipu=0))
+    origin: Origin | None = None  # in place of the caller's line
+    name_scopes: list[str] = field(default_factory=list)
+    sequences: list[_Sequence] = field(default_factory=list)
+
+    @property
+    def graph(self) -> Graph:
+        if not self.graphs:
+            raise BadState("There is no current graph. Build inside `with ir.main_graph:`.")
+        return self.graphs[-1]
+
+    @property
+    def ipu_id(self) -> int:
+        return self.settings.ipu or 0
+
+    @property
+    def in_sequence(self) -> SequenceMode | None:
+        return self.sequences[-1].mode if self.sequences else None
+
+    def order(self, node: Node) -> None:
+        if self.sequences:
+            node.after = tuple(self.sequences[-1].follows.get(node.graph, ()))
+            self.sequences[-1].extend(node.graph, [node])
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.context = Context()
+
+
+_CURRENT = _PerThread()
+
+
+def get_current_context() -> Context:
+    return _CURRENT.context
+
+
+def get_current_graph() -> Graph:
+    return _CURRENT.context.graph
+
+
+def get_main_graph() -> Graph:
+    return get_current_graph().main_graph
+
+
+def get_ir() -> Ir:
+    return get_current_graph().ir
+
+
+gcg, gmg, gir = get_current_graph, get_main_graph, get_ir
+
+
+@contextlib.contextmanager
+def ipu(ipu: int) -> Iterator[int]:
+    """Place the ops made inside on an IPU of each replica."""
+    if not hasattr(ipu, "__index__") or ipu < 0:
+        raise BadValue(f"An IPU is an integer of 0 or more, not {ipu!r}.")
+    with op_settings(ipu=int(ipu)):
+        yield ipu
+
+
+@contextlib.contextmanager
+def io_tiles() -> Iterator[None]:
+    """Place the ops made inside on the IO tiles."""
+    with op_settings(tile_set="io"):
+        yield
+
+
+@contextlib.contextmanager
+def name_scope(name: str) -> Iterator[list[str]]:
+    """Prefix the names of the tensors made inside."""
+    scopes = get_current_context().name_scopes
+    scopes.append(name)
+    try:
+        yield list(scopes)
+    finally:
+        scopes.pop()
+
+
+@contextlib.contextmanager
+def in_sequence(mode: SequenceMode = True) -> Iterator[SequenceMode]:
+    """Run the ops made inside in the order in which they are made.
+
+    With False they have no order among themselves, but keep their place in a sequence around
+    them. "pass" adds no constraints and forgets that sequence.
+    """
+    if mode not in (True, False, "pass"):
+        raise BadType(f'in_sequence takes True, False or "pass", not {mode!r}.')
+    sequences = get_current_context().sequences
+    for outer in sequences if mode == "pass" else ():
+        outer.follows.clear()
+        outer.ends.clear()
+    follows = dict(sequences[-1].follows) if sequences else {}
+    sequences.append(_Sequence(mode if mode == "pass" else bool(mode), follows))
+    try:
+        yield mode
+    finally:
+        for graph, nodes in sequences.pop().ends.items():
+            if sequences:
+                sequences[-1].extend(graph, nodes)
+
+
+@contextlib.contextmanager
+def op_settings(**changes: Any) -> Iterator[None]:
+    """Give the ops made inside some fields of the IR's `Settings`."""
+    context = get_current_context()
+    before = context.settings
+    context.settings = dataclasses.replace(before, **changes)
+    try:
+        yield
+    finally:
+        context.settings = before
+
+
+@contextlib.contextmanager
+def isolated(graph: Graph) -> Iterator[Context]:
+    """Build in `graph`, out of reach of the user's `with` blocks."""
+    before, _CURRENT.context = _CURRENT.context, Context([graph])
+    try:
+        yield _CURRENT.context
+    finally:
+        _CURRENT.context = before

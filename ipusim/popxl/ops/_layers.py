@@ -1,0 +1,229 @@
+"""Pooling, normalisation, resizing and losses. Channels are axis 1, and classes the last axis."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ipusim._onnx.evaluator import call_operator
+from ipusim.popart._exceptions import Unsupported
+from ipusim.popxl._checks import check_operands, one_of
+from ipusim.popxl._kernels import compute, compute_all
+from ipusim.popxl._tensor import Tensor
+from ipusim.popxl.context import get_ir
+from ipusim.popxl.ops._arithmetic import Scalar, widened
+from ipusim.popxl.ops.conv import PadType, Sizes, window
+
+_NEAREST_MODES = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "pytorch")
+_COORDINATE_MODES = (
+    *("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"),
+    *("tf_half_pixel_for_nn", "tf_crop_and_resize"),
+)
+_REDUCTIONS = ("mean", "sum", "none")
+
+
+def _onnx(op_type: str, *tensors: Tensor, **attributes: Any) -> Tensor:
+    return compute(
+        op_type,
+        lambda *xs, op_type, **attributes: call_operator(op_type, *xs, **attributes),
+        *tensors,
+        op_type=op_type,
+        **attributes,
+    )
+
+
+def average_pool(
+    t: Tensor,
+    kernel_size: Sequence[int],
+    stride: Sizes = None,
+    padding: Sizes = None,
+    out_pads: Sizes = None,
+    dilation: Sizes = None,
+    in_dilations: Sizes = None,
+    auto_pad: PadType = "not_set",
+    ceil_mode: bool = False,
+) -> Tensor:
+    """The stride is 1 by default, and padding is left out of the count."""
+    _refuse_spreading(out_pads, in_dilations)
+    geometry = window(stride, padding, dilation, auto_pad)
+    return _onnx("AveragePool", t, kernel_shape=kernel_size, ceil_mode=int(ceil_mode), **geometry)
+
+
+def max_pool(
+    t: Tensor,
+    kernel_size: Sequence[int],
+    stride: Sizes = None,
+    padding: Sizes = None,
+    out_pads: Sizes = None,
+    dilation: Sizes = None,
+    in_dilations: Sizes = None,
+    auto_pad: PadType = "not_set",
+    ceil_mode: bool = False,
+    storage_order: str = "row",
+) -> Tensor:
+    """`storage_order` is that of the indices, which this op does not return."""
+    _refuse_spreading(out_pads, in_dilations)
+    one_of("storage_order", storage_order, ("row", "column"))
+    geometry = window(stride, padding, dilation, auto_pad)
+    return _onnx("MaxPool", t, kernel_shape=kernel_size, ceil_mode=int(ceil_mode), **geometry)
+
+
+def _refuse_spreading(out_pads: Sizes, in_dilations: Sizes) -> None:
+    if any(out_pads or ()) or any(gap != 1 for gap in in_dilations or ()):
+        raise Unsupported("Pooling takes neither out_pads nor in_dilations. Leave them out.")
+
+
+def group_norm(
+    t: Tensor, weight: Tensor, bias: Tensor, num_groups: int, eps: float = 1e-5
+) -> Tensor:
+    strided = get_ir()._pb_ir.options.groupNormStridedChannelGrouping
+    arguments = {"groups": num_groups, "eps": float(eps), "strided": strided}
+    return compute("GroupNormalization", _group_norm, t, weight, bias, **arguments)
+
+
+def _group_norm(
+    x: Array, weight: Array, bias: Array, groups: int, eps: float, strided: bool
+) -> Array:
+    operands = [x, weight.ravel(), bias.ravel()]
+    order = np.arange(x.shape[1]).reshape(-1, groups).T.ravel()
+    if strided:
+        operands = [x[:, order], *(each[order] for each in operands[1:])]
+    y = call_operator("GroupNormalization", *operands, num_groups=groups, epsilon=eps)
+    return y[:, np.argsort(order)] if strided else y
+
+
+def layer_norm(t: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> Tensor:
+    """One group: the statistics are over every axis but 0."""
+    return group_norm(t, weight, bias, 1, eps)
+
+
+def batch_norm_inference(
+    t: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    var: Tensor,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+) -> Tensor:
+    """Normalises by the given statistics."""
+    attributes = {"epsilon": float(epsilon), "momentum": float(momentum)}
+    return _onnx("BatchNormalization", t, scale, bias, mean, var, **attributes)
+
+
+def interpolate(
+    t: Tensor,
+    scale_factor: Sequence[float] = (1.0, 1.0, 1.0, 1.0),
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+    coordinate_transformation_mode: str = "half_pixel",
+) -> Tensor:
+    """ONNX's Resize, with a factor for every axis."""
+    one_of("mode", mode, ("nearest", "linear", "cubic"))
+    one_of("nearest_mode", nearest_mode, _NEAREST_MODES)
+    one_of("coordinate_transformation_mode", coordinate_transformation_mode, _COORDINATE_MODES)
+    if mode == "nearest" and nearest_mode == "pytorch":
+        nearest_mode, coordinate_transformation_mode = "floor", "asymmetric"
+    return compute(
+        "Resize",
+        _resized,
+        t,
+        scales=scale_factor,
+        mode=mode,
+        nearest_mode=nearest_mode,
+        coordinate_transformation_mode=coordinate_transformation_mode,
+    )
+
+
+def _resized(x: Array, scales: Sequence[float], **attributes: Any) -> Array:
+    whole = np.repeat(np.array([0, 1], np.float32), x.ndim)
+    return call_operator("Resize", x, whole, np.array(scales, np.float32), opset=11, **attributes)
+
+
+def roi_align(
+    t: Tensor,
+    rois: Tensor,
+    batch_index: Tensor,
+    output_size: Sequence[int],
+    spatial_scale: float,
+    sampling_ratio: int,
+) -> Tensor:
+    """Averages over the bins of each region (x1, y1, x2, y2)."""
+    height, width = output_size
+    return _onnx(
+        "RoiAlign",
+        t,
+        rois,
+        batch_index,
+        opset=10,
+        output_height=height,
+        output_width=width,
+        spatial_scale=float(spatial_scale),
+        sampling_ratio=max(int(sampling_ratio), 0),
+    )
+
+
+def nll_loss(
+    probs: Tensor,
+    labels: Tensor,
+    ignore_index: int | None = None,
+    reduction: str = "mean",
+    log_prob: bool = False,
+) -> Tensor:
+    """The negative log likelihood of probabilities, or with `log_prob` of their logarithms."""
+    one_of("reduction", reduction, _REDUCTIONS)
+    arguments = {"ignored": ignore_index, "reduction": reduction, "is_log": log_prob}
+    return compute("Nll", _nll, probs, labels, **arguments)
+
+
+def nll_loss_with_softmax_grad(
+    probs: Tensor,
+    labels: Tensor,
+    loss_grad: Scalar = 1,
+    ignore_index: int | None = None,
+    reduction: str = "mean",
+) -> tuple[Tensor, Tensor]:
+    """The loss, and its gradient at the logits whose softmax is `probs`."""
+    one_of("reduction", reduction, _REDUCTIONS)
+    check_operands("NlllWithSoftmaxGradDirect", [probs])
+    scale = probs._like(loss_grad)
+    loss, dx = compute_all(
+        "NlllWithSoftmaxGradDirect",
+        _nll_and_gradient,
+        *(probs, labels, scale),
+        ignored=ignore_index,
+        reduction=reduction,
+    )
+    return loss, dx
+
+
+def _targets(probs: Array, labels: Array, ignored: int | None, reduction: str) -> tuple[Array, Any]:
+    """Where each sample's label is, and the share of the loss that the sample has."""
+    labels = labels.astype(np.int32).reshape(probs.shape[:-1])
+    counted = np.ones(labels.shape, bool) if ignored is None else labels != ignored
+    count = jnp.maximum(counted.sum(), 1) if reduction == "mean" else 1
+    shares = counted.astype(np.float32) / count
+    return jax.nn.one_hot(labels, probs.shape[-1], dtype=bool), shares
+
+
+def _nll(probs: Array, labels: Array, ignored: int | None, reduction: str, is_log: bool) -> Array:
+    hot, shares = _targets(probs, labels, ignored, reduction)
+    chosen = jnp.where(hot, widened(probs), 0).sum(-1)
+    # A probability that has underflowed gives a large loss, not an infinite one.
+    logs = chosen if is_log else jnp.log(jnp.maximum(chosen, np.finfo(probs.dtype).tiny))
+    losses = jnp.where(shares > 0, -logs * shares, 0)
+    return (losses.reshape(labels.shape) if reduction == "none" else losses.sum()).astype(
+        probs.dtype
+    )
+
+
+def _nll_and_gradient(
+    probs: Array, labels: Array, scale: Array, ignored: int | None, reduction: str
+) -> tuple[Array, Array]:
+    hot, shares = _targets(probs, labels, ignored, reduction)
+    factors = shares * (scale.reshape(()) if scale.size == 1 else scale.reshape(shares.shape))
+    dx = (widened(probs) - hot) * factors[..., None]
+    return _nll(probs, labels, ignored, reduction, False), dx.astype(probs.dtype)
