@@ -39,7 +39,8 @@ def test_threads_share_a_step_with_collectives():
 
 
 def census():
-    gc.collect()
+    for _ in range(3):  # one collection empties JAX's weak caches, which frees more
+        gc.collect()
     return len(jax.live_arrays()), sum(type(x) is Graph for x in gc.get_objects())
 
 
