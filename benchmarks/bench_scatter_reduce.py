@@ -82,7 +82,7 @@ def broadcast_index(problem):
     ours, plain = ipusim.jit(scatter, options=OPTIONS), jax.jit(scatter)
     operands = problem.src, problem.device_index
     name = f"scatter sum, {problem.label}, broadcast index"
-    harness.compare(name, lambda: ours(*operands), "jax.jit", lambda: plain(*operands), 1 / 6, 3)
+    harness.compare(name, lambda: ours(*operands), "jax.jit", lambda: plain(*operands), 0.17, 3)
 
 
 def main(rows=1_000_000):

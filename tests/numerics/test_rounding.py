@@ -141,6 +141,31 @@ def test_training_draws_afresh_each_step_and_resumes_bit_for_bit(tmp_path):
     assert ups.std() == pytest.approx(7**0.5, rel=0.15)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"replicas": 2, "accumulation": 2, "device_iterations": 2, "merge_updates": "all"},
+        {"replicas": 4, "shard_optimizer_state": True, "merge_updates": "all"},
+        {"offload": ("weights", "optimizer_state"), "floating_point_checks": True},
+        {"ipus_per_replica": 2, "pipeline": True, "accumulation": 4, "merge_updates": "all"},
+        {"recompute": "all", "batch_serialization": 2, "execution": "tiled"},
+    ],
+)
+def test_small_updates_add_up_under_other_transforms(options):
+    def loss(params, batch):
+        return -jnp.mean(jnp.sum((batch * params["a"]) * params["b"], axis=1, dtype=np.float32))
+
+    chosen = ipusim.Options(**STOCHASTIC, **options, verify_passes=True)
+    trainer = ipusim.Trainer(loss, ipusim.optimizers.SGD(2**-13, momentum=0), options=chosen)
+    state = trainer.init({"a": np.ones(500, HALF), "b": np.ones(500, HALF)})
+    for _ in range(64 // chosen.device_iterations):
+        state, _ = trainer.step(state, np.ones((8, 500), HALF))
+    ups = (np.asarray(trainer.params(state)["a"], np.float64) - 1) * 1024
+    assert ups.mean() == pytest.approx(8, abs=0.5)
+    assert ups.std() == pytest.approx(7**0.5, rel=0.15)
+
+
 def test_rounding_shows_in_the_ir_and_costs_nothing_in_the_report():
     def layer(x):
         return jnp.tanh(x @ x) + x

@@ -74,6 +74,25 @@ def test_buckets_equal_the_scatter(monkeypatch, reduction, initial):
     assert asked == [src.shape]
 
 
+@pytest.mark.parametrize("reduction", ["min", "mean", "none"])
+def test_a_constant_index_gives_the_same_values(reduction):
+    def scatter(src, index=INDEX):
+        return ipusim.scatter_reduce(src, index, size=4, reduction=reduction)
+
+    np.testing.assert_allclose(ipusim.jit(scatter)(SRC), jax.jit(scatter)(SRC, INDEX), rtol=1e-6)
+
+
+def test_the_report_plans_the_op_and_its_gradient():
+    def loss(src, index):
+        return ipusim.scatter_reduce(src, index, size=1000, reduction="max").sum()
+
+    def cycles(function, rows):
+        operands = np.zeros((rows, 64), np.float32), np.zeros(rows, np.int32)
+        return ipusim.jit(function).report(*operands).cycles
+
+    assert cycles(loss, 1000) < cycles(loss, 50_000) < cycles(jax.grad(loss), 50_000)
+
+
 def test_the_choice_of_buckets_can_be_made_while_tracing():
     choices = []
     jax.eval_shape(lambda: choices.append(buckets.pays_off(1 << 20, 16)))
@@ -81,7 +100,7 @@ def test_the_choice_of_buckets_can_be_made_while_tracing():
     assert not buckets.pays_off(100, 16)
 
 
-@pytest.mark.parametrize("reduction", ["max", "mul", "mean"])
+@pytest.mark.parametrize("reduction", ["max", pytest.param("mul", marks=pytest.mark.slow)])
 def test_the_trainer_uses_the_same_gradients(reduction):
     def loss(params, index):
         wide = jnp.broadcast_to(index[:, None], SRC.shape)

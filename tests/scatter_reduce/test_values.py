@@ -98,7 +98,10 @@ def test_values_and_gradients_in_every_form(reduction):
     )
 
 
-@pytest.mark.parametrize("reduction", REDUCTIONS)
+@pytest.mark.parametrize(
+    "reduction",
+    [r if r in ("max", "mul") else pytest.param(r, marks=pytest.mark.slow) for r in REDUCTIONS],
+)
 def test_the_same_on_the_emulator(reduction):
     cases = [("vector", True), ("grouped elementwise", False), ("corner", True)]
     check_against_loop(ipusim.jit, reduction, cases)

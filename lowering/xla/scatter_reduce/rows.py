@@ -64,7 +64,9 @@ def read(table: jax.Array, slots: jax.Array) -> jax.Array:
     return table.at[slots].get(mode="clip", wrap_negative_indices=False)
 
 
-def _counts(slots: jax.Array, size: int) -> jax.Array:
+def _counts(slots: Any, size: int) -> jax.Array:
+    if isinstance(slots, np.ndarray):  # XLA would take seconds to fold the scatter
+        return jnp.asarray(np.bincount(slots, minlength=size)[:size, None], jnp.int32)
     return jax.ops.segment_sum(jnp.ones(slots.shape, jnp.int32), slots, size)[:, None]
 
 
@@ -73,6 +75,10 @@ def mean_terms(slots: jax.Array, size: int, has_initial: bool) -> jax.Array:
     return counts + 1 if has_initial else jnp.maximum(counts, 1)
 
 
-def last_writers(slots: jax.Array, size: int) -> jax.Array:
+def last_writers(slots: Any, size: int) -> jax.Array:
     """For each slot the last row sent to it, or a negative number."""
+    if isinstance(slots, np.ndarray):
+        writers = np.full(size + 1, -1, np.int32)
+        np.maximum.at(writers, slots, np.arange(len(slots), dtype=np.int32))
+        return jnp.asarray(writers[:size])
     return jax.ops.segment_max(jnp.arange(len(slots), dtype=jnp.int32), slots, size)
