@@ -23,6 +23,7 @@ FITTED = {
     "GATHER_WORD_CYCLES": ("gather",),
     "SCATTER_START_CYCLES": ("scatter_add",),
     "SCATTER_WORD_CYCLES": ("scatter_add",),
+    "REDUCTION_START_CYCLES": ("reduce",),
     "POOL_TAP_CYCLES": ("maxpool_fwd_bwd",),
 }
 _FACTORS = (1.4, 1.15)

@@ -23,6 +23,8 @@ GATHER_SECOND_STAGE_CYCLES = 3500.0
 GATHER_WORD_CYCLES = 3.4
 # Preparing one 64-bit word of a scatter's table and writing it back.
 SCATTER_WORD_CYCLES = 13.0
+# Starting one set of reduction vertices.
+REDUCTION_START_CYCLES = 66.0
 # Starting on another element of a pooling window, in worker cycles.
 POOL_TAP_CYCLES = 37.0
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -63,8 +64,8 @@ class OpPlan:
     def cycles(self) -> int:
         return self.compute_cycles + self.exchange_cycles + self.sync_cycles
 
-    def replace(self, **changes: object) -> "OpPlan":
-        return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
+    def replace(self, **changes: Any) -> "OpPlan":
+        return dataclasses.replace(self, **changes)
 
     def then(self, later: "OpPlan") -> "OpPlan":
         """This plan followed by another: its inputs, the other's outputs, the costs of both."""

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -96,7 +97,7 @@ def plan_lookup(problem: Lookup, target: Target, proportion: float) -> SlicePlan
             break
     found = []
     for steps in (steps for steps in _SERIAL_STEPS if steps <= problem.lookups):
-        work = _TileWork(problem, *splits, steps, target)
+        work = _TileWork(problem, splits, steps, target)
         cycles = steps * work.estimate()
         over = work.temporary_bytes > proportion * target.bytes_per_tile
         best = int(np.where(over, np.inf, cycles).argmin() if not over.all() else cycles.argmin())
@@ -119,7 +120,7 @@ def lookup_cost(plan: SlicePlan, target: Target) -> OpPlan:
     """The cost of a plan whose table is in `plan.table_layout`."""
     problem, tiles = plan.problem, plan.tiles_used
     splits = (plan.group_split, plan.row_split, plan.feature_split, plan.lookup_split)
-    work = _TileWork(problem, *splits, plan.serial_lookups, target)
+    work = _TileWork(problem, splits, plan.serial_lookups, target)
     name = f"{'gather' if problem.combine is None else problem.combine}_rows_{problem.itemsize}"
     step = exchange_phase(work.first_bytes, tiles, target, messages=4)
     step = step.then(compute_phase(name, work.first_cycles, tiles, target))
@@ -145,16 +146,8 @@ def lookup_cost(plan: SlicePlan, target: Target) -> OpPlan:
 class _TileWork:
     """What the busiest tile does in one serial step. The splits may be arrays of candidates."""
 
-    def __init__(
-        self,
-        problem: Lookup,
-        group_split: Any,
-        row_split: Any,
-        feature_split: Any,
-        lookup_split: Any,
-        steps: int,
-        target: Target,
-    ) -> None:
+    def __init__(self, problem: Lookup, splits: Sequence[Any], steps: int, target: Target) -> None:
+        group_split, row_split, feature_split, lookup_split = splits
         self.problem, self.target = problem, target
         grain = vector_width(problem.itemsize)
         self.groups = ceil_div(problem.groups, group_split) * 1.0

@@ -58,14 +58,15 @@ class Target:
         value = getattr(self, field)
         whole = isinstance(least, int)
         kind = numbers.Integral if whole else numbers.Real
-        if isinstance(value, bool) or not isinstance(value, kind) or not least <= value <= most:
+        is_number = isinstance(value, kind) and not isinstance(value, bool)
+        if not is_number or not least <= value <= most:
             wanted = (
                 f"a whole number from {least:,} to {most:,}"
                 if whole
                 else f"a number from {least:g} to {most:g}"
             )
             raise Error(f"Target {self.name!r}: {field} must be {wanted}, not {value!r}.")
-        return int(value) if whole else float(value)  # type: ignore[arg-type]
+        return int(value) if whole else float(value)
 
     @property
     def memory_bytes(self) -> int:

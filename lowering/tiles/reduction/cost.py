@@ -13,8 +13,7 @@ from ipusim.lowering.tiles.reduction.specialisations import GENERAL, Specialisat
 from ipusim.lowering.tiles.reduction.stages import ExchangeStage, Stage
 from ipusim.lowering.tiles.targets import Target
 
-# Tile cycles for the supervisor to start a compute set (fitted) and each vertex in it (guessed).
-COMPUTE_SET_CYCLES = 130
+# Tile cycles for the supervisor to start each vertex of a compute set (guessed).
 LAUNCH_CYCLES = 6
 
 
@@ -45,7 +44,8 @@ def _compute(stage: Stage, target: Target) -> OpPlan:
     for busiest, vertices in zip(loads.busiest.T, loads.vertices.T, strict=True):
         if vertices.any():
             per_holder = target.workers * busiest + LAUNCH_CYCLES * vertices
-            cycles += COMPUTE_SET_CYCLES + int(_on_tiles(stage, per_holder, target).max())
+            cycles += round(constants.REDUCTION_START_CYCLES)
+            cycles += int(_on_tiles(stage, per_holder, target).max())
             compute_sets += 1
     state = _on_tiles(stage, loads.state_bytes, target)
     kernels = {(v.specialisation, v.kernel): None for plan in loads.plans for v in plan.vertices}

@@ -6,7 +6,7 @@ from ipusim.ir.graph import Op, Tensor, is_float
 from ipusim.ir.ops.elementwise import BINARY, COMPARISONS, UNARY
 from ipusim.lowering.tiles import constants
 from ipusim.lowering.tiles.mapping import Layout, ceil_div, linear_layout, stored_itemsize
-from ipusim.lowering.tiles.op_plan import Choices, OpPlan
+from ipusim.lowering.tiles.op_plan import Choices, OpPlan, PerTile
 from ipusim.lowering.tiles.phases import compute_phase, exchange_phase
 from ipusim.lowering.tiles.rearrange import plan_fetch
 from ipusim.lowering.tiles.rules.registry import Layouts, planner
@@ -81,7 +81,7 @@ def _elementwise(op: Op, layouts: Layouts, target: Target, choices: Choices) -> 
     output = op.output
     home = _home(op, layouts, target)
     wishes: list[Layout | None] = []
-    fetched = 0
+    fetched: PerTile = 0
     plan = OpPlan()
     for tensor, layout in zip(op.inputs, layouts, strict=True):
         beside = home.with_itemsize(stored_itemsize(tensor.dtype))
@@ -90,7 +90,7 @@ def _elementwise(op: Op, layouts: Layouts, target: Target, choices: Choices) -> 
         else:
             wishes.append(None)
             fetch = _fetch(tensor, layout, beside, target)
-            plan, fetched = plan.then(fetch), fetched + fetch.temporary_bytes  # type: ignore[assignment]
+            plan, fetched = plan.then(fetch), fetched + fetch.temporary_bytes
     dtype = op.inputs[-1 if op.kind == "select" else 0].dtype
     if op.kind == "cast" and not (is_float(dtype) and is_float(output.dtype)):
         dtype = np.dtype(np.int32)

@@ -20,8 +20,8 @@ def _gather(op: Op, layouts: Layouts, target: Target, choices: Choices) -> OpPla
     indexed, window = op.attrs["start_index_map"], op.attrs["slice_sizes"]
     plan, table = _plan(op, indexed, window, op.output.size, None, target, choices)
     # A table that lies elsewhere is fetched by the exchange that hands out copies of it.
-    fetched = layouts[0] is not None and plan.detail.lookup_split > 1  # type: ignore[attr-defined]
-    return plan.replace(input_layouts=(None if fetched else table,))
+    fetched = layouts[0] is not None and plan.lookup_split > 1
+    return lookup_cost(plan, target).replace(input_layouts=(None if fetched else table,))
 
 
 @planner("scatter")
@@ -37,7 +37,7 @@ def _scatter(op: Op, layouts: Layouts, target: Target, choices: Choices) -> OpPl
     plan, layout = _plan(op, indexed, window, updates.size, attrs["op"], target, choices)
     # A table that starts as a broadcast is filled in place, which the plan's cost covers.
     filled = layouts[0] is not None and layouts[0].view_of == 1 and attrs["op"] != "set"
-    return plan.replace(
+    return lookup_cost(plan, target).replace(
         input_layouts=(None if filled else layout,),
         output_layouts=(layout,),
         flops=0 if attrs["op"] == "set" else updates.size,
@@ -82,8 +82,8 @@ def _plan(
     combine: str | None,
     target: Target,
     choices: Choices,
-) -> tuple[OpPlan, Layout]:
-    """The cost of moving `moved` elements in windows, and the layout wanted for the table."""
+) -> tuple[SlicePlan, Layout]:
+    """The plan for moving `moved` elements in windows, and the layout wanted for the table."""
     table = op.inputs[0]
     group_axes = op.attrs.get("operand_batching_dims", ())
     others = [axis for axis in range(table.rank) if axis not in group_axes]
@@ -105,4 +105,4 @@ def _plan(
     )
     plan = plan_lookup(problem, target, choices.available_memory_proportion)
     order = (*group_axes, *row_axes, *feature_axes)
-    return lookup_cost(plan, target), plan.table_layout(target).stored_in_order(table.shape, order)
+    return plan, plan.table_layout(target).stored_in_order(table.shape, order)
