@@ -22,13 +22,13 @@ from ipusim.ir.errors import Error
 Progress = bool | Callable[[str], object]
 
 # Reports take time in proportion to their steps. By default a search makes about this many steps.
-_STEPS_IN_ALL = 60_000
-_FEWEST_TRIALS, _MOST_TRIALS = 6, 120
+_STEPS_IN_ALL = 50_000
+_FEWEST_TRIALS, _MOST_TRIALS = 5, 120
 # Beyond the budget, this many trials may go to finding anything at all that fits.
 _RESCUE_TRIALS = 6
 _PROBED_MICRO_BATCH = 4
 _SMALLEST_GAIN = 1e-4  # in speed, that makes a trial worth its time
-_LEANER = 0.75  # the share of memory that each slower alternative aims for
+_LEANER, _LEANER_ROUNDS = 0.8, 4  # the share of memory that each slower alternative aims for
 
 
 class Search:
@@ -51,14 +51,15 @@ class Search:
         self._open = np.ones(len(self._space), dtype=bool)
 
         room: float = self.problem.target.bytes_per_tile
-        self._explore(room, budget - max(1, budget // 5))
+        self._explore(room, budget - max(1, budget // 4))
         self._rescue()
-        self._move_cuts(max(1, budget // 10))
-        self._simplify(budget // 10)
-        for _ in range(min(4, max(1, budget // 10))):
+        self._move_cuts(min(budget - len(self._tried), max(1, budget // 12)))
+        self._simplify(min(budget - len(self._tried), budget // 12))
+        # What is left of the budget goes to slower plans that need less memory.
+        for rounds_left in range(min(_LEANER_ROUNDS, budget - len(self._tried)), 0, -1):
             room = _LEANER * min((p.report.peak_tile_bytes for p in self._leaders(room)), default=0)
             if room:
-                self._explore(room, len(self._tried) + max(1, budget // 30))
+                self._explore(room, len(self._tried) + (budget - len(self._tried)) // rounds_left)
         plans = Plans.best_of(self._plans())
         if not plans:
             raise self._blocked()
@@ -137,7 +138,9 @@ class Search:
             chance = _normal_cdf((np.log(room) - tile_bytes) / deviation)
             if leaders := self._leaders(room):
                 lead = (np.log(max(leaders[0].report.seconds, 1e-9)) - seconds) / deviation
-                promise = chance * deviation * _mean_excess(lead)
+                # With few trials left there is no time to learn from one that overflows.
+                daring = chance ** (1 + 2 / (until - len(self._tried)))
+                promise = daring * deviation * _mean_excess(lead)
             else:
                 promise = chance**caution * np.exp(seconds.min() - seconds)
                 caution += 1
@@ -181,7 +184,9 @@ class Search:
         """See whether the fastest plan does as well without each of its options."""
         room, free = self.problem.target.bytes_per_tile, set(SETTINGS) - self.problem.kept.keys()
         for leader in self._leaders(room):
-            for name in [name for name in leader.options.changed() if name in free][:trials]:
+            for name in [name for name in leader.options.changed() if name in free][
+                : max(0, trials)
+            ]:
                 (best,) = self._leaders(room)
                 self._try(dataclasses.replace(best.options, **{name: getattr(Options(), name)}))
 
@@ -225,6 +230,9 @@ def _better_cuts(report: Report) -> tuple[float, ...]:
     if not forward.all() or not loads.all() or loads.max() < 1.03 * loads.mean():
         return ()
     widths = forward * loads.mean() / loads
+    if not report.fits:
+        # Only what overflows gives way, and by more than its share, since not all of it can move.
+        widths = forward * np.minimum(1, 0.97 * report.target.bytes_per_tile / loads) ** 2
     cuts = np.round(np.cumsum(widths)[:-1] / widths.sum(), 4)
     return tuple(cuts.tolist()) if np.all(np.diff([0, *cuts, 1]) > 0) else ()
 

@@ -135,8 +135,8 @@ class Report:
         return max(0.0, 1 - busiest / self.cycles) if self.cycles else 0.0
 
     @property
-    def slowest_stage(self) -> StageCost | None:
-        return max(self.stages, key=lambda stage: stage.cycles, default=None)
+    def slowest_stage(self) -> int | None:
+        return max(self.stages, key=lambda stage: stage.cycles).stage if self.stages else None
 
     @functools.cached_property
     def fixes(self) -> tuple[Fix, ...]:

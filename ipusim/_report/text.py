@@ -89,7 +89,7 @@ def phases(report: Report) -> str:
 
 
 def pipeline(report: Report) -> str:
-    slowest = report.slowest_stage
+    slowest = next((s for s in report.stages if s.stage == report.slowest_stage), None)
     stage = f", slowest stage {slowest.stage} on IPU {slowest.ipu}" if slowest else ""
     return f"bubble {format_share(report.bubble, 1)}{stage}"
 

@@ -177,7 +177,7 @@ def test_ipus_overlap_unless_one_waits_for_the_other():
     assert piped.cycles == 32 * chain_report(30).cycles
     assert serial.cycles == sum(ipu.busy_cycles for ipu in serial.ipus)
     assert piped.bubble == 0 < serial.bubble
-    assert (piped.slowest_stage.stage, piped.slowest_stage.ipu) == (1, 1)
+    assert piped.slowest_stage == piped.stages[1].ipu == 1
     assert piped.link_bytes == 32 * 16 * UNIT
     assert [ipu.stash_bytes for ipu in piped.ipus] == [0, 16 * UNIT]
 
