@@ -1,5 +1,6 @@
 """Small rewrites of one op, given the ops that make its operands. Each can be switched off."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -14,7 +15,14 @@ from ipusim.ir.program import Program
 LEVELS = ("none", "minimal", "default", "all")
 _MAX_ROUNDS = 8  # a round offers every op once; patterns that undo each other stop here
 
-Producers = Mapping[Tensor, Op]
+
+class Producers(dict[Tensor, Op]):
+    """The op that makes each tensor so far, and an upper bound on how often it is read."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.uses = Counter([*(x for op in graph.ops for x in op.inputs), *graph.results])
+
+
 Match = Callable[[Emitter, Op, Producers], Tensor | None]
 
 
@@ -57,7 +65,7 @@ class ApplyPatterns(Pass):
 
 
 def _round(graph: Graph, by_kind: Mapping[str, list[str]]) -> bool:
-    producers: dict[Tensor, Op] = {}
+    producers = Producers(graph)
 
     def offer(e: Emitter, op: Op) -> list[Tensor] | None:
         start = len(graph.ops)
@@ -66,6 +74,8 @@ def _round(graph: Graph, by_kind: Mapping[str, list[str]]) -> bool:
                 continue
             if (result := PATTERNS[name].match(e, op, producers)) is not None:
                 producers.update((t, new) for new in graph.ops[start:] for t in new.outputs)
+                producers.uses.update(x for new in graph.ops[start:] for x in new.inputs)
+                producers.uses[result] += producers.uses[op.output]
                 return [result]
         producers.update((tensor, op) for tensor in op.outputs)
         return None
@@ -117,6 +127,24 @@ def merge_transposes(e: Emitter, op: Op, producers: Producers) -> Tensor | None:
         return None
     order = tuple(source.attrs["permutation"][axis] for axis in op.attrs["permutation"])
     return e.op("transpose", source.inputs[0], permutation=order)
+
+
+@pattern("default", "transpose")
+def transpose_matmul(e: Emitter, op: Op, producers: Producers) -> Tensor | None:
+    """(a @ b).T is b.T @ a.T, which needs no transpose. Every weight gradient has this form."""
+    source = _source(op, producers, "matmul")
+    if not source or producers.uses[source.output] > 1:
+        return None
+    contract, batch = source.attrs["contract"], source.attrs["batch"]
+    first, middle = len(batch[0]), source.inputs[0].rank - len(contract[0])
+    swapped = (*range(first), *range(middle, op.output.rank), *range(first, middle))
+    precision = source.attrs["precision"]
+    is_symmetric = not isinstance(precision, tuple) or precision == precision[::-1]
+    if op.attrs["permutation"] != swapped or not is_symmetric:
+        return None
+    with e.like(source):
+        attrs = {**source.attrs, "contract": contract[::-1], "batch": batch[::-1]}
+        return e.op("matmul", *source.inputs[::-1], **attrs)
 
 
 @pattern("default", "broadcast", "reshape", "transpose", "slice")

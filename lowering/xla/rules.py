@@ -168,8 +168,13 @@ def _arg_reduce(op: Op, x: Array) -> Array:
 @rule("matmul")
 def _matmul(op: Op, lhs: Array, rhs: Array) -> Array:
     attrs = op.attrs
-    axes = (attrs["contract"], attrs["batch"])
-    return lax.dot_general(lhs, rhs, axes, attrs["precision"], attrs["dtype"])
+    contract, batch = attrs["contract"], attrs["batch"]
+    count = len(contract[0])
+    if count > 1 and not batch[0] and contract[0] == contract[1] == tuple(range(count)):
+        # A weight gradient. XLA would copy an operand transposed to join the summed axes itself.
+        lhs, rhs = (lax.collapse(x, 0, count) for x in (lhs, rhs))
+        contract = ((0,), (0,))
+    return lax.dot_general(lhs, rhs, (contract, batch), attrs["precision"], attrs["dtype"])
 
 
 @rule("pool")

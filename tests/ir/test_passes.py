@@ -40,15 +40,20 @@ def excluding(pattern):
         (lambda x: [jnp.exp(x @ x.T), -x][1], {"neg": 1}),
         (lambda x: jnp.tanh(x * 2) + jnp.tanh(x * 2), {"mul": 1, "tanh": 1, "add": 1}),
         (lambda x: x.T.T.reshape(2, 12).reshape(3, 8), {"reshape": 1}),
+        (lambda x: (x.T @ x[:, :2]).T, {"transpose": 1, "slice": 1, "matmul": 1}),
         (lambda x: x[1:, 1:][1:, ::2][:, :], {"slice": 1}),
         (lambda x: jnp.negative(-x) * jnp.ones((6, 4)).T + jnp.full(x.shape, 3.0), {"add": 1}),
     ],
-    ids=["fold", "fold_branch", "prune", "merge", "views", "slices", "neutral"],
+    ids=["fold", "fold_branch", "prune", "merge", "views", "matmul", "slices", "neutral"],
 )
 def test_the_graph_shrinks_and_the_values_stay(function, left):
     assert kinds(function, "imported").total() > kinds(function).total()
     assert kinds(function) == left
     assert_trees_close(ipusim.jit(function)(X), jax.jit(function)(X))
+
+
+def test_a_matmul_that_is_read_twice_is_computed_once():
+    assert kinds(lambda x: (lambda y: (y, y.T))(x @ x[:2].T))["matmul"] == 1
 
 
 def test_pattern_levels_and_switches():
