@@ -42,7 +42,7 @@ _ALIKE = {
     "eq": (*COMPARISONS, "is_finite"),
     "pow": ("cbrt", "atan2", "asin", "acos", "atan", "asinh", "acosh", "atanh"),
     "neg": ("square", "abs"),
-    "exp": ("exp2", "expm1"),
+    "exp": ("exp2", "expm1", "pow2_scale"),
     "log": ("tanh", "log1p"),
     "erf": ("erfc", "erf_inv", "sinh", "cosh"),
     "sin": ("cos", "tan"),

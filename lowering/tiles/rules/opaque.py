@@ -130,7 +130,8 @@ def _no_work(op: Op, target: Target, choices: Choices) -> OpPlan:
 
 _ESTIMATES: dict[str, Estimate] = {
     **dict.fromkeys(("random_bits", "threefry2x32", "rng_bit_generator"), _random_bits),
-    **dict.fromkeys(("random_wrap", "random_unwrap"), _no_work),
+    # Views of random keys have no op of their own.
+    **dict.fromkeys(("random_wrap", "random_unwrap", "slice", "squeeze", "reshape"), _no_work),
     **dict.fromkeys(("bitcast_convert_type", "optimization_barrier", "copy"), _reinterpret),
     **dict.fromkeys(("real", "imag", "conj", "complex", "reduce_precision"), _reinterpret),
     **dict.fromkeys(("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"), _prefix_scan),
