@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import operator
 from typing import Any
 
 import jax.numpy as jnp
@@ -59,7 +60,7 @@ def _check_floats(op: Op, x: Array, *operands: Array) -> Array:
     size = jnp.abs(x)
     # An infinity that came in, such as a mask's, is no overflow.
     infinite = [jnp.isinf(y) if op.attrs["elementwise"] else jnp.isinf(y).any() for y in operands]
-    inherited = (size == np.inf) & functools.reduce(jnp.logical_or, infinite, False)
+    inherited = (size == np.inf) & functools.reduce(operator.or_, infinite, jnp.bool_(False))
     code = np.int32(op.attrs["code"])
     overflow = jnp.where((size >= op.attrs["limit"]) & ~inherited, code, 0)
     return jnp.max(jnp.where(x != x, code + 1, overflow), initial=0)
