@@ -62,9 +62,9 @@ class CompiledFunction:
             return call.run(call.arguments.leaves(args, kwargs))
 
         # Both go through jax.jit, so that its rules decide what is static and when to retrace.
-        self._traces = jax.jit(functools.update_wrapper(trace, fun, updated=()), **static)
+        self._traces: Any = jax.jit(functools.update_wrapper(trace, fun, updated=()), **static)
         run = functools.update_wrapper(run, fun, updated=())
-        self._jitted = jax.jit(run, **static, **jit_arguments)
+        self._jitted: Any = jax.jit(run, **static, **jit_arguments)
         self._call = dispatcher(self._jitted, options, mapped)
 
     @property

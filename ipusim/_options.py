@@ -205,7 +205,7 @@ def _check_passes(name: str, value: Any, _: Any) -> tuple[tuple[str, Any], ...]:
 def _check_folder(name: str, value: Any, _: Any) -> str | None:
     if value is not None and not isinstance(value, str | os.PathLike):
         _refuse(name, value, "the path of a folder")
-    return value and os.fspath(value)
+    return os.fspath(value) if value else None
 
 
 _CHECKS: dict[str, Callable[[str, Any, Any], Any]] = {

@@ -42,8 +42,8 @@ class _MappedCall:
     ) -> None:
         self.arguments, self._axes, self._count = arguments, axes, axis.size
         shapes = [
-            x.update(shape=without(x.shape, (axes[name],)))
-            for name, x in arguments.shapes.items()  # type: ignore[arg-type]
+            x if (mapped := axes[name]) is None else x.update(shape=without(x.shape, (mapped,)))
+            for name, x in arguments.shapes.items()
         ]
         graph, results, self._captured = trace(
             arguments.call, *shapes, name=arguments.title, axis=axis
@@ -68,7 +68,7 @@ class _MappedCall:
         for y, aval, position in zip(outputs, self._results, self._out_axes, strict=True):
             stacked = from_ir(y if self._count > 1 else jnp.asarray(y)[None], aval)
             results.append(stacked[0] if position is None else jnp.moveaxis(stacked, 0, position))
-        return checked(self._tree.unflatten(results), fault)
+        return checked(jax.tree.unflatten(self._tree, results), fault)
 
     def _run(self, *values: Any) -> tuple[list[Any], Any]:
         outputs = self.prepared.run(dict(zip(self._names, values, strict=True))).outputs
@@ -89,7 +89,8 @@ def _per_leaf(axes: Any, tree: Any, what: str) -> list[int | None]:
         return x is None or isinstance(x, int)
 
     try:
-        entries, prefix = jax.tree.flatten(axes, is_leaf=is_axis)
+        prefix: Any = jax.tree.structure(axes, is_leaf=is_axis)
+        entries = jax.tree.leaves(axes, is_leaf=is_axis)
         subtrees = prefix.flatten_up_to(tree)
     except (TypeError, ValueError):
         raise Error(f"{what} {axes!r} is no prefix of {jax.tree.structure(tree)}.") from None

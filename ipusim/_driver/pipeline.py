@@ -21,7 +21,8 @@ from ipusim.lowering.tiles.targets import Target
 
 def passes_for(options: Options, target: Target) -> list[Pass]:
     def checkpoint(label: str) -> list[Pass]:
-        own = [step for where, step in options.passes if where == label]  # type: ignore[misc]
+        pairs: Any = options.passes  # Options has made pairs of whatever it was given
+        own = [step for where, step in pairs if where == label]
         return [*(s if isinstance(s, Pass) else Custom(s) for s in own), Checkpoint(label)]
 
     data = options.synthetic_data

@@ -33,7 +33,7 @@ class Arguments:
     def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]):
         self._function, self.count = function, len(args)
         self.title = getattr(function, "__name__", "main").strip("<>")
-        given: dict[Position, Any] = {**dict(enumerate(args)), **kwargs}
+        given: dict[Any, Any] = dict([*enumerate(args), *kwargs.items()])
         self._titles = dict(enumerate(parameter_names(function)))
         dynamic = {k: v for k, v in given.items() if any(map(compat.is_tracer, jax.tree.leaves(v)))}
         self._static = {key: value for key, value in given.items() if key not in dynamic}
@@ -55,9 +55,9 @@ class Arguments:
         )
 
     def call(self, *leaves: Any) -> Any:
-        given = {**self._static, **self._unflatten(leaves)}
+        given: dict[Any, Any] = {**self._static, **self._unflatten(leaves)}
         args = [given.pop(position) for position in range(self.count)]
-        return self._function(*args, **given)  # type: ignore[misc]
+        return self._function(*args, **given)
 
     def trees(self) -> dict[Position, Any]:
         """The arguments that are not static, as trees of shapes."""
@@ -76,7 +76,7 @@ class Arguments:
         ]
 
     def _unflatten(self, leaves: Iterable[Any]) -> dict[Position, Any]:
-        return dict(zip(self._positions, self._tree.unflatten(leaves), strict=True))
+        return dict(zip(self._positions, jax.tree.unflatten(self._tree, leaves), strict=True))
 
     def _title(self, position: Position) -> str:
         return (

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-from jax import lax
 
 from ipusim._tracing.importer import trace_flat
 from ipusim.ir.editing import Emitter, rewrite
@@ -15,6 +14,7 @@ from ipusim.ir.graph import Graph, Op, Tensor
 from ipusim.ir.transforms.autodiff import Mask
 from ipusim.ir.transforms.merge_duplicates import signature
 from ipusim.ir.transforms.prune import prune
+from ipusim.lowering.xla.convolution import convolve
 from ipusim.lowering.xla.evaluate import Evaluator
 
 
@@ -31,9 +31,8 @@ def vjp_rule(op: Op, wanted: Mask, has: Mask) -> Graph:
     specs = tuple(x.spec for x in op.inputs)
     derivative = op.attrs.get("derivative")
     # The cache gets a bare copy, so that it keeps no constant of the op alive.
-    bare = Op(
-        op.kind, *([Tensor(*x.spec) for x in xs] for xs in (op.inputs, op.outputs)), dict(op.attrs)
-    )
+    operands, results = ([Tensor(*x.spec) for x in xs] for xs in (op.inputs, op.outputs))
+    bare = Op(op.kind, operands, results, dict(op.attrs))
     request = _Request((derivative or signature(op), specs), wanted, has, bare)
     try:
         # A user's function may hold on to large arrays, so its rule is not kept.
@@ -78,8 +77,4 @@ def _run(op: Op, operands: list[Any]) -> Any:
     if op.kind != "conv":
         return Evaluator().apply(op, operands)
     # In the op's own layout, so that its gradients are two convolutions and no transposes.
-    attrs = op.attrs
-    axes = lax.ConvDimensionNumbers(attrs["lhs_spec"], attrs["rhs_spec"], attrs["out_spec"])
-    geometry = [attrs[key] for key in ("strides", "padding", "lhs_dilation", "rhs_dilation")]
-    rest = [attrs[key] for key in ("feature_groups", "batch_groups", "precision", "dtype")]
-    return [lax.conv_general_dilated(*operands, *geometry, axes, *rest)]
+    return [convolve(operands[0], operands[1], op.attrs)]

@@ -34,8 +34,8 @@ def trace(
 
     Collectives over `axis` become collectives between replicas.
     """
-    axes = [tuple(axis)] if axis else None
-    closed, results = jax.make_jaxpr(function, axis_env=axes, return_shape=True)(*args)  # type: ignore[arg-type]
+    axes = [(axis.name, axis.size)] if axis else None
+    closed, results = jax.make_jaxpr(function, axis_env=axes, return_shape=True)(*args)
     jaxpr, consts = compat.open_jaxpr(closed)
     emitter = Emitter(Graph(name))
     inputs = [emitter.parameter(spec_of(var.aval)) for var in jaxpr.invars]
@@ -137,6 +137,7 @@ class _Importer:
             e.settings = dataclasses.replace(e.settings, recompute="keep")
         if self._axis and self._axis.is_used_by(eqn.params):
             return collectives.translate(e, name, operands, eqn.params, self._axis)
+        results: Sequence[Tensor] | None
         if name in _STRUCTURED and not _uses_references(eqn):
             results = _STRUCTURED[name](self, eqn, operands)
         else:

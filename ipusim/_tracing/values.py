@@ -26,7 +26,7 @@ def to_ir(x: Any) -> Any:
     if dtype is not None and compat.is_key(dtype):
         return jax.random.key_data(x)
     weak = isinstance(aval, jax.core.ShapedArray) and aval.weak_type
-    return lax.convert_element_type(x, dtype) if weak else x
+    return lax.convert_element_type(x, aval.dtype) if weak else x
 
 
 def from_ir(x: Any, aval: Any) -> Any:

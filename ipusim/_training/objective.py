@@ -78,14 +78,16 @@ class Objective:
         """The tree of weights that the optimizer sees: None stands for each frozen one."""
         weights, tree = jax.tree.flatten(params)
         mask = self.trains(params)
-        return tree.unflatten(
-            [w if trained else None for w, trained in zip(weights, mask, strict=True)]
+        return jax.tree.unflatten(
+            tree, [w if trained else None for w, trained in zip(weights, mask, strict=True)]
         )
 
     def with_trained(self, params: Any, trained: Any) -> Any:
         weights, tree = jax.tree.flatten(params)
         fresh, mask = iter(jax.tree.leaves(trained)), self.trains(params)
-        return tree.unflatten([next(fresh) if t else w for w, t in zip(weights, mask, strict=True)])
+        return jax.tree.unflatten(
+            tree, [next(fresh) if t else w for w, t in zip(weights, mask, strict=True)]
+        )
 
     def forward(self, state: TrainState, batch: Any, part: Any) -> tuple[Any, Any, Any]:
         """The loss, the next model state and the auxiliary outputs, for the step's micro-batch
@@ -125,7 +127,7 @@ class Objective:
     def update(self, state: TrainState, scaled: Sequence[Any], loss: Any, batch: Any) -> TrainState:
         """One step of the optimizer. `batch` is None unless the step has just one micro-batch."""
         weights = self.trainable(state.params)
-        scaled = jax.tree.structure(weights).unflatten(scaled)
+        scaled = jax.tree.unflatten(jax.tree.structure(weights), scaled)
         gradients = self.unscaled(state, scaled)
 
         def loss_at(trial: Any) -> Any:
@@ -194,8 +196,8 @@ def _scalar_loss(loss: Any, loss_fn: Callable[..., Any]) -> jax.Array:
 
 def _like(new: Any, old: Any, maker: str) -> Any:
     """`new` in the types of `old`: state lives in fixed buffers."""
-    same_tree = jax.tree.structure(new) == jax.tree.structure(old)
-    if not same_tree or jax.tree.map(jnp.shape, new) != jax.tree.map(jnp.shape, old):
+    trees = {jax.tree.structure(new), jax.tree.structure(old)}
+    if len(trees) > 1 or jax.tree.map(jnp.shape, new) != jax.tree.map(jnp.shape, old):
         raise Error(
             f"{maker} must return a state like the one that it was given. It got "
             f"{jax.tree.map(jnp.shape, old)} and returned {jax.tree.map(jnp.shape, new)}."

@@ -59,7 +59,7 @@ class TrainingStep:
             raise Error("A step takes the state that `init`, `restore` or the last step returned.")
         leaves, self._batch_tree = jax.tree.flatten(batch)
         streams = dict(zip(leaf_names(batch, "batch"), leaves, strict=True))
-        self._batch = self._batch_tree.unflatten(self._split.micro_shapes(streams))
+        self._batch = jax.tree.unflatten(self._batch_tree, self._split.micro_shapes(streams))
         self._streams = list(streams)
 
         self._trace_forward()
@@ -259,13 +259,15 @@ class TrainingStep:
         result = StepResult(
             jax.tree.map(variable, self._variables, self._state),
             (fetch(_LOSS).sum() / split.steps).astype(self._loss_type.dtype),
-            aux_tree.unflatten(map(from_ir, map(fetch, self._aux_names), aux_types)),
+            jax.tree.unflatten(aux_tree, map(from_ir, map(fetch, self._aux_names), aux_types)),
             {name: fetch(name) for name in self._anchors},
         )
         return checked(result, outputs.get(FAULT_OUTPUT))
 
     def _shares(self, batch: Sequence[Any]) -> jax.Array:
-        return micro_batch_shares(self._objective, self._split, self._batch_tree.unflatten(batch))
+        return micro_batch_shares(
+            self._objective, self._split, jax.tree.unflatten(self._batch_tree, batch)
+        )
 
 
 def in_parts(batch: Any, split: BatchSplit) -> Any:
@@ -284,7 +286,7 @@ def micro_batch_shares(objective: Objective, split: BatchSplit, batch: Any) -> j
     """Each micro-batch's weight in its step. The host works these out, since a replica needs
     the total before it has seen the other micro-batches."""
     weigh = objective.micro_batch_weight or (lambda _: 1)
-    weights = jax.vmap(weigh, axis_size=split.parts)(in_parts(batch, split))
+    weights: Any = jax.vmap(weigh, axis_size=split.parts)(in_parts(batch, split))
     if jnp.shape(weights) != (split.parts,):
         raise Error("micro_batch_weight must return one number, such as the sum of a mask.")
     by_step = weights.astype(_FLOAT).reshape(split.steps, -1)

@@ -19,7 +19,7 @@ def is_tracer(value: object) -> bool:
 
 
 def is_key(dtype: Any) -> bool:
-    return not isinstance(dtype, np.dtype) and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+    return not isinstance(dtype, np.dtype) and jax.numpy.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 @functools.cache

@@ -54,13 +54,23 @@ def _channels_last(lhs: Array, rhs: Array, attrs: dict[str, Any]) -> Array:
         feature_groups, batch_groups = batch_groups, 1
     last = lhs.ndim - 1
     spec = (0, last, *range(1, last))
+    layout = {"lhs_spec": spec, "rhs_spec": (last, last - 1, *range(last - 1)), "out_spec": spec}
+    groups = {"feature_groups": feature_groups, "batch_groups": batch_groups}
+    return convolve(lhs, rhs, {**attrs, **layout, **groups})
+
+
+def convolve(lhs: Array, rhs: Array, attrs: dict[str, Any]) -> Array:
+    """The `conv` op of these attributes, exactly as they lay it out."""
     return lax.conv_general_dilated(
         lhs,
         rhs,
-        *(attrs[key] for key in ("strides", "padding", "lhs_dilation", "rhs_dilation")),
-        lax.ConvDimensionNumbers(spec, (last, last - 1, *range(last - 1)), spec),
-        feature_groups,
-        batch_groups,
+        attrs["strides"],
+        attrs["padding"],
+        attrs["lhs_dilation"],
+        attrs["rhs_dilation"],
+        lax.ConvDimensionNumbers(attrs["lhs_spec"], attrs["rhs_spec"], attrs["out_spec"]),
+        attrs["feature_groups"],
+        attrs["batch_groups"],
         attrs["precision"],
         attrs["dtype"],
     )
@@ -81,7 +91,7 @@ def _pool_grad(op: Op, gradient: Array, x: Array) -> Array:
         )
     # XLA scatters one element at a time. Here every element looks up the windows that it won.
     keys = lax.stop_gradient(x if is_max else -x)
-    padded = lax.pad(keys, np.array(-np.inf, x.dtype), [(*pads, 0) for pads in padding])
+    padded = lax.pad(keys, np.array(-np.inf, x.dtype), [(a, b, 0) for a, b in padding])
     winners = lax.optimization_barrier(_winning_taps(padded, gradient.shape, window, strides))
     cells = [-(-size // stride) for size, stride in zip(padded.shape, strides, strict=True)]
     shape = [n for pair in zip(cells, strides, strict=True) for n in pair]

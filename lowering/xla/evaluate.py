@@ -81,7 +81,7 @@ class Evaluator:
 
         carry = (list(operands[:carried]), [self._state[key] for key in keys])
         if attrs["condition"]:
-            stacks = []
+            stacks: Sequence[Array] = []
             carry = lax.while_loop(
                 lambda c: run(attrs["condition"], c)[0][0], lambda c: trip(c)[0], carry
             )

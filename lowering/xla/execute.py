@@ -23,7 +23,7 @@ class Results(NamedTuple):
     program stores to is an output, with an axis of slots. `state` holds the variables and remote
     buffers that the program writes, in the shapes in which they were given."""
 
-    outputs: dict[str, Array]
+    outputs: dict[str, Any]
     state: dict[str, Array]
 
 

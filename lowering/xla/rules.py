@@ -186,10 +186,9 @@ def _pool(op: Op, x: Array) -> Array:
         start = -np.inf if attrs["op"] == "max" else np.inf
     else:
         start = jnp.iinfo(x.dtype).min if attrs["op"] == "max" else jnp.iinfo(x.dtype).max
-    geometry = [attrs[key] for key in ("window", "strides", "padding")]
-    dilations = attrs["input_dilation"], attrs["window_dilation"]
+    keys = ("window", "strides", "padding", "input_dilation", "window_dilation")
     combine = getattr(lax, attrs["op"])
-    return lax.reduce_window(x, np.array(start, x.dtype), combine, *geometry, *dilations)
+    return lax.reduce_window(x, np.array(start, x.dtype), combine, *(attrs[key] for key in keys))
 
 
 def _index_hints(op: Op) -> dict[str, Any]:
