@@ -15,6 +15,12 @@ from ipusim._onnx.registry import canonical_domain, find_operator, find_schema
 from ipusim.ir.errors import Error, suggest
 
 OLDEST_OPSET = 6
+_FLAGS = frozenset(
+    {"align_corners", "allowzero", "ceil_mode", "count_include_pad", "exclusive", "fmod"}
+    | {"interleaved", "is_causal", "keepdims", "largest", "layout", "periodic", "reverse"}
+    | {"select_last_index"}
+)
+"""Attributes for which runtimes disagree on what any other value than 0 or 1 means."""
 
 
 def validate(model: onnx.ModelProto, weight_names: Iterable[str] = ()) -> None:
@@ -143,6 +149,8 @@ def _check_attributes(node: onnx.NodeProto, schema: onnx.defs.OpSchema) -> None:
         if attribute.type != int(formals[attribute.name].type):
             kind = formals[attribute.name].type.name
             raise Error(f"its attribute {attribute.name!r} must be of type {kind}")
+        if attribute.name in _FLAGS and attribute.i not in (0, 1):
+            raise Error(f"its attribute {attribute.name!r} is 0 or 1, not {attribute.i}")
     given = {attribute.name for attribute in node.attribute}
     if missing := [
         name for name, formal in formals.items() if formal.required and name not in given

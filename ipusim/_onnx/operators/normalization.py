@@ -138,12 +138,13 @@ def local_response_normalization(
     node: Node, x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Tensor:
     squares, spatial = jnp.square(widened(x)), x.ndim - 2
+    before, after = (min(reach, x.shape[1]) for reach in ((size - 1) // 2, size // 2))
     total = lax.reduce_window(
         squares,
         np.zeros((), squares.dtype),
         lax.add,
-        (1, size, *[1] * spatial),
+        (1, before + 1 + after, *[1] * spatial),
         (1,) * x.ndim,
-        [(0, 0), ((size - 1) // 2, size // 2), *[(0, 0)] * spatial],
+        [(0, 0), (before, after), *[(0, 0)] * spatial],
     )
     return (x / (bias + alpha / size * total) ** beta).astype(x.dtype)

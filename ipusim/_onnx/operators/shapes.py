@@ -119,7 +119,8 @@ def tile(node: Node, x: Tensor, repeats: Tensor) -> Tensor:
 
 @operator("Concat", folds=True)
 def concat(node: Node, *parts: Tensor, axis: int = 1) -> Tensor:
-    return node.xp.concatenate([part for part in parts if part.size] or parts, axis)
+    # PyTorch lets an empty vector join tensors of any rank.
+    return node.xp.concatenate([part for part in parts if part.shape != (0,)] or parts, axis)
 
 
 @operator("Split", static=["split"], folds=True)
