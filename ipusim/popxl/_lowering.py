@@ -126,8 +126,7 @@ def _sources(b: ir.Builder, graph: Graph) -> dict[Tensor, ir.Tensor]:
     if graph is not graph.main_graph:
         return values | {x: b.input(*x._device_spec, x.name) for x in graph._inputs}
     for variable in graph.variables:
-        x = variable._resident_shard if variable._remote else variable
-        if x is not None:
+        if (x := variable._on_chip) is not None:
             values[x] = b.variable(x.id, np.zeros((1, *x.shape), x.dtype._device), per_replica=True)
             values[x].data = None
     return values

@@ -61,6 +61,11 @@ class Variable(_WithData):
         return self._data.shape
 
     @property
+    def _on_chip(self) -> Tensor | None:
+        """What ops read and write."""
+        return self._resident_shard if self._remote else self
+
+    @property
     def location_info(self) -> TensorLocation:
         return TensorLocation(
             TensorStorage.OffChip if self._remote else TensorStorage.OnChip,

@@ -20,7 +20,7 @@ class Weights:
         self._executable, self._replicas = executable, replicas
         self._every_replica: dict[Variable, np.ndarray] = {}
         source = executable.inspect().source
-        present = {x.name for x in (*source.main.inputs, *source.buffers())}
+        present = {x.name for x in source.main.inputs} | {b.name for b in source.buffers()}
         self._by_store: dict[str, list[Variable]] = {}
         for variable in variables:
             _check(variable, replicas)
@@ -29,12 +29,16 @@ class Weights:
 
     def upload(self) -> None:
         for store, variables in self._by_store.items():
-            contents = self._executable.read(store)
-            for variable in variables:
-                self._rows(contents, variable)[...] = _dealt(variable)
-                variable._in_sync = True
+            if (on_chip := variables[0]._on_chip) is not None:
+                leading = (self._replicas,) if self._replicas > 1 else ()
+                contents = _dealt(variables[0]).reshape(leading + on_chip.shape)
+            else:
+                contents = self._executable.read(store)  # other slots keep what they hold
+                for variable in variables:
+                    self._rows(contents, variable)[...] = _dealt(variable)
             self._executable.write(store, contents)
         self._every_replica.clear()
+        self.mark(in_sync=True)
 
     def download(self) -> None:
         for store, variables in self._by_store.items():
@@ -42,10 +46,10 @@ class Weights:
             for variable in variables:
                 self._receive(variable, _joined(variable, self._rows(contents, variable)))
 
-    def mark_stale(self) -> None:
+    def mark(self, in_sync: bool) -> None:
         for variables in self._by_store.values():
             for variable in variables:
-                variable._in_sync = False
+                variable._in_sync = in_sync
 
     def every_replica(self, variable: Variable) -> np.ndarray:
         """What each replica held at the last download, or was last sent."""
@@ -80,9 +84,9 @@ class Weights:
 
 
 def _store(variable: Variable) -> str:
-    if variable._resident_shard is not None:
-        return variable._resident_shard.id
-    return variable._remote[0]._buffer().name if variable._remote else variable.id
+    if variable._remote and variable._on_chip is None:
+        return variable._remote[0]._buffer().name
+    return (variable if variable._resident_shard is None else variable._resident_shard).id
 
 
 def _check(variable: Variable, replicas: int) -> None:

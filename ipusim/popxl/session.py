@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from ipusim._executable import Executable
-from ipusim._options import Options
+from ipusim._options import resolve
 from ipusim.ir.errors import Error
 from ipusim.ir.program import Program
 from ipusim.lowering.tiles import targets
@@ -26,6 +26,7 @@ from ipusim.popart._exceptions import (
     popart_exception,
 )
 from ipusim.popart._session_options import explicit_options
+from ipusim.popxl import dtypes
 from ipusim.popxl._lowering import ipu_count, lower
 from ipusim.popxl._tensor import Tensor
 from ipusim.popxl._variables import Constant, Variable
@@ -75,7 +76,7 @@ class Session:
         with as_popart_errors():
             program = lower(ir)
             _check_groups(program, replicas)
-            chosen = Options(**fields | {"replicas": replicas, "ipus_per_replica": ipus})
+            chosen = resolve(fields | {"replicas": replicas, "ipus_per_replica": ipus})
             self._executable = Executable(program, self._device.target, chosen)
         self._buffers = {buffer.name for buffer in program.buffers()}
         self._prints = any(op.attrs.get("effects") for op in program.ops())
@@ -122,7 +123,7 @@ class Session:
             self.weights_from_host()
         with as_popart_errors():
             results = self._executable.run({k: x for k, x in arrays.items() if k in self._buffers})
-        self._weights.mark_stale()
+        self._weights.mark(in_sync=False)
         if self._prints:
             jax.effects_barrier()
         return {
@@ -229,7 +230,7 @@ class Session:
         self._require_own(tensor, Variable, "a Variable")
         if _returns_every_replica(tensor):
             raise Unsupported(f'{tensor} has the retrieval mode "all_replicas", and is only read.')
-        array = to_numpy(data, None if hasattr(data, "dtype") else tensor.dtype, False, False)
+        array = _as_given(data, tensor.dtype)
         if array.dtype != tensor.dtype._host:
             raise BadType(f"{tensor} cannot take data of the dtype {array.dtype}. Cast it first.")
         if array.shape != tensor.shape_on_host:
@@ -242,7 +243,7 @@ class Session:
         shape, dtype = self._leading + stream.shape, stream.dtype
         if type(data) is np.ndarray and data.shape == shape and data.dtype == dtype._device:
             return data
-        array = np.asarray(to_numpy(data, None if hasattr(data, "dtype") else dtype, False, False))
+        array = _as_given(data, dtype)
         if not downcast and array.dtype in downcast_np_dtypes and array.dtype != dtype._host:
             raise popart_exception(f"{stream} was given {array.dtype}, with downcast_inputs off.")
         if array.shape != shape:
@@ -267,6 +268,13 @@ class Session:
             f"{self._leading + stream.shape}: num_host_transfers and the replication factor, each "
             "left out when it is 1, and then the stream's shape."
         )
+
+
+def _as_given(data: Any, dtype: dtypes.dtype) -> np.ndarray:
+    """An array in its own type, and Python's numbers in `dtype`."""
+    is_typed = hasattr(data, "dtype") and not isinstance(data, float)
+    plain = np.asarray(data) if isinstance(data, np.memmap) else data
+    return to_numpy(plain, None if is_typed else dtype, downcast=False, copy=False)
 
 
 def _returns_every_replica(variable: Variable) -> bool:

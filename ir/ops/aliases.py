@@ -1,13 +1,15 @@
 """Markers by which a builder records shared storage. `ResolveAliases` turns them into values."""
 
 from ipusim.ir.graph import Graph, Spec
-from ipusim.ir.ops.registry import Family, define, definition, require
+from ipusim.ir.ops.registry import Family, define, require
 
 VIEW_KINDS = ("identity", "stop_gradient", "reshape", "transpose", "slice", "reverse", "concat")
 
 
 def _results(body: Graph, operands: tuple[Spec, ...]) -> list[Spec]:
-    return list(definition("call").rule(*operands, body=body))
+    wanted = tuple(x.spec for x in body.inputs)
+    require(wanted == operands, f"graph {body.name} takes ({', '.join(map(str, wanted))})")
+    return [y.spec for y in body.outputs]
 
 
 @define("view", Family.MARKER)

@@ -42,7 +42,7 @@ def partials_name(partials_type: Any) -> str | None:
     known = dtypes.dtype.as_dtype(partials_type) if partials_type is not None else None
     if known is not None and known not in _PARTIALS:
         raise BadValue(f"Partials are float32 or float16, not {partials_type}.")
-    return known and _PARTIALS[known]
+    return None if known is None else _PARTIALS[known]
 
 
 def matmul_pow2scaled(

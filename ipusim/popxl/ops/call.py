@@ -5,7 +5,7 @@ from typing import Any
 
 from ipusim.popart._exceptions import BadIndex, BadType, BadValue
 from ipusim.popxl._checks import check_in_graph
-from ipusim.popxl._nodes import Call
+from ipusim.popxl._nodes import Call, Repeat
 from ipusim.popxl._tensor import Tensor
 from ipusim.popxl._variables import constant
 from ipusim.popxl.context import get_current_graph
@@ -19,8 +19,12 @@ InputsDict = Mapping[Tensor, Any] | None
 class CallSiteInfo:
     """Relates the tensors of a called graph to those of its caller, the parent, at one call."""
 
-    def __init__(self, node: Call) -> None:
+    _op: Call
+
+    def __init__(self, node: Any) -> None:
         self._op = node
+        # The leading inputs and outputs of the called graph that the parent has no tensor for.
+        self._hidden = (2, 1) if isinstance(node, Repeat) else (0, 0)
 
     @property
     def called_graph(self) -> Graph:
@@ -35,10 +39,10 @@ class CallSiteInfo:
         return tuple(self._op.outputs)
 
     def parent_input(self, idx: int) -> Tensor:
-        return entry(self._op.inputs, idx - self._hidden[0], "input")
+        return _entry(self._op.inputs, idx - self._hidden[0], "input")
 
     def parent_output(self, idx: int) -> Tensor:
-        return entry(self._op.outputs, idx, "output")
+        return _entry(self._op.outputs, idx, "output")
 
     def graph_to_parent_input_index(self, idx: int) -> int:
         return idx
@@ -54,14 +58,14 @@ class CallSiteInfo:
 
     def graph_to_parent(self, graph_tensor: Tensor) -> Tensor:
         """The caller's tensor for an input or an output of the called graph."""
-        for inner, outer in (*self._input_pairs(), *self._output_pairs()):
+        for inner, outer in self._pairs():
             if inner is graph_tensor:
                 return outer
-        raise BadValue(f"{graph_tensor} is not an input or an output of {self.called_graph.name}.")
+        raise BadValue(f"{graph_tensor} is not an input or an output of {self.called_graph}.")
 
     def parent_to_graph(self, parent_tensor: Tensor) -> Tensor:
         """The first input of the called graph that it is passed as, or the output that it is."""
-        for inner, outer in (*self._input_pairs(), *self._output_pairs()):
+        for inner, outer in self._pairs():
             if outer is parent_tensor:
                 return inner
         raise BadValue(f"{parent_tensor} is not an input or an output of this call.")
@@ -74,16 +78,11 @@ class CallSiteInfo:
             raise BadValue(f"{parent_tensor} is not an input of this call.")
         self._op.modified.add(self._op.inputs.index(parent_tensor))
 
-    @property
-    def _hidden(self) -> tuple[int, int]:
-        """The leading inputs and outputs of the called graph that the caller has no tensor for."""
-        return (0, 0) if self.called_graph is self._op.callee else (2, 1)
-
-    def _input_pairs(self) -> Iterable[tuple[Tensor, Tensor]]:
-        return zip(self.called_graph._inputs[self._hidden[0] :], self._op.inputs, strict=False)
-
-    def _output_pairs(self) -> Iterable[tuple[Tensor, Tensor]]:
-        return zip(self.called_graph._outputs[self._hidden[1] :], self._op.outputs, strict=False)
+    def _pairs(self) -> Iterable[tuple[Tensor, Tensor]]:
+        """Each tensor of the called graph with the parent's: inputs first."""
+        graph = self.called_graph
+        yield from zip(graph._inputs[self._hidden[0] :], self._op.inputs, strict=False)
+        yield from zip(graph._outputs[self._hidden[1] :], self._op.outputs, strict=False)
 
 
 def call(graph: Graph, *inputs: Any, inputs_dict: InputsDict = None) -> tuple[Tensor, ...]:
@@ -145,7 +144,7 @@ def _argument(caller: Graph, parameter: Tensor, value: Any) -> Tensor:
         raise BadType(f"{value!r} is no Tensor, and makes no constant for {parameter}.") from None
 
 
-def entry(tensors: list[Tensor], position: int, role: str) -> Tensor:
+def _entry(tensors: list[Tensor], position: int, role: str) -> Tensor:
     if not 0 <= position < len(tensors):
         raise BadIndex(f"The index is outside this op's {len(tensors)} {role}s.")
     return tensors[position]

@@ -8,37 +8,22 @@ from ipusim.popxl._checks import check_operands
 from ipusim.popxl._nodes import Conditional
 from ipusim.popxl._tensor import Tensor
 from ipusim.popxl.graph import Graph
-from ipusim.popxl.ops.call import InputsDict, bind, entry
+from ipusim.popxl.ops.call import CallSiteInfo, InputsDict, bind
 
 __all__ = ["ConditionalCallSiteInfo", "conditional", "conditional_with_info"]
 
 _BY_REFERENCE = "A conditional cannot take inputs by reference. Return their new values instead."
 
 
-class ConditionalCallSiteInfo:
-    """A `CallSiteInfo` for two graphs. The parent's inputs are the condition, then those of the
-    then branch, then those of the else branch."""
+class ConditionalCallSiteInfo(CallSiteInfo):
+    """`called_graph` is the pair of branches. The parent's inputs are the condition, then those
+    of the then branch, then those of the else branch."""
 
-    def __init__(self, node: Conditional) -> None:
-        self._op = node
+    _op: Conditional  # type: ignore[assignment]
 
     @property
-    def called_graph(self) -> tuple[Graph, ...]:
+    def called_graph(self) -> Any:
         return self._op.callees
-
-    @property
-    def inputs(self) -> tuple[Tensor, ...]:
-        return tuple(self._op.inputs)
-
-    @property
-    def outputs(self) -> tuple[Tensor, ...]:
-        return tuple(self._op.outputs)
-
-    def parent_input(self, idx: int) -> Tensor:
-        return entry(self._op.inputs, idx, "input")
-
-    def parent_output(self, idx: int) -> Tensor:
-        return entry(self._op.outputs, idx, "output")
 
     def is_parent_index_in_then_branch(self, idx: int) -> bool:
         if not 0 < idx < len(self._op.inputs):
@@ -59,18 +44,6 @@ class ConditionalCallSiteInfo:
         return idx
 
     parent_to_graph_output_index = graph_to_parent_output_index
-
-    def graph_to_parent(self, graph_tensor: Tensor) -> Tensor:
-        for inner, outer in self._pairs():
-            if inner is graph_tensor:
-                return outer
-        raise BadValue(f"{graph_tensor} is not an input or an output of either branch.")
-
-    def parent_to_graph(self, parent_tensor: Tensor) -> Tensor:
-        for inner, outer in self._pairs():
-            if outer is parent_tensor:
-                return inner
-        raise BadValue(f"{parent_tensor} is not an input or an output of either branch.")
 
     def set_parent_input_modified(
         self, parent_tensor: Tensor, infer_modified_regions: bool = False

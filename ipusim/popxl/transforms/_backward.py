@@ -4,6 +4,7 @@ The gradient of each leaf comes from the IR's backward pass, through the leaf's 
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
 
 from ipusim.ir.transforms.autodiff import GRADIENT_PREFIX, Mask
 from ipusim.popart._exceptions import as_popart_errors, popart_exception
@@ -47,8 +48,7 @@ class Differentiator:
             return values[x]
 
         def accumulate(x: Tensor, partial: Tensor) -> None:
-            with op_settings(**partial._place._asdict() if partial._place else {}):
-                gradients[x] = ops.add(gradients[x], partial) if x in gradients else partial
+            gradients[x] = _sum(gradients.get(x), partial)
 
         with isolated(reverse) as context, as_popart_errors():
             for y in provided:
@@ -143,7 +143,7 @@ def _call_backward(
     seeds: dict[Tensor, Tensor] = {}
     for y, dy in zip(callee._outputs, given, strict=False):
         if dy is not None:
-            seeds[y] = ops.add(seeds[y], dy) if y in seeds else dy
+            seeds[y] = _sum(seeds.get(y), dy)
     operands = [
         value_of(outer[each.fwd_tensor])
         if each.connection_type is ExpectedConnectionType.Fwd
@@ -160,10 +160,27 @@ def _input_like(x: Tensor, prefix: str = "") -> Tensor:
     return new
 
 
+def _sum(total: Tensor | None, partial: Tensor) -> Tensor:
+    """A running sum, which stays where its first term is."""
+    if total is None:
+        return partial
+    if total._place and partial._place:
+        if partial.ipu != total.ipu:
+            partial = ops.ipu_copy(partial, total.ipu)
+        if partial.tile_set != total.tile_set:
+            partial = ops.io_tile_copy(partial)
+    with _beside(total):
+        return ops.add(total, partial)
+
+
+def _beside(x: Tensor) -> AbstractContextManager[None]:
+    return op_settings(**x._place._asdict() if x._place else {})
+
+
 def _or_zeros(gradient: Tensor | None, x: Tensor) -> Tensor:
     if gradient is not None:
         return gradient
-    with op_settings(**x._place._asdict() if x._place else {}):
+    with _beside(x):
         return ops.init(x.shape, x.dtype, meta_shape=x.meta_shape)
 
 
