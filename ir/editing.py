@@ -232,5 +232,7 @@ def map_subgraphs(op: Op, change: Callable[[Graph], Graph]) -> None:
 
 def clone_program(program: Program) -> Program:
     fields = {field.name: getattr(program, field.name) for field in dataclasses.fields(program)}
-    copies = {k: v.copy() for k, v in fields.items() if isinstance(v, list | dict | set)}
+    copies: dict[str, Any] = {
+        k: v.copy() for k, v in fields.items() if isinstance(v, list | dict | set)
+    }
     return dataclasses.replace(program, main=clone(program.main), **copies)

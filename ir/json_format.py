@@ -172,9 +172,8 @@ def _conforms(value: Any, kind: Any) -> bool:
             and all(map(_conforms, value, arguments))
         )
     if origin is dict:
-        return isinstance(value, dict) and all(
-            _conforms(x, tuple[arguments]) for x in value.items()
-        )  # type: ignore[valid-type]
+        pairs = value.items() if isinstance(value, dict) else None
+        return pairs is not None and all(all(map(_conforms, pair, arguments)) for pair in pairs)
     if arguments:
         return any(_conforms(value, option) for option in arguments)
     return isinstance(value, int | float if kind is float else kind)
@@ -202,9 +201,8 @@ class _Reader:
 
     def _graph(self, entry: dict[str, Any]) -> Graph:
         tensors = dict(enumerate(map(self._tensor, entry["tensors"])))
-        graph = Graph(
-            str(entry["name"]), *([tensors[i] for i in entry[k]] for k in ("inputs", "outputs"))
-        )
+        inputs, outputs = ([tensors[i] for i in entry[key]] for key in ("inputs", "outputs"))
+        graph = Graph(str(entry["name"]), inputs, outputs)
         graph.updates = {tensors[old]: tensors[new] for old, new in entry["updates"]}
         for item in entry["ops"]:
             inputs, outputs = ([tensors[i] for i in item[key]] for key in ("inputs", "outputs"))

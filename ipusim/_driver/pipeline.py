@@ -1,5 +1,7 @@
 """The list of passes that a set of options stands for."""
 
+from typing import Any
+
 from ipusim._driver import memory, numerics, pod
 from ipusim._options import Options
 from ipusim._tracing.gradients import vjp_rule

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Any
 
 from ipusim.ir.dependencies import effects
 from ipusim.ir.editing import Emitter, rewrite
@@ -41,7 +42,7 @@ def merge_duplicates(graph: Graph) -> None:
     rewrite(graph, merge)
 
 
-def signature(op: Op) -> Hashable:
+def signature(op: Op) -> tuple[str, Any]:
     """What an op computes, apart from its operands."""
     # The type is there because NumPy holds float64 equal to None.
     return op.kind, tuple((key, type(value), value) for key, value in sorted(op.attrs.items()))

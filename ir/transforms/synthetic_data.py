@@ -38,6 +38,7 @@ class SyntheticData(Pass):
 
     def _make(self, name: str, spec: Spec) -> Tensor:
         random = np.random.default_rng([self.seed, zlib.crc32(name.encode())])
+        values: np.ndarray
         if self.mode == "zeros":
             values = np.zeros(spec.shape)
         elif not is_float(spec.dtype):
