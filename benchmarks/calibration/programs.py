@@ -141,7 +141,7 @@ def bert_report(row: Row) -> ipusim.Report:
         row,
         Bert(),
         ipusim.optimizers.LAMB(1e-3),
-        micro_batch=8,
+        micro_batch=2,
         ipus_per_replica=4,
         pipeline=True,
         recompute="pipeline",

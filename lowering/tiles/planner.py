@@ -74,5 +74,5 @@ def _plan(op: Op, layouts: tuple[Layout | None, ...], target: Target, choices: C
         ),
         output_layouts=plan.output_layouts or outputs,
         # Poplar's frameworks keep a cache of the functions that they build for such ops.
-        shares_code=family(op.kind) in (Family.COMPUTE, Family.MOVEMENT),
+        shares_code=family(op.kind) in (Family.COMPUTE, Family.MOVEMENT, Family.COLLECTIVE),
     )
