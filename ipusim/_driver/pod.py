@@ -4,10 +4,11 @@ from ipusim._options import OFFLOADABLE, Options
 from ipusim.ir.errors import Error
 from ipusim.ir.graph import Op
 from ipusim.ir.passes import Pass
+from ipusim.ir.program import Program
 from ipusim.ir.transforms.io_tiles import UseIoTiles
 from ipusim.ir.transforms.ipu_copies import InsertIpuCopies
 from ipusim.ir.transforms.merge_exchanges import MergeExchanges, MergeIpuCopies
-from ipusim.ir.transforms.pipelining import Pipeline, SplitAccumulators
+from ipusim.ir.transforms.pipelining import Pipeline, SplitAccumulators, rolled
 from ipusim.ir.transforms.placement import Costs, FollowPlacement, PlaceOps
 from ipusim.ir.transforms.streaming import NumberPhases, Offload, RequireStreamingMemory
 from ipusim.lowering.tiles.op_plan import Choices
@@ -58,6 +59,12 @@ def after_loops(options: Options, target: Target) -> list[Pass]:
 def after_scheduling(options: Options, target: Target) -> list[Pass]:
     copies = [MergeIpuCopies()] if options.ipus_per_replica > 1 else []
     return [*copies, *([MergeExchanges()] if options.merge_exchanges else [])]
+
+
+def for_xla(program: Program, options: Options) -> Program:
+    """The prepared program in the form that compiles fastest."""
+    is_pipelined = options.pipeline or _overlaps(options)
+    return rolled(program) if is_pipelined and options.execution == "fused" else program
 
 
 def _is_divided(options: Options) -> bool:

@@ -1,7 +1,8 @@
 """Pipelining: stages, and host transfers, work on different micro-batches at the same time.
 
 `stages` and `overlap` divide the innermost main loop into cells, and `schedule` writes out the
-fill, the steady state and the flush, with `stashes` for the values that wait.
+fill, the steady state and the flush, with `stashes` for the values that wait. `rolling`
+spares XLA from compiling each stage once a tick.
 """
 
 from dataclasses import dataclass
@@ -18,11 +19,12 @@ from ipusim.ir.transforms.pipelining.overlap import (
     prefetch_across_trips,
     separate_transfers,
 )
+from ipusim.ir.transforms.pipelining.rolling import rolled
 from ipusim.ir.transforms.pipelining.schedule import Cell, Label, Schedule, Unit
 from ipusim.ir.transforms.pipelining.stages import Stages, open_calls
 from ipusim.ir.transforms.pipelining.stashes import Stashes
 
-__all__ = ["PIPELINE", "Pipeline", "SplitAccumulators"]
+__all__ = ["PIPELINE", "Pipeline", "SplitAccumulators", "rolled"]
 
 PIPELINE = "pipeline"  # the role of a pipeline's steady loop
 

@@ -24,6 +24,7 @@ from ipusim.ir.editing import Emitter
 from ipusim.ir.graph import Graph, Op, Origin, Section, Settings, Tensor, constant
 from ipusim.ir.transforms.pipelining.stashes import Stash, Stashes
 
+STEADY_STATE = "steady_state"  # the name of the loop's body
 _INDEX = np.dtype(np.int32)
 
 
@@ -257,7 +258,7 @@ class Schedule:
     def _steady(
         self, e: Emitter, state: dict[Tensor, Tensor], count: int, role: str, last: dict[Unit, Op]
     ) -> None:
-        body = Emitter(Graph("steady_state"))
+        body = Emitter(Graph(STEADY_STATE))
         inner = {key: body.parameter(key.spec, key.name) for key in state}
         whole = {key: body.parameter(key.spec, key.name) for key in self._whole}
         self._tick(body, inner, whole, None, {}, "steady state")
