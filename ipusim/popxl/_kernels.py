@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 import jax
@@ -143,7 +144,7 @@ def _differentiate(kernel: _Kernel | ir.Graph, request: GradientRequest) -> list
     forward = [*node.inputs, *node.outputs]
     operands = [*given, *(request.value_of(forward[position]) for position in needed)]
     leaf = Leaf(body.name, operands, lambda: body, functools.partial(_differentiate, body))
-    results = iter(_add(leaf, [x.spec for x, keep in zip(node.inputs, found, strict=True) if keep]))
+    results = iter(_add(leaf, [x.spec for x in compress(node.inputs, found)]))
     return [next(results) if keep else None for keep in found]
 
 
@@ -153,42 +154,40 @@ def _gradient_body(
 ) -> tuple[ir.Graph, list[int], Mask]:
     """A graph from the results' gradients and some forward values to the operands' gradients;
     the positions of those values among operands and results; and which operands get one."""
-    forward = original = kernel if isinstance(kernel, ir.Graph) else _imported(kernel, specs)
-    integers = {
-        x.dtype for x, keep in zip(specs, wanted, strict=True) if keep and x.dtype.kind in "iu"
-    }
-    if integers and isinstance(kernel, _Kernel):  # their arithmetic is differentiated as floats'
-        floats = (x._replace(dtype=_FLOAT32) if x.dtype in integers else x for x in specs)
-        forward = _imported(kernel, tuple(floats))
+    original = kernel if isinstance(kernel, ir.Graph) else _imported(kernel, specs)
+    forward = (
+        original if isinstance(kernel, ir.Graph) else _imported(kernel, _floats(specs, wanted))
+    )
     e = ir.Emitter(ir.Graph(f"{forward.name}Grad"))
-    seeds = [
-        e.parameter(y.spec) if keep else None for y, keep in zip(original.outputs, has, strict=True)
-    ]
+    seeds = [e.parameter(y.spec) for y in compress(original.outputs, has)]
     values = [e.parameter(x.spec) for x in (*original.inputs, *original.outputs)]
     operands = [e.cast(x, like.dtype) for x, like in zip(values, forward.inputs, strict=False)]
-    start = len(e.graph.ops)
+    computed = e.inline(forward, operands)
     # Each result is a tensor of its own, even where the function hands an operand back.
-    results = [e.op("identity", y) for y in e.inline(forward, operands)]
-    ops = e.graph.ops[start:]
-    flowing = {y: e.cast(dy, y.dtype) for y, dy in zip(results, seeds, strict=True) if dy}
-    wrt = [x for x, keep in zip(operands, wanted, strict=True) if keep]
-    gradients = backward(e, ops, flowing, wrt, vjp_rule)
+    results = [e.op("identity", y) for y in computed]
+    ops = list(e.graph.ops)
+    flowing = {y: e.cast(dy, y.dtype) for y, dy in zip(compress(results, has), seeds, strict=True)}
+    gradients = backward(e, ops, flowing, list(compress(operands, wanted)), vjp_rule)
     found = tuple(keep and x in gradients for x, keep in zip(operands, wanted, strict=True))
-    e.graph.outputs = [
-        e.cast(gradients[x], spec.dtype)
-        for x, spec, keep in zip(operands, specs, found, strict=True)
-        if keep
-    ]
-    sources = [op.inputs[0] for op in ops[len(ops) - len(results) :]]
+    pairs = compress(zip(operands, specs, strict=True), found)
+    e.graph.outputs = [e.cast(gradients[x], spec.dtype) for x, spec in pairs]
+
+    # The op's own results are read. Whatever else lies inside it is computed again.
     known = {
-        source: y
-        for source, y in zip(sources, values[len(specs) :], strict=True)
-        if source.dtype == y.dtype and source not in operands and not source.is_constant
+        y: value
+        for y, value in zip(computed, values[len(specs) :], strict=True)
+        if y.dtype == value.dtype and y not in operands and not y.is_constant
     }
-    for op in e.graph.ops[start + len(ops) :]:
+    for op in e.graph.ops[len(ops) :]:
         op.inputs = [known.get(x, x) for x in op.inputs]
     prune(e.graph)
     read = {*e.graph.consumers(), *e.graph.outputs}
     needed = [position for position, x in enumerate(values) if x in read]
-    e.graph.inputs = [*filter(None, seeds), *(values[position] for position in needed)]
+    e.graph.inputs = [*seeds, *(values[position] for position in needed)]
     return e.graph, needed, found
+
+
+def _floats(specs: tuple[Spec, ...], wanted: Mask) -> tuple[Spec, ...]:
+    """Integers that want a gradient are differentiated as floats."""
+    integers = {x.dtype for x in compress(specs, wanted) if x.dtype.kind in "iu"}
+    return tuple(x._replace(dtype=_FLOAT32) if x.dtype in integers else x for x in specs)

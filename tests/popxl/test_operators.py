@@ -329,3 +329,12 @@ def test_values_and_gradients(name):
     if name in SMOOTH:
         for position, gradient in zip(floats(operands), found, strict=True):
             assert_same(gradient, central_differences(reference, operands, position), 1e-4)
+
+
+def test_the_strided_grouping_of_channels_is_an_option():
+    def build():
+        popxl.gir()._pb_ir.getSessionOptions().groupNormStridedChannelGrouping = True
+        return ops.group_norm(*map(popxl.variable, (IMAGE, FOUR, FOUR)), 2)
+
+    order = [0, 2, 1, 3]
+    assert_same(evaluate(build)[:, order], group_norm(IMAGE[:, order], FOUR[order], FOUR[order], 2))

@@ -55,7 +55,7 @@ def matmul_pow2scaled(
 
 
 def pow2scale_cast_to_fp8(t: Tensor, log2_scale: Tensor, data_type: dtypes.dtype) -> Tensor:
-    """Scale, then round. What is too large becomes NaN."""
+    """Scale, then round. What is too large saturates."""
     check_float8("Pow2ScaleThenCast", log2_scale)
     check_operands("Pow2ScaleThenCast", [t])
     if not dtypes.dtype.as_dtype(data_type)._is_float8:
@@ -64,7 +64,7 @@ def pow2scale_cast_to_fp8(t: Tensor, log2_scale: Tensor, data_type: dtypes.dtype
         raise BadType(f"Only float16 and float32 are cast to float8, not {t}.")
     return compute(
         "Pow2ScaleThenCast",
-        lambda x, scale, to: fp8.cast_to(x, to, scale, overflow="nan"),
+        lambda x, scale, to: fp8.cast_to(x, to, scale),
         t,
         log2_scale,
         to=dtypes.dtype.as_dtype(data_type)._device,

@@ -42,9 +42,10 @@ class Differentiator:
         gradients: dict[Tensor, Tensor] = {}
 
         def value_of(x: Tensor) -> Tensor:
-            if x not in values:
-                is_known = isinstance(x, Constant)
-                values[x] = constant(x._data, x.dtype, x.name) if is_known else _input_like(x)  # type: ignore[attr-defined]
+            if x not in values and isinstance(x, Constant):
+                values[x] = constant(x._data, x.dtype, x.name)
+            elif x not in values:
+                values[x] = _input_like(x)
             return values[x]
 
         def accumulate(x: Tensor, partial: Tensor) -> None:
