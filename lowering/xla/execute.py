@@ -11,6 +11,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from ipusim.ir.program import Buffer, Program
+from ipusim.lowering.xla.batch_blocks import in_batch_blocks
 from ipusim.lowering.xla.channels_last import with_channels_last
 from ipusim.lowering.xla.collectives import DEVICE_AXIS, FOLD_AXIS, Replicas
 from ipusim.lowering.xla.devices import on_every_device, replica_mesh
@@ -36,7 +37,7 @@ def execute(
     value starts as zeros.
     """
     if overrides is None:  # they may go by the very ops
-        program = with_channels_last(program)
+        program = in_batch_blocks(with_channels_last(program))
     count = program.replicas
     values = dict(given)
     for name in program.sharded:

@@ -177,20 +177,6 @@ def _matmul(op: Op, lhs: Array, rhs: Array) -> Array:
     return lax.dot_general(lhs, rhs, (contract, batch), attrs["precision"], attrs["dtype"])
 
 
-@rule("pool")
-def _pool(op: Op, x: Array) -> Array:
-    attrs = op.attrs
-    if attrs["op"] == "add":
-        start: Any = 0
-    elif jnp.issubdtype(x.dtype, jnp.floating):
-        start = -np.inf if attrs["op"] == "max" else np.inf
-    else:
-        start = jnp.iinfo(x.dtype).min if attrs["op"] == "max" else jnp.iinfo(x.dtype).max
-    keys = ("window", "strides", "padding", "input_dilation", "window_dilation")
-    combine = getattr(lax, attrs["op"])
-    return lax.reduce_window(x, np.array(start, x.dtype), combine, *(attrs[key] for key in keys))
-
-
 def _index_hints(op: Op) -> dict[str, Any]:
     return {key: op.attrs[key] for key in ("mode", "unique_indices", "indices_are_sorted")}
 

@@ -43,12 +43,12 @@ def test_random_pools_with_ties(seed):
     random = np.random.default_rng(seed)
 
     def pool(combine, start):
-        window, strides = ((1, *random.integers(1, 4, 2).tolist()) for _ in range(2))
-        padding = [(0, 0), *(tuple(random.integers(0, w, 2).tolist()) for w in window[1:])]
+        window, strides = ((*random.integers(1, 4, 2).tolist(), 1 + seed % 2) for _ in range(2))
+        padding = [tuple(random.integers(0, w, 2).tolist()) for w in window]
         return lambda x: lax.reduce_window(x, start, combine, window, strides, padding)
 
     cases = [pool(lax.max, -np.inf) for _ in range(3)] + [pool(lax.min, np.inf)]
-    assert_same_gradients(cases, np.round(normal(2, 7, 8, seed=seed)))
+    assert_same_gradients(cases, np.round(normal(7, 8, 3, seed=seed)))
 
 
 def test_a_channels_first_network():
