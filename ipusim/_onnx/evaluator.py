@@ -207,10 +207,11 @@ class Evaluator:
             with np.errstate(all="ignore"):
                 return invoke(dataclasses.replace(node, xp=np, fold_limit=limit), operands)
 
-        def replay(operands: Sequence[Value]) -> list[Value]:
+        def replay(known: Sequence[Value]) -> list[Value]:
+            operands, scope = known
             if operator.folds:
                 return fold(operands, limits.FOLDED_ELEMENTS)
-            frame = dataclasses.replace(node.frame, staged=True)
+            frame = dataclasses.replace(node.frame, scope=scope, staged=True)
             with jax.ensure_compile_time_eval(), jax.enable_x64(True):
                 return invoke(dataclasses.replace(node, frame=frame), to_device(operands))
 
@@ -234,8 +235,9 @@ class Evaluator:
                 return fold(operands, SMALL)
         draws_before = self.draws
         outputs = invoke(node, to_device(operands))
-        if self.draws == draws_before and not any(protos.subgraphs(node.proto)):
-            self.provenance.record(replay, operands, outputs)
+        if self.draws == draws_before:
+            outer = {name: node.frame.scope.get(name) for name in protos.captured(node.proto)}
+            self.provenance.record(replay, [operands, outer], outputs)
         if schema and self._strict:
             self.declared_types.propagate(schema, attributes, inputs, outputs)
             require_no_overflow(node, operands, outputs[0], in_floats)

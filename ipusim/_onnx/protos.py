@@ -53,8 +53,12 @@ def given_names(graph: onnx.GraphProto) -> set[str]:
 
 
 def names_read(node: onnx.NodeProto) -> list[str]:
-    """The node's inputs, and the names that its subgraphs take from outside."""
-    names = [name for name in node.input if name]
+    return [*filter(None, node.input), *captured(node)]
+
+
+def captured(node: onnx.NodeProto) -> list[str]:
+    """The names that the node's subgraphs take from outside."""
+    names = []
     for graph in subgraphs(node):
         local = given_names(graph).union(*(inner.output for inner in graph.node))
         read = [name for inner in graph.node for name in names_read(inner)]

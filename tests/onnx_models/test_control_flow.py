@@ -43,6 +43,18 @@ def test_branches_of_different_shapes_compile_per_value_or_are_refused():
         load(model).run({"x": np.ones(1000, np.float32)})
 
 
+def test_a_shape_may_come_out_of_a_branch():
+    model = parse(
+        """g (float[2,3] x, bool c) => (y) {
+            shape = If(c) <then_branch = a () => (r) { r = Identity(tall) },
+                           else_branch = b () => (r) { r = Shape(x) }>
+            y = Reshape(x, shape)
+        }""",
+        tall=[6, 1],
+    )
+    assert_matches_runtime(model, *({"x": X, "c": np.array(c)} for c in (True, False)))
+
+
 def test_a_counted_loop_stays_a_loop_and_stacks_its_rows():
     model = parse(
         """g (float[2,3] x, int64 n) => (float[2,3] y, int64[N] steps) {

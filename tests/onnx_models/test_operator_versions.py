@@ -133,13 +133,7 @@ def is_new_in(call, first, opset):
     return opset == first or onnx.defs.get_schema(call.op_type, opset).since_version == opset
 
 
-@pytest.mark.parametrize(
-    "opset",
-    [
-        n if n in (7, 8, 9, 10, 12, 18) else pytest.param(n, marks=pytest.mark.slow)
-        for n in range(7, 22)
-    ],
-)
+@pytest.mark.parametrize("opset", range(7, 22))
 def test_every_version_of_an_operator_matches_onnx_runtime(opset):
     calls = [c for first, end, c in CALLS if first <= opset < end and is_new_in(c, first, opset)]
     assert_matches_runtime(*model_of(calls, opset))

@@ -55,10 +55,15 @@ def test_unsupported_operators_are_listed_at_once_with_their_nodes():
             'y = Loop("", yes, x) <body = b (i, c, v) => (c, u) { u = Neg(v) }>',
             "would never end",
         ),
+        (
+            'y = Loop(many, "", x) <body = b (i, c, v) => (c, u) { u = Concat <axis = 0> (v, x) }>',
+            "limit of 10,000 iterations",
+        ),
     ],
 )
 def test_a_broken_graph_gets_its_cause(body, message):
-    model = parse(f"g (float[2] x) => (float[N] y) {{ {body} }}", huge=[10**6, 10**6], yes=True)
+    text = f"g (float[2] x) => (float[N] y) {{ {body} }}"
+    model = parse(text, huge=[10**6, 10**6], many=10**6, yes=True)
     with pytest.raises(ipusim.Error, match=f"(?i){message}"):
         load(model).run(X)
 

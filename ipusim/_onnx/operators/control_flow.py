@@ -23,6 +23,9 @@ from ipusim.ir.errors import Error
 
 _MOST_TRIPS = np.iinfo(np.int32).max
 
+_STILL_TRUE = np.array(True)
+"""The condition that a body is given. Getting this very array back shows that it never changes."""
+
 
 class _MayStopEarly(Exception):
     """The condition of a loop is not constant, so its trip count does not tell its length."""
@@ -87,7 +90,7 @@ def _pass(
 ) -> tuple[Tensor, list[Value], list[Tensor]]:
     """One iteration: the next condition, the next state and the rows of the stacked outputs."""
     node.evaluator.declared_types.declare(index, np.dtype(np.int64))
-    arguments = [index, np.array(True), *state]
+    arguments = [index, _STILL_TRUE, *state]
     go_on, *results = node.run(body, arguments, staged=staged, iteration=index if staged else None)
     return go_on, results[: len(state)], results[len(state) :]
 
@@ -134,7 +137,8 @@ def _unrolled_loop(
     count = node.host_value(trips).item()
     rows: list[list[Tensor]] = []
     while len(rows) < count and node.host_value(condition).item():
-        if len(rows) == limits.UNROLLED_ITERATIONS:
+        least = count if condition is _STILL_TRUE else len(rows) + 1
+        if least > limits.UNROLLED_ITERATIONS:
             raise Error(
                 f"it has to be unrolled, and runs past the limit of {limits.UNROLLED_ITERATIONS:,} "
                 "iterations"
