@@ -84,8 +84,8 @@ def guess_seconds(space: Space, probe: Probe) -> Floats:
     filling = (2 if space.problem.trains else 1) * (depth - 1)
     passes = trip * np.where(space["pipeline"], _IMBALANCE * (trips + filling) / depth, trips)
 
-    update = probe.update_cycles / target.clock_hz
-    update += streaming * space.offloads("optimizer_state") * probe.state
+    update = streaming * space.offloads("optimizer_state") * probe.state
+    update += probe.update_cycles / target.clock_hz
     hop = LINK_LATENCY_SECONDS + target.ipu_sync_cycles / target.clock_hz
     exchange = replicas * hop * np.where(space["merge_collectives"], 1, 4)
     exchange += probe.gradients * target.tiles / target.link_bytes_per_second

@@ -126,11 +126,11 @@ def test_saved_ir_is_a_source_too(cli):
 
 @pytest.mark.parametrize("source", ["train.py:training", "m.onnx --shape batch=65536"])
 def test_plan_prints_flags_that_give_its_report(cli, source):
-    printed = cli(f"plan {source} --ipus 2 --replicas 2 --trials 6 --json planned.json")
+    printed = cli(f"plan {source} --ipus 2 --partials float16 --trials 6 --json planned.json")
     fastest = printed.splitlines()[1]
     cli(f"report {source} --json again.json {fastest[fastest.index('--') :]}")
     assert ipusim.Report.load("planned.json") == ipusim.Report.load("again.json")
-    assert "Planning" in printed and ipusim.Report.load("planned.json").replicas == 2
+    assert "Planning" in printed and "--partials float16" in fastest
 
 
 def test_plan_fails_by_exit_status_when_nothing_fits(cli):
@@ -244,3 +244,22 @@ def python(*words):
 def test_commands_that_need_no_jax_do_not_load_it():
     done = python("-X", "importtime", "-m", "ipusim", "targets")
     assert done.returncode == 0 and "gc200" in done.stdout and " jax" not in done.stderr
+
+
+def test_exec_runs_a_script_that_imports_popxl():
+    Path("beside.py").write_text("STATUS = 7")
+    Path("script.py").write_text(
+        "import sys, beside, popart, popxl\n"
+        "print(__name__, popxl.__name__, popart.__name__, *sys.argv[1:])\n"
+        "sys.exit(beside.STATUS)"
+    )
+    done = python("-m", "ipusim", "exec", "script.py", "--target", "x", "-h")
+    assert (done.returncode, done.stderr) == (7, "")
+    assert done.stdout.split() == [
+        "__main__",
+        "ipusim.popxl",
+        "ipusim.popart",
+        "--target",
+        "x",
+        "-h",
+    ]
