@@ -139,7 +139,8 @@ def _ipus(report: Report) -> str:
         )
         for ipu in report.ipus
     ]
-    return _table(("IPU", "Stages", "Fullest tile", "Stashes", "Busy"), rows, "<<>>>")
+    table = _table(("IPU", "Stages", "Fullest tile", "Stashes", "Busy"), rows, "<<>>>")
+    return f'<section id="ipus"><h2>IPUs</h2>{table}</section>'
 
 
 def _notes(report: Report) -> list[str]:
