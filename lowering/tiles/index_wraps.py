@@ -7,7 +7,7 @@ _PASSED_THROUGH = ("reshape", "broadcast", "concat", "cast")
 
 
 def index_wraps(graph: Graph) -> set[Op]:
-    """The ops of each `select(i < 0, i, i + n)`, and the casts, that feed a lookup's indices.
+    """The wraps `select(i < 0, i, i + n)`, limits and casts that feed a lookup's indices.
 
     A lookup's plan already pays for converting its indices, so these take no cycles of their own.
     """
@@ -25,6 +25,9 @@ def index_wraps(graph: Graph) -> set[Op]:
             pending += op.inputs
             if op.kind == "cast" and op.inputs[0].dtype.kind in "iu":
                 found.add(op)
+        elif op.kind == "min" and op.inputs[1].is_constant:
+            found.add(op)
+            pending.append(op.inputs[0])
         elif op.kind == "select" and len(op.inputs) == 3:
             negative, index, wrapped = op.inputs
             test, shift = producers.get(negative), producers.get(wrapped)
