@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipusim._onnx.node import Node
+from ipusim._onnx.protos import attributes_of
 from ipusim._onnx.values import Tensor, Value, is_integer, narrow
 
 PROBLEM = "a 64-bit result does not survive narrowing to the IPU's 32-bit integers"
@@ -27,7 +28,7 @@ def require_no_overflow(
         return
     if op_type == "BitShift":
         x, shift = narrow(list(operands))
-        if node.proto.attribute[0].s == b"LEFT":
+        if attributes_of(node.proto)["direction"] == "LEFT":
             node.require(jnp.right_shift(result, shift) == x, PROBLEM)
     elif op_type == "BitwiseNot":
         node.require(np.array(result.dtype.kind == "i"), PROBLEM)

@@ -107,7 +107,12 @@ def initializers(graph: onnx.GraphProto) -> dict[str, np.ndarray]:
 
 def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
     """The node's attributes as Python values: text decoded, tensors as arrays."""
-    return {attribute.name: _attribute_value(attribute) for attribute in node.attribute}
+    return {attribute.name: _attribute_value(attribute) for attribute in own_attributes(node)}
+
+
+def own_attributes(node: onnx.NodeProto) -> list[AttributeProto]:
+    """A name that starts with two underscores is a hint to some tool, and not the operator's."""
+    return [attribute for attribute in node.attribute if not attribute.name.startswith("__")]
 
 
 def _attribute_value(attribute: AttributeProto) -> Any:

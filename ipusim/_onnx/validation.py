@@ -141,7 +141,7 @@ def _check_arity(
 
 def _check_attributes(node: onnx.NodeProto, schema: onnx.defs.OpSchema) -> None:
     formals: dict[str, Any] = schema.attributes
-    for attribute in node.attribute:
+    for attribute in protos.own_attributes(node):
         if attribute.name not in formals:
             raise Error(
                 f"it has no attribute {attribute.name!r}. {suggest(attribute.name, formals)}"

@@ -71,6 +71,8 @@ def attention(
         biased = jnp.where(visible, biased, -np.inf)
 
     weights, sums = _weights_and_sums(biased)
+    if v.dtype != weights.dtype:  # it is the probabilities that ONNX rounds
+        weights, sums = weights / sums, jnp.ones_like(sums)
     y = jnp.matmul(
         weights.astype(v.dtype).reshape(*grouped, keys), v, preferred_element_type=sums.dtype
     )
