@@ -27,6 +27,7 @@ class MergeIpuCopies(Pass):
     def run(self, program: Program) -> None:
         for graph in program.graphs():
             if any(op.kind == "ipu_copy" for op in graph.ops):
+                _hold_back_large_updates(graph)
                 _send_early(graph)
                 _fuse(graph, _gather(graph, _link, lambda op: math.inf))
 
@@ -61,6 +62,17 @@ def _channel(op: Op) -> Hashable:
 
 def _slack(op: Op) -> float:
     return _SLACK_BYTES if op.settings.phase is None else math.inf
+
+
+def _hold_back_large_updates(graph: Graph) -> None:
+    """A tied weight's gradient must not arrive while its IPU is still full of activations."""
+    busy: dict[int | None, Op] = {}
+    for op in graph.ops:
+        if op.settings.section is not Section.UPDATE:
+            busy[op.settings.ipu] = op
+        elif op.kind == "ipu_copy" and _bytes(op) > _SLACK_BYTES:
+            last = busy.get(op.attrs["destination"])
+            op.after += (last,) if last else ()
 
 
 def _send_early(graph: Graph) -> None:

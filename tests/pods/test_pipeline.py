@@ -6,6 +6,7 @@ import pytest
 
 import ipusim
 from ipusim.ir import Builder
+from ipusim.ir.transforms.pipelining import rolling
 from tests.checks import assert_trees_close, normal
 from tests.pods.models import (
     BATCH,
@@ -222,3 +223,24 @@ def test_the_report_shows_stashes_the_bubble_and_the_slowest_stage():
     assert entries == [2 * 6, 5 * 4, 2 * 2, 0]  # a stage's input and each layer's output
     assert long.slowest_stage == 1
     assert 0 < long.bubble < short.bubble
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"loss": tangled_loss, "offload": ("weights", "activations"), "replicas": 3, **TWO},
+        {"io_tiles": 32, "overlap_io": "all_loops", "device_iterations": 2, **TWO},
+        {"io_tiles": 32, "overlap_io": "inner_loop", "ipus_per_replica": 2},
+    ],
+)
+def test_xla_gets_each_stage_once_and_the_same_values(options, monkeypatch):
+    def run(least_saved_ops):
+        monkeypatch.setattr(rolling, "LEAST_SAVED_OPS", least_saved_ops)
+        subject = trainer(accumulation=8, **options)
+        result = subject.run(subject.init(PARAMS), BATCH, ["loss"])
+        return result, rolling.rolled(subject.inspect(PARAMS, BATCH).program)
+
+    (folded, program), (literal, _) = run(1), run(10**9)
+    ipusim.ir.verify(program)
+    assert not any(op.kind == "call" and op.attrs["carried"] for op in program.main.ops)
+    assert_trees_close(folded, literal)
