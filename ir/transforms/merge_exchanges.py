@@ -66,13 +66,16 @@ def _slack(op: Op) -> float:
 
 def _hold_back_large_updates(graph: Graph) -> None:
     """A tied weight's gradient must not arrive while its IPU is still full of activations."""
+    copies = [op for op in graph.ops if op.kind == "ipu_copy" and _bytes(op) > _SLACK_BYTES]
+    unread = {op.outputs[0]: op for op in copies if len(op.outputs) == 1}
     busy: dict[int | None, Op] = {}
     for op in graph.ops:
-        if op.settings.section is not Section.UPDATE:
+        is_update = op.settings.section is Section.UPDATE
+        for copy in [unread.pop(x) for x in dict.fromkeys(op.inputs) if x in unread]:
+            if is_update and (last := busy.get(copy.attrs["destination"])):
+                copy.after += (last,)
+        if not is_update and op.kind != "ipu_copy":
             busy[op.settings.ipu] = op
-        elif op.kind == "ipu_copy" and _bytes(op) > _SLACK_BYTES:
-            last = busy.get(op.attrs["destination"])
-            op.after += (last,) if last else ()
 
 
 def _send_early(graph: Graph) -> None:

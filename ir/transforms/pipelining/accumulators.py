@@ -31,7 +31,7 @@ class SplitAccumulators(Pass):
                 if op and is_sum and uses[x] == 1 and op.settings.section is Section.BACKWARD:
                     pending += op.inputs[::-1]
                 else:
-                    found.setdefault(op and place_of(op), []).append(x)
+                    found.setdefault(place_of(op) if op else None, []).append(x)
             return found
 
         def split(e: Emitter, op: Op) -> list[Tensor] | None:

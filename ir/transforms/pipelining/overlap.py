@@ -65,6 +65,8 @@ def prefetch_across_trips(e: Emitter, loop: Op, streams: Collection[str]) -> lis
     if not loads:
         return None
     rest = [op for op in body.ops if op not in loads]
+    for op in loads:  # each is to start as soon as its stream is free
+        op.settings = dataclasses.replace(op.settings, priority=op.settings.priority + 1)
 
     def load(emitter: Emitter) -> list[Tensor]:
         return [op.output for op in emitter.copy_ops(loads, {})]
@@ -80,7 +82,6 @@ def prefetch_across_trips(e: Emitter, loop: Op, streams: Collection[str]) -> lis
     loaded = [Tensor(*op.output.spec) for op in loads]
     inner.graph.inputs[carried:carried] = loaded
     inner.graph.outputs = [*trip(inner, arguments, loaded), *load(inner)]
-    _start_early(inner.graph, len(loads))
 
     whole = loop.inputs[end:]
     rows = [e.slice_axis(x, 0, 0, count - 1) for x in loop.inputs[carried:end]]
@@ -89,9 +90,3 @@ def prefetch_across_trips(e: Emitter, loop: Op, streams: Collection[str]) -> lis
     state = e.emit("loop", operands, **{**attrs, **changes}).outputs
     indices = [constant(count - 1, x.dtype) for x in rows]
     return trip(e, [*state[:carried], *indices, *whole], state[carried:])
-
-
-def _start_early(graph: Graph, count: int) -> None:
-    """The last `count` ops are loads. Have each run as soon as its stream is free."""
-    for op in graph.ops[-count:]:
-        op.settings = dataclasses.replace(op.settings, priority=op.settings.priority + 1)

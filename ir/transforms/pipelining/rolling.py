@@ -10,7 +10,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from ipusim.ir.editing import Emitter, clone_program, rewrite
+from ipusim.ir.editing import Emitter, clone_program, extract, rewrite
 from ipusim.ir.graph import Graph, Op, Tensor, constant
 from ipusim.ir.program import Program
 from ipusim.ir.transforms.pipelining.schedule import STEADY_STATE
@@ -45,18 +45,57 @@ def _saved_ops(graph: Graph) -> int:
 
 def _key(op: Op) -> Hashable:
     """What a tick's op has in common with its twins in other ticks."""
-    return op.kind, op.attrs.get("body") or op.attrs.get("buffer") or op
+    return op.kind, op.attrs.get("body") or op.attrs.get("buffer") or op, op.settings.priority
 
 
 class _Roller:
+    """An op of the folded loop runs in a window of ticks, and otherwise leaves things be."""
+
     def __init__(self, graph: Graph, loop: Op) -> None:
         self._graph, self._loop = graph, loop
         self._body: Graph = loop.attrs["body"]
-        self._carried: int = loop.attrs["carried"]
-        self._inputs = set(self._body.inputs)
-        self._first: dict[Tensor, Tensor] = {}  # what each carried value starts as
+        carried = loop.attrs["carried"]
+        self._state, self._whole = self._body.inputs[:carried], loop.inputs[carried:]
+        self._previous = dict(zip(self._body.outputs, self._state, strict=True))
+        self._first: dict[Tensor, Tensor | None] = dict.fromkeys(self._state)
+
         position = graph.ops.index(loop)
         self._fill, self._flush = map(self._twins, (graph.ops[:position], graph.ops[position:]))
+        start = max(map(len, self._fill.values()))
+        self._steady = range(start, start + loop.attrs["count"])
+        self._windows = {
+            op: range(start - len(self._fill[op]), self._steady.stop + len(self._flush[op]))
+            for op in self._body.ops
+        }
+        self._ticks = max(window.stop for window in self._windows.values())
+
+    def run(self) -> None:
+        graph, loop = self._graph, self._loop
+        if not all(y in self._previous for op in self._body.ops for y in op.outputs):
+            return
+        filled = self._replay(self._state, range(self._steady.start), self._fill)
+        last = self._replay(loop.outputs, range(self._steady.stop, self._ticks), self._flush)
+        if filled is None or last is None or not all(map(self._is_given, filled, loop.inputs)):
+            return
+        removed = {op for twins in (*self._fill.values(), *self._flush.values()) for op in twins}
+        kept = [op for op in graph.ops if op not in removed]
+        read = {*graph.results, *(x for op in kept if op is not loop for x in op.inputs)}
+        made = {y for op in (loop, *removed) for y in op.outputs}
+        if not read & made <= set(last) or not made.isdisjoint(self._first.values()):
+            return
+
+        position = kept.index(loop)
+        graph.ops = kept[:position]
+        e = Emitter(graph)
+        first = [given or e.full(x.spec) for x, given in self._first.items()]
+        ticks = e.op("iota", shape=(self._ticks,), dtype=_INDEX, axis=0)
+        attrs = {**loop.attrs, "body": self._guarded(), "count": self._ticks, "sliced": 1}
+        folded = e.emit("loop", [*first, ticks, *self._whole], **attrs)
+        for x, index in {x: index for index, x in enumerate(last)}.items():
+            folded.outputs[index] = x
+        graph.ops += kept[position + 1 :]
+        for op in graph.ops:
+            op.after = ()
 
     def _twins(self, ops: list[Op]) -> dict[Op, list[Op]]:
         found: dict[Hashable, list[Op]] = {}
@@ -64,96 +103,45 @@ class _Roller:
             found.setdefault(_key(op), []).append(op)
         return {op: found.get(_key(op), []) for op in self._body.ops}
 
-    def run(self) -> None:
-        graph, loop, carried = self._graph, self._loop, self._carried
-        start = max(map(len, self._fill.values()))
-        stop = start + loop.attrs["count"]
-        windows = {
-            op: range(start - len(self._fill[op]), stop + len(self._flush[op]))
-            for op in self._body.ops
-        }
-        ticks = max(window.stop for window in windows.values())
-        state = self._replay(self._body.inputs[:carried], range(start), windows, self._fill)
-        if state is None or not all(map(self._is_given, state, loop.inputs)):
-            return
-        state = self._replay(loop.outputs, range(stop, ticks), windows, self._flush)
-        removed = {op for twins in (*self._fill.values(), *self._flush.values()) for op in twins}
-        kept = [op for op in graph.ops if op not in removed]
-        read = {*graph.results, *(x for op in kept if op is not loop for x in op.inputs)}
-        made = {y for op in (loop, *removed) for y in op.outputs}
-        if (
-            state is None
-            or not read & made <= set(state)
-            or not made.isdisjoint(self._first.values())
-        ):
-            return
+    def _is_given(self, value: Tensor, actual: Tensor) -> bool:
+        """Whether an op that reads `value` in the folded loop gets what its twin got.
 
-        index = kept.index(loop)
-        graph.ops = kept[:index]
-        e = Emitter(graph)
-        first = [self._first.get(x) or e.full(x.spec) for x in self._body.inputs[:carried]]
-        operands = [
-            *first,
-            e.op("iota", shape=(ticks,), dtype=_INDEX, axis=0),
-            *loop.inputs[carried:],
-        ]
-        changes = {"body": self._guarded(windows), "count": ticks, "sliced": 1}
-        whole = e.emit("loop", operands, **{**loop.attrs, **changes})
-        whole.outputs = [x or y for x, y in zip(state, whole.outputs, strict=True)]
-        graph.ops += kept[index + 1 :]
-        for op in graph.ops:
-            op.after = ()
-
-    def _is_given(self, value: Tensor | None, actual: Tensor) -> bool:
-        """Whether an op that reads `value` in the folded loop gets what its twin got."""
-        if value is not None and value in self._inputs:
-            return self._first.setdefault(value, actual) is actual
+        A carried value that nothing has written yet starts as whatever its first reader needs.
+        """
+        if value in self._first:
+            first = self._first[value] = self._first[value] or actual
+            return first is actual
         return value is actual
 
     def _replay(
-        self,
-        initial: list[Tensor],
-        ticks: range,
-        windows: dict[Op, range],
-        twins: dict[Op, list[Op]],
-    ) -> list[Tensor | None] | None:
+        self, state: list[Tensor], ticks: range, twins: dict[Op, list[Op]]
+    ) -> list[Tensor] | None:
         """The carried values after these ticks, or None if the twins do something else."""
-        body = self._body
-        state: list[Tensor | None] = list(initial)
         waiting = {op: deque(ops) for op, ops in twins.items()}
         for tick in ticks:
-            values = dict(
-                zip(body.inputs, [*state, *self._loop.inputs[self._carried :]], strict=True)
-            )
-            for op in body.ops:
-                operands = [values.get(x) for x in op.inputs]
-                if tick in windows[op]:
+            values = dict(zip(self._body.inputs, [*state, *self._whole], strict=True))
+            for op in self._body.ops:
+                results = [values[self._previous[y]] for y in op.outputs]
+                if tick in self._windows[op]:
                     twin = waiting[op].popleft()
+                    operands = [values.get(x, x) for x in op.inputs]
                     if not all(map(self._is_given, operands, twin.inputs)):
                         return None
-                    values.update(zip(op.outputs, twin.outputs, strict=True))
-                else:
-                    values.update(
-                        zip(op.outputs, operands[: op.attrs.get("carried", 0)], strict=False)
-                    )
-            state = [values.get(x) for x in body.outputs]
+                    results = twin.outputs
+                values.update(zip(op.outputs, results, strict=True))
+            state = [values.get(x, x) for x in self._body.outputs]
         return state
 
-    def _guarded(self, windows: dict[Op, range]) -> Graph:
-        body = self._body
-        e = Emitter(Graph("ticks", list(body.inputs), body.outputs))
+    def _guarded(self) -> Graph:
+        e = Emitter(Graph("ticks", list(self._body.inputs), self._body.outputs))
         tick = Tensor((), _INDEX)
-        e.graph.inputs.insert(self._carried, tick)
-        for op in body.ops:
-            start, stop = (constant(n, _INDEX) for n in (windows[op].start, windows[op].stop))
+        e.graph.inputs.insert(len(self._state), tick)
+        for op, window in self._windows.items():
+            start, stop = constant(window.start, _INDEX), constant(window.stop, _INDEX)
             is_active = e.op("and", e.op("ge", tick, start), e.op("lt", tick, stop))
-            skip, run = Emitter(Graph("idle")), Emitter(Graph("active"))
-            given = [skip.parameter(x.spec) for x in op.inputs][: op.attrs.get("carried", 0)]
-            skip.graph.outputs = [*given, *(skip.full(y.spec) for y in op.outputs[len(given) :])]
-            operands = [run.parameter(x.spec) for x in op.inputs]
-            with run.like(op):
-                run.graph.outputs = list(run.emit(op.kind, operands, **op.attrs).outputs)
-            e.emit(
-                "if", [is_active, *op.inputs], branches=(skip.graph, run.graph)
-            ).outputs = op.outputs
+            unchanged = [self._previous[y] for y in op.outputs]
+            operands = list(dict.fromkeys([*op.inputs, *unchanged]))
+            idle = extract("idle", [], operands, unchanged)
+            active = extract("active", [op], operands, op.outputs)
+            e.emit("if", [is_active, *operands], branches=(idle, active)).outputs = op.outputs
         return e.graph

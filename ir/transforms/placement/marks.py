@@ -147,7 +147,7 @@ def _omissions(graph: Graph, known: Collection[Tensor], likely: Collection[Tenso
 
     known, likely = set(known), set(likely)
     activations: set[Tensor] = set()
-    found = []
+    found: list[Op] = []
     for op in forward:
         if is_view(op) or op.kind == "cast":
             for weights in (known, likely):
