@@ -188,6 +188,10 @@ class Report:
         """Read a report that was saved as JSON."""
         return storage.load(cls, path)
 
+    def __getstate__(self) -> dict[str, object]:
+        # A copy for another process, such as a sweep's, cannot take the program along.
+        return {**vars(self), "_find_fixes": None}
+
     def _repr_html_(self) -> str | None:
         from ipusim._report import page
 

@@ -4,6 +4,7 @@ import csv
 import dataclasses
 import json
 import os
+import pickle
 import random
 
 import jax
@@ -173,6 +174,10 @@ def test_the_trace_nests_and_lasts_as_long_as_the_step(report, tmp_path):
             ends.pop()
         assert not ends or end <= ends[-1]
         ends.append(end)
+
+
+def test_a_report_can_be_sent_to_another_process(report):
+    assert pickle.loads(pickle.dumps(report)) == report
 
 
 def test_saving_refuses_what_it_cannot_do(report, tmp_path):

@@ -11,10 +11,8 @@ from collections.abc import Hashable, Sequence
 from ipusim.ir.graph import Graph, Kind, Op, Origin, Settings, Tensor
 from ipusim.ir.ops import Family, family
 from ipusim.lowering.tiles import constants
-from ipusim.lowering.tiles.mapping import Layout, linear_layout
 from ipusim.lowering.tiles.op_plan import OpPlan
 from ipusim.lowering.tiles.phases import copy_phase, exchange_phase
-from ipusim.lowering.tiles.targets import Target
 from ipusim.lowering.tiles.transfers import plan_host_transfer
 from ipusim.lowering.tiles.walk.liveness import WriteBack, find_lifetimes
 from ipusim.lowering.tiles.walk.routine import (
@@ -26,14 +24,13 @@ from ipusim.lowering.tiles.walk.routine import (
     Value,
     seen_from,
 )
+from ipusim.lowering.tiles.walk.stacks import entry_of, stacked, stacks_evenly
 from ipusim.lowering.tiles.walk.steps import Machine, StepWriter, new_storage
 from ipusim.lowering.tiles.walk.timing import buffers_of, clocks_of
 
 WHILE_TRIPS = 1  # what a loop with a condition is taken to make
 _NOWHERE = Origin()
 _BRANCH = OpPlan(code_bytes=constants.CONTROL_CODE_BYTES)
-# A stack may take this much more than an even spread on a tile, to keep each entry in place.
-_STACK_SLACK_BYTES = 1024
 
 
 class Walker:
@@ -230,7 +227,7 @@ class Walker:
         for index, (tensor, value) in enumerate(zip(op.inputs, body.parameters, strict=True)):
             parameter = value.storage
             if carried <= index < carried + sliced and parameter.layout and parameter.place:
-                stack = _stacked(parameter.layout, tensor, self.machine.at(parameter.place))
+                stack = stacked(parameter.layout, tensor, self.machine.at(parameter.place))
                 parameter = dataclasses.replace(parameter, layout=stack)
             arguments[index] = self._pass(writer, step, tensor, arguments[index], parameter)
         step.reads = [value.storage for value in arguments]
@@ -245,7 +242,7 @@ class Walker:
             storage = new_storage(tensor, entry.storage.origin, layout, place)
             storage.is_stash |= entry.storage.is_stash
             if index >= carried and layout and place:
-                storage.layout = _stacked(layout.stored(), tensor, self.machine.at(place))
+                storage.layout = stacked(layout.stored(), tensor, self.machine.at(place))
             self.machine.settle(storage, step.place)
             step.makes.append(storage)
             writer.values[tensor] = Value(storage)
@@ -270,7 +267,7 @@ class Walker:
         for index, argument in enumerate(arguments[: carried + sliced]):
             layout = argument.layout
             if index >= carried:
-                entry = layout and _entry_of(layout, count)
+                entry = layout and entry_of(layout, count)
                 place = argument.storage.place if entry else None
                 entries[index] = Value(
                     dataclasses.replace(argument.storage, layout=entry, place=place)
@@ -315,7 +312,7 @@ class Walker:
         assert layout is not None and place is not None
         target = self.machine.at(place)
         plan = copy_phase(layout.max_elements, layout.itemsize, layout.tiles_used, target)
-        if not _stacks_evenly(layout, op.attrs["count"], target):
+        if not stacks_evenly(layout, op.attrs["count"], target):
             plan = exchange_phase(layout.max_bytes, layout.tiles_used, target).then(plan)
         step = Step(kind, plan, place, op.origin, op.settings)
         (step.makes if kind == "loop_slice" else step.reads).append(row.storage)
@@ -342,43 +339,3 @@ def _ipu_of(caller: StepWriter, op: Op) -> int | None:
 
 def _control_step(writer: StepWriter, op: Op) -> Step:
     return Step(op.kind, _BRANCH, writer.place_of(op), op.origin, op.settings, op=op)
-
-
-def _stacks_evenly(entry: Layout, count: int, target: Target) -> bool:
-    even = count * entry.nbytes / target.tiles
-    return bool(entry.placement) or count * entry.max_bytes <= 2 * even + _STACK_SLACK_BYTES
-
-
-def _stacked(entry: Layout, stack: Tensor, target: Target) -> Layout:
-    """Each entry of a stack on the tiles where a trip wants it, unless that crowds those tiles."""
-    count = stack.shape[0]
-    if not count or not _stacks_evenly(entry, count, target):
-        return linear_layout(stack.shape, stack.dtype, target)
-    return dataclasses.replace(
-        entry,
-        shape=(count, *entry.shape),
-        splits=(1, *entry.splits),
-        grains=(1, *entry.grains),
-        transposes=tuple(
-            ((count, *shape), (0, *(axis + 1 for axis in order)))
-            for shape, order in entry.transposes
-        ),
-    )
-
-
-def _entry_of(stack: Layout, count: int) -> Layout | None:
-    """The inverse of `_stacked`, for a layout that has that form."""
-    leading = {shape[:1] + order[:1] for shape, order in stack.transposes} - {(count, 0)}
-    if stack.view_of or leading or len(stack.shape) < 2 or stack.shape[0] != count:
-        return None
-    if stack.splits[0] != 1:
-        return None
-    return dataclasses.replace(
-        stack,
-        shape=stack.shape[1:],
-        splits=stack.splits[1:],
-        grains=stack.grains[1:],
-        transposes=tuple(
-            (shape[1:], tuple(axis - 1 for axis in order[1:])) for shape, order in stack.transposes
-        ),
-    )

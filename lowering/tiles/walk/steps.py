@@ -20,7 +20,6 @@ from ipusim.lowering.tiles.walk.routine import Place, Reuse, Routine, Step, Stor
 
 STASH_PREFIX = "stash"  # of the names of the tensors in which a pipeline keeps activations
 _SAME_ELEMENTS = ("identity", "stop_gradient", "reshape")
-_REDUCED_IN_PLACE = ("all_reduce",)
 
 
 class Machine:
@@ -130,10 +129,10 @@ class StepWriter:
         self._make_results(step, op)
         if op.attrs.get("merged") is not None:
             step.plan = self.merged(plan, (place, op.kind.partition("_")[0], op.attrs["merged"]))
-        if op.kind == "tile_copy" or not op.attrs.get("overlapped", "buffer" not in op.attrs):
-            step.clock = Place(place.ipu)
-        elif op.attrs.get("overlapped"):
+        if op.attrs.get("overlapped"):
             step.clock = self.machine.place(place.ipu, "io")
+        elif family(op.kind) is Family.EXCHANGE:
+            step.clock = Place(place.ipu)  # the compute tiles wait, wherever the data lies
         self.routine.steps.append(step)
 
     def _make_results(self, step: Step, op: Op) -> None:
@@ -143,13 +142,10 @@ class StepWriter:
             place = Place(op.attrs["destination"], place.tile_set)
         elif op.kind == "tile_copy":
             place = self.machine.place(place.ipu, op.attrs["destination"])
+            source, sent = self.machine.at(step.place), sum(x.max_bytes for x in layouts)
             layouts = [linear_layout(x.shape, x.dtype, self.machine.at(place)) for x in op.outputs]
-            busiest = max(
-                sum(x.max_bytes for x in side) for side in (layouts, step.plan.output_layouts)
-            )
-            step.plan = exchange_phase(
-                busiest, self.machine.at(step.place).tiles, self.machine.at(step.place)
-            )
+            received = sum(x.max_bytes for x in layouts)
+            step.plan = exchange_phase(max(sent, received), source.tiles, source)
         for tensor, layout in zip(op.outputs, layouts, strict=False):
             storage = new_storage(tensor, op.origin, layout.stored(), place)
             step.makes.append(storage)
@@ -158,7 +154,7 @@ class StepWriter:
             step.reuses = [
                 Reuse(step.makes[new], step.reads[old], True) for new, old in op.in_place
             ]
-        elif op.kind in _REDUCED_IN_PLACE:
+        elif op.kind == "all_reduce":
             step.reuses = list(map(Reuse, step.makes, step.reads))
 
     def _on_ipus(self, op: Op) -> Op:
