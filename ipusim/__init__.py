@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from ipusim._onnx import Model as Model
     from ipusim._onnx import load as load
     from ipusim._options import Options as Options
+    from ipusim._plan import NoPlanError as NoPlanError
+    from ipusim._plan import Plan as Plan
     from ipusim._plan import plan as plan
     from ipusim._pmap import pmap as pmap
     from ipusim._report import Report as Report
@@ -62,7 +64,7 @@ _HOMES = {
     "_jit": ("jit",),
     "_onnx": ("Model", "load"),
     "_options": ("Options",),
-    "_plan": ("plan",),
+    "_plan": ("NoPlanError", "Plan", "plan"),
     "_pmap": ("pmap",),
     "_report": ("Report",),
     "_scatter_reduce": ("scatter_reduce",),

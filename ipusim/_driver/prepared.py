@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ipusim._driver import cache, limits, numerics, tiled
+from ipusim._driver import cache, limits, numerics, pod, tiled
 from ipusim._driver.collector import paused_collector
 from ipusim._driver.pipeline import passes_for
 from ipusim._files import PathLike, write_text
@@ -118,7 +118,7 @@ class Prepared:
         """The lowered program, for `jax.jit` to trace."""
         options, target = self.options, self.target
         limits.check_allocations(self.program)
-        timed = tiled.with_clock(self.program, options, target)
+        timed = pod.for_xla(tiled.with_clock(self.program, options, target), options)
         return numerics.run(
             timed, options, target, lambda p: tiled.run(p, values, options, target, self.program)
         )

@@ -54,7 +54,8 @@ class TracedCall:
         self._names = name_inputs(graph, list(shapes), {*resident, *shared})
         program = Program(graph, leaf_names(results, "result"))
         program.batch_axes = {name: 0 for name in self._batch if shapes[name].shape}
-        program.samples = next((arguments.shapes[n].shape[0] for n in program.batch_axes), None)
+        lengths = {arguments.shapes[name].shape[0] for name in program.batch_axes}
+        program.samples = lengths.pop() if len(lengths) == 1 else None
         if split.parts > 1:
             self._require_rows(program)
             program.anchors = dict.fromkeys(program.output_names, Anchor("all"))
@@ -112,7 +113,7 @@ class TracedCall:
             "micro-batch and its results are joined. To train use ipusim.Trainer, and to "
             "combine replicas yourself use ipusim.pmap."
         )
-        if not program.samples:
+        if not program.batch_axes:
             raise Error(f"No argument has a batch axis to split. {advice}")
         whole = jax.tree.leaves(
             jax.eval_shape(self.arguments.call, *self.arguments.shapes.values())

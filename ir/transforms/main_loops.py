@@ -194,7 +194,7 @@ def _emit_loop(e: Emitter, loop: _Loop) -> None:
                 e.emit("identity", [e.cast(x, after.dtype)]).outputs = [after]
         return
 
-    inside = Emitter(Graph(loop.role, ops=loop.ops))
+    inside, written = Emitter(Graph(loop.role, ops=loop.ops)), len(loop.ops)
     state = [old for old, _ in loop.variables.values()]
     initial, results = list(state), [new for _, new in loop.variables.values()]
     uses = Counter(x for op in loop.ops for x in op.inputs)
@@ -208,6 +208,7 @@ def _emit_loop(e: Emitter, loop: _Loop) -> None:
                 value = inside.op("add", value, inside.cast(partial, after.dtype))
         results.append(value if after in loop.sums else x)
 
+    _move_up(loop.ops, written)
     read = free_inputs(loop.ops, results)
     rows = [loop.index] if loop.index in read else []
     known = {*state, *rows}
@@ -222,6 +223,17 @@ def _emit_loop(e: Emitter, loop: _Loop) -> None:
         sliced=len(rows),
         role=loop.role,
     ).outputs = [*loop.variables, *loop.sums, *loop.finals]
+
+
+def _move_up(ops: list[Op], first: int) -> None:
+    """Run the ops from `first` on as soon as they can, so that gradients do not wait side by side
+    for their accumulators. The scheduler would not: it cannot see that those update in place."""
+    ready: dict[Tensor, int] = {}
+    turns = {}
+    for index, op in enumerate(ops):
+        turns[op] = index if index < first else max(ready.get(x, 0) for x in op.inputs)
+        ready.update(dict.fromkeys(op.outputs, turns[op]))
+    ops.sort(key=turns.__getitem__)
 
 
 def _partials(total: Tensor, makers: dict[Tensor, Op], uses: Counter[Tensor]) -> Sequence[Tensor]:
