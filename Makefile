@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 
 .PHONY: demo test test-slow lint bench conformance fuzz
 
-demo: $(VENV)/.has-core
+demo: $(VENV)/.has-profile
 	$(BIN)/ipusim demo
 
 test: $(VENV)/.has-test
@@ -26,16 +26,12 @@ lint: $(VENV)/.has-lint $(VENV)/.has-test
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ONLY)
 
-conformance: $(VENV)/.has-core
+conformance: $(VENV)/.has-test
 	$(BIN)/python -m benchmarks.conformance
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "ipusim needs Python 3.11 or later: try make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
-
-$(VENV)/.has-core: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -q -e .
-	@touch $@
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q -e ".[$*]"
