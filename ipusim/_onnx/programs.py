@@ -1,5 +1,7 @@
 """Compiles a model for each signature of its inputs, and keeps its weights on the device."""
 
+import contextlib
+import ctypes
 import functools
 import itertools
 import threading
@@ -28,15 +30,17 @@ from ipusim.ir.errors import Error
 from ipusim.lowering.tiles.targets import Target
 
 _KEPT_PROGRAMS = 32
+_LARGE_BYTES = 2**24
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Program:
     function: ModelFunction
     compiled: CompiledFunction
     prepared: Prepared
     weights: Collection[str]
     inputs: Collection[str]
+    has_run: bool = False
 
 
 class Programs:
@@ -69,6 +73,10 @@ class Programs:
         data = {name: narrow(inputs[name], f"Input {name!r}") for name in program.inputs}
         weights = {name: self._device_weight(name) for name in program.weights}
         seed = self._seed(next(self._runs))
+        if not program.has_run and sum(x.nbytes for x in weights.values()) > _LARGE_BYTES:
+            program.compiled.lower(weights, data, seed).compile()
+            _release_freed_memory()
+        program.has_run = True
         return program.function.outputs(program.compiled(weights, data, seed))
 
     def _seed(self, run: int) -> np.ndarray | None:
@@ -140,3 +148,9 @@ def _analyse(target: Target, options: Options, arguments: Arguments) -> TracedCa
 
 def _abstract(x: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(x.shape, device_dtype(x.dtype))
+
+
+def _release_freed_memory() -> None:
+    """Glibc keeps what the compiler has freed, and the first run's memory would come on top."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
