@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ipusim.ir.errors import GraphError
-from ipusim.ir.graph import Kind, Tensor
+from ipusim.ir.graph import Kind, Section, Tensor
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
 from ipusim.ir.transforms.streaming.buffers import is_worth_moving
@@ -39,11 +39,16 @@ class Offload(Pass):
             acted.add("accumulators")
         if acted & {"weights", "optimizer_state"}:
             offload_variables(program.main, dict.fromkeys(x for xs in found.values() for x in xs))
-        if "activations" in self.kinds and (self.pipeline or offload_activations(program)):
+        if "activations" in self.kinds and self._activations(program):
             acted.add("activations")
         for kind in self.kinds:
             if kind not in acted and not self.is_implied:
                 program.note(f"Offloading {kind} has no effect: {_WHY_NONE[kind]}.")
+
+    def _activations(self, program: Program) -> bool:
+        if self.pipeline:
+            return any(op.settings.section is Section.BACKWARD for op in program.ops())
+        return offload_activations(program)
 
     def _variables(self, program: Program, role: str) -> list[Tensor]:
         inputs = [x for x in program.main.inputs if is_worth_moving(x)]
