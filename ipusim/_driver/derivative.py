@@ -45,6 +45,7 @@ _CHANGE_VALUES = {
     "floating_point_checks",
     "half_overflow",
     "numerics",
+    "partials",
     "passes",
     "stochastic_rounding",
 }
