@@ -1,10 +1,14 @@
 """What lies behind the options on updates and arithmetic."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ipusim._options import Options
 from ipusim.ir.editing import clone_program
+from ipusim.ir.errors import IpusimWarning
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
 from ipusim.ir.transforms.checks import FAULT_OUTPUT, add_checks
@@ -44,7 +48,7 @@ def emulate(program: Program, options: Options, target: Target) -> Emulated:
     They cost an IPU nothing, but here they need float32 intermediates, seeds and flags. So they go
     into a copy, and reports go on reading the original.
     """
-    rounding = _rounding_passes(options, target)
+    rounding = _rounding_passes(program, options, target)
     floats = options.floating_point_checks
     scales = options.check_fp8_scale and any(op.kind == "pow2_scale" for op in program.ops())
     if not (rounding or floats or scales):
@@ -58,22 +62,33 @@ def emulate(program: Program, options: Options, target: Target) -> Emulated:
     return Emulated(program, faults)
 
 
-def _rounding_passes(options: Options, target: Target) -> list[Pass]:
-    overflow: str = options.half_overflow
-    if options.numerics == "host" and overflow == "saturate":
-        if not options.stochastic_rounding:
-            return []
-        overflow = "inf"
+def _rounding_passes(program: Program, options: Options, target: Target) -> list[Pass]:
+    on_host = options.numerics == "host" and options.half_overflow == "saturate"
+    overflow = "inf" if on_host else options.half_overflow
     choices = Choices(
         partials=options.partials, available_memory_proportion=options.available_memory_proportion
     )
     # A check has to see an overflow, which saturating partials would hide.
     in_partials = "inf" if options.floating_point_checks else overflow
-    return [
-        HalfPartials(target, choices, in_partials, tiled=options.execution == "tiled"),
-        RoundResults(overflow, options.stochastic_rounding),
-        SeedRounding(options.seed),
-    ]
+    partials = HalfPartials(target, choices, in_partials, tiled=options.execution == "tiled")
+    asked = _asks_for_half_partials(program, options)
+    if on_host and not options.stochastic_rounding:
+        return [partials] if asked and not partials.tiled else []
+    results = RoundResults(overflow, options.stochastic_rounding)
+    return [partials, results, SeedRounding(options.seed)]
+
+
+def _asks_for_half_partials(program: Program, options: Options) -> bool:
+    """Whether a float16 product does. Warns if only wider ones do, which cannot have them."""
+    operands = {
+        op.inputs[0].dtype
+        for op in program.ops()
+        if op.kind in ("matmul", "conv") and (op.settings.partials or options.partials) == "float16"
+    }
+    if operands and all(dtype.itemsize > 2 for dtype in operands):
+        message = "Half partials have no effect: no matmul or convolution has float16 operands."
+        warnings.warn(message, IpusimWarning, stacklevel=2)
+    return np.dtype(np.float16) in operands
 
 
 def run(

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from ipusim.ir.errors import Error
-from ipusim.ir.ops.numerics import FP8_FORMATS
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
 
@@ -20,7 +19,7 @@ class RequireFp8(Pass):
             return
         for op in program.ops():
             if op.kind in ("matmul", "conv") and any(
-                tensor.dtype in FP8_FORMATS.values() for tensor in op.inputs
+                tensor.dtype.name.startswith("float8") for tensor in op.inputs
             ):
                 raise Error(
                     f"{op} has FP8 operands, but target {self.target!r} has no FP8 (float8) "

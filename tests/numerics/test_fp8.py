@@ -88,3 +88,9 @@ def test_a_scale_out_of_range():
 def test_bad_arguments(attempt, message):
     with pytest.raises(ipusim.Error, match=message):
         attempt(np.ones(2, np.float32))
+
+
+def test_products_of_other_float8_formats_are_refused_too():
+    x = jnp.ones((2, 2), jnp.float8_e4m3fn)
+    with pytest.raises(ipusim.Error, match="no FP8"):
+        ipusim.jit(jnp.matmul)(x, x)

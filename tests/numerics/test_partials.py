@@ -64,3 +64,19 @@ def grouped_convolution(x, kernel):
 def test_half_partials_in_other_contractions(function, shapes):
     full, half = errors(function, *random(*shapes))
     assert full < half < 0.005
+
+
+def test_half_partials_act_without_ipu_numerics():
+    a, b = np.random.default_rng(0).normal(size=(2, 16, 2048)).astype(np.float16)
+
+    def error(partials):
+        product = ipusim.jit(lambda a, b: a @ b.T, options=ipusim.Options(partials=partials))(a, b)
+        return np.abs(product - a.astype(np.float32) @ b.T.astype(np.float32)).mean()
+
+    assert 1.2 * error("float32") < error("float16") < 0.1
+
+
+def test_half_partials_say_that_they_leave_float32_alone():
+    product = ipusim.jit(lambda x: x @ x, options=ipusim.Options(partials="float16"))
+    with pytest.warns(UserWarning, match="no effect"):
+        assert product(np.ones(4097, np.float32)) == 4097
