@@ -71,7 +71,7 @@ def tile_map(
         if callable(cycles):
             cycles = _checked_cycles(cycles(*(x.tile_aval for x in args), **params))
     if isinstance(what, Primitive):
-        name, function = what.name, _as_function(what, len(args), params)
+        name, function = what.name, _explained(what, _as_function(what, len(args), params))
     elif callable(what):
         name, function = getattr(what, "__name__", "vertex"), functools.partial(what, **params)
     else:
@@ -156,10 +156,13 @@ def _as_function(primitive: Primitive, operands: int, params: dict[str, Any]) ->
             return functools.partial(function, **given)
         except TypeError:
             pass
+    return functools.partial(primitive.bind, **params)
 
+
+def _explained(primitive: Primitive, function: Callable[..., Any]) -> Callable[..., Any]:
     def bind(*entries: jax.Array) -> Any:
         try:
-            return primitive.bind(*entries, **params)
+            return function(*entries)
         except TypeError as error:
             raise Error(f"tile_map cannot apply {primitive.name} like this: {error}") from None
 

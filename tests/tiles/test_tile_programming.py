@@ -259,3 +259,9 @@ def on(*tiles):
 def test_bad_input(mistake, message):
     with pytest.raises(ipusim.Error, match=message):
         mistake()
+
+
+def test_a_primitive_explains_entries_that_do_not_fit():
+    a, b = (tile_put_sharded(np.ones((2, n), np.float32), (0, 1)) for n in (3, 4))
+    with pytest.raises(ipusim.Error, match="cannot apply add"):
+        tile_map(lax.add_p, a, b)
