@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -78,6 +79,8 @@ class _Lowering:
             return b.block(choice, *operands).outputs
         assert isinstance(node, Call)
         callee = self.builder(node.callee)
+        inputs = callee.graph.inputs
+        operands = [*map(functools.partial(_fitted, b), operands, inputs), *operands[len(inputs) :]]
         written = sorted(written_inputs(callee.graph))
         if isinstance(node, Repeat):
             return self._repeat(b, node, operands, written)
@@ -88,7 +91,10 @@ class _Lowering:
         graph = node.callees[which]
         branch = _wrapper(graph.name, node, operands[1:])
         own = [branch.graph.inputs[position - 1] for position in node.operands_of[which]]
-        branch.graph.outputs = branch.block(self.builder(graph), *own).outputs[: len(node.outputs)]
+        callee = self.builder(graph)
+        own = list(map(functools.partial(_fitted, branch), own, callee.graph.inputs))
+        results = branch.block(callee, *own).outputs
+        branch.graph.outputs = list(map(functools.partial(_fitted, branch), results, node.outputs))
         return branch
 
     def _repeat(
@@ -108,6 +114,12 @@ class _Lowering:
         carried = [operands[n] for n in order[: len(outputs)]]
         modifies = [slot for slot, n in enumerate(kept, fed) if n in node.modified]
         return b.loop(trip, node.count, carried, (), [operands[n] for n in whole], modifies)
+
+
+def _fitted(b: ir.Builder, x: ir.Tensor, like: ir.Tensor | Tensor) -> ir.Tensor:
+    """A copy into or out of a graph does not mind axes of length 1."""
+    mine, theirs = ([size for size in each.shape if size != 1] for each in (x, like))
+    return b.view("reshape", x, shape=like.shape) if x.shape != like.shape and mine == theirs else x
 
 
 def _wrapper(name: str, node: Node, operands: Sequence[ir.Tensor]) -> ir.Builder:

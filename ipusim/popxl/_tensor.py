@@ -266,7 +266,7 @@ class Tensor:
         parts = key if isinstance(key, tuple) else (key,)
         if all(_is_index(part) or isinstance(part, slice) for part in parts):
             return self._sliced(parts)
-        if isinstance(key, Tensor | list) or getattr(key, "ndim", 0) > 0:
+        if isinstance(key, Tensor | list) or (hasattr(key, "ndim") and not np.isscalar(key)):
             key = as_tensor(key)
             if key.dtype.is_int:
                 return popxl.ops.gather(self, key)

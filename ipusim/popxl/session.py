@@ -67,6 +67,9 @@ class Session:
         *,
         options: Mapping[str, Any] | None = None,
     ) -> None:
+        if not isinstance(ir, Ir):
+            raise BadType(f"A Session takes a popxl.Ir, not {ir!r}.")
+        _check_io_tiles(ir, options or {})
         self._ir, self.weights_to_host_on_exit = ir, weights_to_host_on_exit
         replicas, ipus = ir.replication_factor, ipu_count(ir)
         self._device = _device(device_desc, ir, ipus * replicas)
@@ -146,6 +149,8 @@ class Session:
         for stream, array in outputs.items():
             if tuple(array.shape) != self._leading + stream.shape:
                 raise self._wrong_shape(stream, array)
+            if not np.can_cast(stream.dtype._host, np.asarray(array).dtype, "same_kind"):
+                raise popart_exception(f"An array of {array.dtype} cannot hold {stream}.")
         for stream, result in self.run(inputs, downcast_inputs).items():
             np.asarray(outputs[stream])[...] = result
 
@@ -282,11 +287,23 @@ def _returns_every_replica(variable: Variable) -> bool:
 
 
 def _require_streams(role: str, given: Mapping[Any, Any], expected: Mapping[Any, None]) -> None:
+    if not isinstance(given, Mapping):
+        raise BadType(f"The {role}s are a dictionary from streams to arrays, not a {type(given)}.")
     if given.keys() != expected.keys():
         raise BadValue(
             f"The {role}s do not match the program's streams. "
             f"Unexpected: {[s for s in given if s not in expected]}. "
             f"Missing: {[s for s in expected if s not in given]}."
+        )
+
+
+def _check_io_tiles(ir: Ir, options: Mapping[str, Any]) -> None:
+    if options.get("io_tiles", ir._pb_ir.options.numIOTiles):
+        return
+    for node in (node for node in ir.main_graph._nodes if node.place.tile_set == "io"):
+        raise popart_exception(
+            f"{node} is on the IO tiles, and there are none. "
+            "Set ir._pb_ir.getSessionOptions().numIOTiles, to 32 for instance."
         )
 
 

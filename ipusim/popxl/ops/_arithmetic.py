@@ -1,7 +1,8 @@
 """Elementwise ops. Operands broadcast as NumPy's do, and their dtypes must be equal."""
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -63,13 +64,20 @@ def _power(x: Array, e: Array) -> Array:
 def maximum(*ts: Tensor) -> Tensor:
     if not ts:
         raise BadValue("maximum needs at least one tensor.")
-    return _binary("Max", _largest, *ts)
+    return _binary("Max", lambda *xs: _largest(*xs), *ts)
 
 
-def _largest(first: Array, *others: Array) -> Array:
-    for other in others:
-        first = jnp.maximum(first, other)
-    return first
+@jax.custom_jvp
+def _largest(*operands: Array) -> Array:
+    return functools.reduce(jnp.maximum, operands)
+
+
+@_largest.defjvp
+def _largest_slope(operands: Sequence[Array], slopes: Sequence[Array]) -> tuple[Array, Array]:
+    """Every operand that ties with the winner gets the whole gradient."""
+    y = _largest(*operands)
+    parts = (jnp.where(x == y, slope, 0) for x, slope in zip(operands, slopes, strict=True))
+    return y, functools.reduce(jnp.add, parts)
 
 
 def equal(lhs: Tensor, rhs: Tensor) -> Tensor:
@@ -132,11 +140,16 @@ def _in_float32(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
     return lambda x: function(x.astype(np.float32))
 
 
+def magnitude(x: Array) -> Array:
+    """`jnp.abs`, with a gradient of 0 at 0."""
+    return jnp.abs(jnp.where(x == 0, lax.stop_gradient(x), x) if x.dtype.kind == "f" else x)
+
+
 _gelu = _in_float32(jax.nn.gelu)
 _geluerf = _in_float32(lambda x: x * (1 + lax.erf(x / math.sqrt(2))) / 2)
 _swish = _in_float32(jax.nn.silu)
 
-abs = _unary("Abs", jnp.abs)
+abs = _unary("Abs", magnitude)
 ceil = _unary("Ceil", jnp.ceil)
 floor = _unary("Floor", jnp.floor)
 sign = _unary("Sign", lambda x: jnp.where(jnp.isnan(x), 0, jnp.sign(x)))

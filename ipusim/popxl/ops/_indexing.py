@@ -72,7 +72,7 @@ def gather(
     available_memory_proportion: float | None = None,
     zero_OOR: bool = False,
 ) -> Tensor:
-    """`np.take`. An index that is out of range gives zeros with `zero_OOR`, and else anything."""
+    """`np.take`. With `zero_OOR`, an index that is negative or too large gives zeros."""
     with op_settings(available_memory_proportion=available_memory_proportion):
         return compute("Gather", _take, t, indices, axis=axis, zero_outside=zero_OOR)
 
@@ -106,6 +106,9 @@ def groupedgather(
 
 def _take(x: Array, indices: Array, axis: int, zero_outside: bool) -> Array:
     axis = normalize_axis_index(axis, x.ndim)
+    if indices.dtype.kind == "i" and not zero_outside:
+        indices = indices.astype(np.int32)
+        indices = jnp.where(indices < 0, indices + x.shape[axis], indices)
     taken = jnp.take(x, indices, axis, mode="clip")
     if not zero_outside:
         return taken

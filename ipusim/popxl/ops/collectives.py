@@ -10,7 +10,13 @@ from ipusim import ir
 from ipusim.ir.editing import with_entry
 from ipusim.ir.graph import constant
 from ipusim.ir.ops.exchange import COLLECTIVE_REDUCTIONS, all_replicas
-from ipusim.popart._exceptions import BadValue, Unsupported, as_popart_errors, popart_exception
+from ipusim.popart._exceptions import (
+    BadType,
+    BadValue,
+    Unsupported,
+    as_popart_errors,
+    popart_exception,
+)
 from ipusim.popart._placement import CommGroup, CommGroupType
 from ipusim.popxl._checks import check_in_graph, check_operands, one_of
 from ipusim.popxl._nodes import GradientRequest, GradientRule, Leaf, emitted
@@ -143,6 +149,8 @@ def replicated_all_gather(
 
 
 def _grouping(group: Group) -> ReplicaGrouping:
+    if not isinstance(group, ReplicaGrouping | None):
+        raise BadType(f"A group is a ReplicaGrouping, not {group!r}. Use ir.replica_grouping.")
     if group is not None and not group.is_const:
         raise Unsupported(f"A collective needs groups with a constant stride, unlike {group}.")
     return group or get_ir().replica_grouping()

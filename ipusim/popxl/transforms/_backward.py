@@ -20,7 +20,7 @@ Gradients = Sequence[Tensor | None]
 
 # Ops through which integers have gradients too. Elsewhere they are indices, labels or seeds.
 _INTEGER_ARITHMETIC = (
-    *("Add", "Sub", "Mul", "Neg", "MatMul", "ReduceSum", "Identity", "IpuCopy"),
+    *("Add", "Sub", "Mul", "Div", "Neg", "Cast", "MatMul", "ReduceSum", "Identity", "IpuCopy"),
     *("Reshape", "Transpose", "Slice", "Concat", "Split"),
 )
 
