@@ -41,6 +41,14 @@ class DeviceInfo:
     def ipuVersion(self) -> str:
         return "ipu21" if self.target.fp8 else "ipu1" if self.target.name == "gc2" else "ipu2"
 
+    @property
+    def numWorkerContexts(self) -> int:
+        return self.target.workers
+
+    @property
+    def driverIds(self) -> list[int]:
+        return list(range(self.numIpus))
+
     def attach(self) -> bool:
         if self.type is DeviceType.OfflineIpu:
             raise popart_exception("An offline device only compiles. Use an IPU model to run.")
@@ -88,18 +96,48 @@ class DeviceManager:
         connectionType: DeviceConnectionType = DeviceConnectionType.Always,
         selectionCriterion: DeviceSelectionCriterion = DeviceSelectionCriterion.First,
     ) -> DeviceInfo:
-        device = DeviceInfo(DeviceType.Ipu, _target(tiles=tilesPerIpu), numIpus, connectionType)
+        if numIpus < 1:
+            raise popart_exception(f"A device has at least one IPU, not {numIpus}.")
+        target = _target(tiles=tilesPerIpu or 0)
+        device = DeviceInfo(DeviceType.Ipu, target, numIpus, connectionType, numIpus - 1)
         device.isAttached = connectionType is DeviceConnectionType.Always
         return device
 
     tryAcquireAvailableDevice = acquireAvailableDevice
+
+    def acquireDeviceById(
+        self,
+        id: int,
+        pattern: SyncPattern = SyncPattern.Full,
+        connectionType: DeviceConnectionType = DeviceConnectionType.Always,
+    ) -> DeviceInfo:
+        """An id is the number of IPUs less one, as `enumerateDevices` gives it."""
+        return self.acquireAvailableDevice(id + 1, 0, pattern, connectionType)
+
+    tryAcquireDeviceById = acquireDeviceById
+
+    def enumerateDevices(
+        self,
+        pattern: SyncPattern = SyncPattern.Full,
+        numIpus: int = 1,
+        deviceType: DeviceType = DeviceType.Ipu,
+        connectionType: DeviceConnectionType = DeviceConnectionType.Always,
+        tilesPerIPU: int = 0,
+    ) -> list[DeviceInfo]:
+        return [
+            DeviceInfo(deviceType, _target(tiles=tilesPerIPU), numIpus, connectionType, numIpus - 1)
+        ]
+
+    def createOfflineIpuFromDeviceInfo(self, deviceInfo: DeviceInfo) -> DeviceInfo:
+        never = DeviceConnectionType.Never
+        return DeviceInfo(DeviceType.OfflineIpu, deviceInfo.target, deviceInfo.numIpus, never)
 
     def setOnDemandAttachTimeout(self, attachTimeout: int) -> None:
         """An emulated device is always free, so nothing ever waits."""
 
 
 def _described(kind: DeviceType, opts: Mapping[str, Any]) -> DeviceInfo:
-    target = _target(opts.get("ipuVersion", "ipu2"), int(opts.get("tilesPerIPU", 0)))
+    target = _target(opts.get("ipuVersion", "ipu2"), int(opts.get("tilesPerIPU") or 0))
     return DeviceInfo(kind, target, int(opts.get("numIPUs", 1)))
 
 

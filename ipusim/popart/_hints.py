@@ -1,0 +1,124 @@
+"""What a model says beyond ONNX: attributes of nodes, and metadata on inputs and weights."""
+
+import enum
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import onnx
+
+from ipusim.popart._exceptions import popart_exception
+from ipusim.popart._placement import (
+    CommGroup,
+    CommGroupType,
+    ExchangeStrategy,
+    InputSettings,
+    ReplicatedStreamMode,
+    TileSet,
+    VariableRetrievalMode,
+    VariableSettings,
+)
+from ipusim.popart._session_options import partials_type
+
+RecomputeType = enum.Enum("RecomputeType", "Undefined Checkpoint Recompute Recomputed", start=0)
+
+IPU = "__ipu_number"
+STAGE = "__pipeline_stage"
+PHASE = "__execution_phase"
+RECOMPUTE = "__recompute_output_in_backward_pass"
+PRIORITY = "__schedule_priority"
+PARTIALS = "__partials_type"
+MEMORY_PROPORTION = "__available_memory_proportion"
+SERIALIZE_MODE = "__serialize_matmul_mode"
+SERIALIZE_FACTOR = "__serialize_matmul_factor"
+SERIALIZE_PRECISION = "__serialize_matmul_precision"
+IN_PLACE_NAMES = "__inplace_op_names"
+IN_PLACE_PRIORITIES = "__inplace_op_priorities"
+EXCLUDED_PATTERNS = "__exclude_patterns"
+OUTPUT_LOCATION = "__output_tensor_location"
+DITHERING = "__enable_conv_dithering"
+MULTI_CONV = "__multi_conv_options"
+WITHOUT_EFFECT = {
+    OUTPUT_LOCATION: "outputTensorLocation",
+    DITHERING: "setEnableConvDithering",
+    MULTI_CONV: "the planning arguments of multiconv",
+}
+
+# The IR's rewrites that do the work of one of PopART's patterns.
+COUNTERPARTS = {
+    "OpToIdentity": ("neutral_operands", "double_negation"),
+    "ViewSimplify": ("merge_broadcasts", "merge_slices"),
+    "DecomposeBinaryConstScalar": ("scalar_operands",),
+}
+
+
+def hints_of(node: onnx.NodeProto) -> dict[str, Any]:
+    return {each.name: attribute_value(each) for each in node.attribute if each.name[:2] == "__"}
+
+
+def attribute_value(attribute: onnx.AttributeProto) -> Any:
+    value = onnx.helper.get_attribute_value(attribute)
+    if attribute.type == attribute.STRINGS:
+        return [text.decode() for text in value]
+    return value.decode() if isinstance(value, bytes) else value
+
+
+def local_settings(hints: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of the IR's `Settings` that do not depend on the session's options."""
+    settings = {}
+    if PRIORITY in hints:
+        settings["priority"] = hints[PRIORITY]
+    if MEMORY_PROPORTION in hints:
+        settings["available_memory_proportion"] = hints[MEMORY_PROPORTION]
+    if mark := {1: "keep", 2: "marked"}.get(hints.get(RECOMPUTE, 0)):
+        settings["recompute"] = mark
+    if PARTIALS in hints:
+        settings["partials"] = partials_type(hints[PARTIALS])
+    if hints.get(SERIALIZE_MODE, "none") != "none" and hints.get(SERIALIZE_FACTOR, 0) > 1:
+        settings["serialize_matmul"] = hints[SERIALIZE_MODE], hints[SERIALIZE_FACTOR]
+    if hints.get(IN_PLACE_PRIORITIES):
+        settings["in_place_priority"] = max(hints[IN_PLACE_PRIORITIES])
+    if excluded := hints.get(EXCLUDED_PATTERNS):
+        settings["excluded_patterns"] = [own for p in excluded for own in COUNTERPARTS.get(p, ())]
+        if "InPlace" in excluded:
+            settings["in_place_priority"] = -1.0
+    return settings
+
+
+_INPUT, _VARIABLE = "popart.input:", "popart.variable:"
+
+
+def store_settings(
+    model: onnx.ModelProto, id: str, given: InputSettings | VariableSettings
+) -> None:
+    if given == type(given)():
+        return
+    if isinstance(given, InputSettings):
+        fields = given.tileSet(), given.exchangeStrategy(), given.replicatedStreamMode()
+        key, numbers = _INPUT, [each.value for each in fields]
+    else:
+        domain = given.sharedVariableDomain
+        key = _VARIABLE
+        numbers = [domain.type.value, domain.replicaGroupSize, given.retrievalMode.value]
+    model.metadata_props.add(key=key + id, value=json.dumps(numbers))
+
+
+def stored_settings(
+    model: onnx.ModelProto,
+) -> tuple[dict[str, InputSettings], dict[str, VariableSettings]]:
+    inputs, variables = {}, {}
+    for entry in model.metadata_props:
+        try:
+            if entry.key.startswith(_INPUT):
+                tiles, strategy, mode = json.loads(entry.value)
+                inputs[entry.key.removeprefix(_INPUT)] = InputSettings(
+                    TileSet(tiles), ExchangeStrategy(strategy), ReplicatedStreamMode(mode)
+                )
+            elif entry.key.startswith(_VARIABLE):
+                kind, size, mode = json.loads(entry.value)
+                variables[entry.key.removeprefix(_VARIABLE)] = VariableSettings(
+                    CommGroup(CommGroupType(kind), int(size)), VariableRetrievalMode(mode)
+                )
+        except (TypeError, ValueError):
+            raise popart_exception(f"The model's metadata {entry.key!r} is malformed.") from None
+    return inputs, variables

@@ -1,0 +1,5 @@
+"""Sessions, which run an ONNX model.
+
+`model` reads it, `forward` traces it into the IR, `training` adds gradients and the optimizer,
+`configuration` chooses the passes, and `runner` keeps the result on the device.
+"""

@@ -1,0 +1,198 @@
+"""From a session's options, patterns, device and the hints in its model, to `ipusim.Options`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx
+
+from ipusim._onnx import protos
+from ipusim._onnx.errors import describe_node
+from ipusim._options import Options
+from ipusim.popart import _hints, _names
+from ipusim.popart._data_flow import DataFlow
+from ipusim.popart._devices import DeviceInfo, DeviceType
+from ipusim.popart._exceptions import popart_exception
+from ipusim.popart._patterns import Patterns
+from ipusim.popart._placement import ExchangeStrategy, ReplicatedTensorSharding, TensorStorage
+from ipusim.popart._session_options import (
+    MergeVarUpdateType,
+    ReductionType,
+    SessionOptions,
+    VirtualGraphMode,
+    shared_options,
+    warn_of_unused,
+)
+from ipusim.popart._sessions.model import Model
+
+# By the values of PopART's enums.
+_RECOMPUTE = ("none", "auto", "norm_only", "pipeline", "all")
+_SHARD_METHODS = ("dynamic", "static", "loop")
+_OVERLAPS = ("just_in_time", "inner_loop", "all_loops")
+_OUT_OF_MEMORY = {DeviceType.Cpu: "ignore", DeviceType.Ipu: "raise", DeviceType.OfflineIpu: "raise"}
+
+
+def check_factors(given: SessionOptions, device: DeviceInfo, training: bool) -> None:
+    replicas = given.getGlobalReplicationFactor()
+    if min(replicas, given.getAccumulationFactor()) < 1:
+        raise popart_exception("replicatedGraphCount and accumulationFactor must be 1 or more.")
+    if device.numIpus % replicas:
+        raise popart_exception(
+            f"The device's {device.numIpus} IPUs must be divisible by the replication factor, "
+            f"{replicas}. Ask for a device with a multiple of that."
+        )
+    if given.enableGradientAccumulation and not training:
+        raise popart_exception("Gradient Accumulation only available when training.")
+    if given.accumulationFactor > 1 and not given.enableGradientAccumulation:
+        raise popart_exception(
+            "enableGradientAccumulation is false, but accumulationFactor > 1. Enable it, or leave the factor at 1."
+        )
+    if given.accumulationAndReplicationReductionType is ReductionType.NoReduction:
+        raise popart_exception("accumulationAndReplicationReductionType is Sum or Mean.")
+
+
+class Placement:
+    """Which of the model's marks count, and how many IPUs and phases they need."""
+
+    def __init__(
+        self, nodes: Sequence[onnx.NodeProto], given: SessionOptions, device: DeviceInfo
+    ) -> None:
+        self._given, mode = given, given.virtualGraphMode
+        self.hints = hints = [_hints.hints_of(node) for node in protos.all_nodes(nodes)]
+        marked = {each[_hints.IPU] for each in hints if _hints.IPU in each}
+        available = device.numIpus // given.getGlobalReplicationFactor()
+        if given.enablePipelining and (mode is VirtualGraphMode.Off or available == 1):
+            raise popart_exception(
+                f"Pipelining requires more than 1 IPU (currently {available}) and a "
+                f"virtualGraphMode other than Off (currently {mode.name})."
+            )
+        if marked and mode is VirtualGraphMode.Off:
+            raise popart_exception(
+                "virtualGraphMode is Off, but some ops have a virtual graph. Set it to "
+                "VirtualGraphMode.Manual."
+            )
+        if not marked and mode is VirtualGraphMode.Manual:
+            raise popart_exception(
+                "virtualGraphMode is Manual, but no op has a virtual graph. Make the ops inside "
+                "`with builder.virtualGraph(n):`, or use VirtualGraphMode.Auto."
+            )
+        self._by_hand = bool(marked) and mode is not VirtualGraphMode.Auto
+        self.ipus = (
+            max(marked) + 1 if self._by_hand else available if mode is VirtualGraphMode.Auto else 1
+        )
+        if self.ipus > available and device.type is not DeviceType.Cpu:
+            raise popart_exception(
+                f"An op has the virtual graph {self.ipus - 1}, but a replica has {available} "
+                "IPUs. Ask for a larger device."
+            )
+        self.phases = max(given.executionPhaseSettings.phases, 1)
+        if self.phases > 1 and mode is not VirtualGraphMode.ExecutionPhases:
+            raise popart_exception(
+                "Several execution phases need VirtualGraphMode.ExecutionPhases."
+            )
+        # PopART leaves gaps between phases for its transfers.
+        used = sorted({each[_hints.PHASE] for each in hints if _hints.PHASE in each})
+        self._phase_numbers = {phase: n for n, phase in enumerate(used)} if self.phases > 1 else {}
+        self.phases = len(self._phase_numbers) or self.phases
+
+    def settings_of(self, node: onnx.NodeProto) -> dict[str, Any]:
+        hints = _hints.hints_of(node)
+        settings = _hints.local_settings(hints)
+        if self._by_hand and _hints.IPU in hints:
+            settings["ipu"] = hints[_hints.IPU]
+        if self._given.enablePipelining and _hints.STAGE in hints:
+            settings["stage"] = hints[_hints.STAGE]
+        if self.phases > 1 and _hints.PHASE in hints:
+            settings["phase"] = self._phase_numbers[hints[_hints.PHASE]]
+        return settings
+
+    def require_all_or_none(self, nodes: Sequence[onnx.NodeProto]) -> None:
+        placed = [
+            (node, self.settings_of(node)) for node in nodes if not any(protos.subgraphs(node))
+        ]
+        for field, mark in (("ipu", "virtual graph"), ("stage", "pipeline stage")):
+            missing = [describe_node(node) for node, settings in placed if field not in settings]
+            if 0 < len(missing) < len(placed) and self.phases == 1:
+                raise popart_exception(
+                    f"Only some ops have a {mark}: either all must, or none. These have none: "
+                    f"{', '.join(missing[:5])}."
+                )
+
+
+def options_for(
+    given: SessionOptions,
+    patterns: Patterns,
+    flow: DataFlow,
+    device: DeviceInfo,
+    model: Model,
+    placement: Placement,
+    training: bool,
+) -> Options:
+    patterns._require_mandatory()
+    unused = [
+        what
+        for hint, what in _hints.WITHOUT_EFFECT.items()
+        if any(hint in each for each in placement.hints)
+    ]
+    warn_of_unused(given, unused)
+    serialization = given.batchSerializationSettings
+    when_full = _OUT_OF_MEMORY.get(device.type, "warn")
+    if when_full == "raise" and given.engineOptions.get("debug.allowOutOfMemory") == "true":
+        when_full = "warn"
+    merges = {MergeVarUpdateType.Off: "none", MergeVarUpdateType.All: "all"}
+    fields = {
+        "replicas": given.getGlobalReplicationFactor(),
+        "accumulation": given.getAccumulationFactor(),
+        "device_iterations": flow.batchesPerStep(),
+        "ipus_per_replica": placement.ipus,
+        "execution_phases": placement.phases,
+        "pipeline": bool(given.enablePipelining),
+        "stage_cuts": _cuts(given.virtualGraphSplitRatios),
+        "recompute": _RECOMPUTE[given.autoRecomputation.value] if training else "none",
+        "merge_updates": merges.get(given.mergeVarUpdate, given.mergeVarUpdateMemThreshold),
+        "merge_exchanges": bool(given.enableMergeExchange),
+        "overlap_streams": _overlaps(flow, model),
+        "in_place": patterns.InPlace,
+        "pattern_switches": {
+            own: patterns.isPatternEnabled(name)
+            for name, owns in _hints.COUNTERPARTS.items()
+            for own in owns
+        },
+        "when_out_of_memory": when_full,
+    }
+    if serialization.factor > 1:
+        fields |= {
+            "batch_serialization": serialization.factor,
+            "batch_serialization_context": serialization.transformContext.name.lower(),
+            "shard_method": _SHARD_METHODS[serialization.method.value],
+        }
+    return Options(**fields, **shared_options(given), **_locations(given, training))
+
+
+def _cuts(ratios: Sequence[float]) -> list[float]:
+    return [sum(ratios[:count]) / sum(ratios) for count in range(1, len(ratios))]
+
+
+def _locations(given: SessionOptions, training: bool) -> Mapping[str, Any]:
+    locations = {
+        "weights": given.weightTensorLocationSettings.location,
+        "optimizer_state": given.optimizerStateTensorLocationSettings.location,
+        "accumulators": given.accumulatorTensorLocationSettings.location,
+        "activations": given.activationTensorLocationSettings.location,
+    }
+    shards = any(
+        x.replicatedTensorSharding is ReplicatedTensorSharding.On for x in locations.values()
+    )
+    return {
+        "offload": [kind for kind, x in locations.items() if x.storage is TensorStorage.OffChip],
+        "shard_optimizer_state": shards and training,
+    }
+
+
+def _overlaps(flow: DataFlow, model: Model) -> dict[str, str]:
+    strategies = {id: each.exchangeStrategy() for id, each in model.input_settings.items()}
+    strategies |= {_names.OUTPUT + id: flow.art(id).exchangeStrategy() for id in flow.anchors()}
+    if ExchangeStrategy.OverlapStep in strategies.values():
+        raise popart_exception("ExchangeStrategy.OverlapStep is not supported. Use OverlapLoops.")
+    return {
+        name: _OVERLAPS[strategy.value] for name, strategy in strategies.items() if strategy.value
+    }

@@ -1,0 +1,444 @@
+"""`InferenceSession` and `TrainingSession`."""
+
+import copy
+import json
+import secrets
+import warnings
+from typing import Any
+
+import jax
+import numpy as np
+
+from ipusim._driver.prepared import Prepared
+from ipusim._files import PathLike
+from ipusim._onnx import protos
+from ipusim._onnx.errors import node_name
+from ipusim._onnx.graphcore.domain import Surroundings
+from ipusim._onnx.graphcore.effects import ABORTED
+from ipusim._onnx.values import convert, device_dtype
+from ipusim._report import Report
+from ipusim._tracing.current import tracing_for
+from ipusim._tracing.importer import distinguish_names
+from ipusim.ir.editing import Emitter
+from ipusim.ir.errors import IpusimWarning, suggest
+from ipusim.ir.graph import Kind, Section, Spec, constant
+from ipusim.popart import _names
+from ipusim.popart._data_flow import DataFlow
+from ipusim.popart._devices import DeviceInfo, DeviceType
+from ipusim.popart._exceptions import (
+    BadType,
+    as_popart_errors,
+    popart_exception,
+    poplar_application_runtime_error,
+)
+from ipusim.popart._host_io import IStepIO, PyWeightsIO
+from ipusim.popart._model_files import write_bytes
+from ipusim.popart._optimizers import Optimizer
+from ipusim.popart._patterns import Patterns
+from ipusim.popart._session_options import SessionOptions, SyntheticDataMode
+from ipusim.popart._sessions import configuration, ir_json
+from ipusim.popart._sessions.forward import Forward, with_fused_softmax
+from ipusim.popart._sessions.ir_json import IrSerializationFormat
+from ipusim.popart._sessions.model import Model, read_arrays
+from ipusim.popart._sessions.runner import Runner
+from ipusim.popart._sessions.training import Training
+from ipusim.popart._sessions.weights import HostWeights
+from ipusim.popart._tensor_info import InputShapeInfo, TensorInfo
+
+_ROUNDING_SEED = _names.RANDOM_SEED + "rounding"
+
+
+class Session:
+    """The constructor builds and transforms the IR, so errors in the model surface there."""
+
+    def __init__(
+        self,
+        source: Any,
+        flow: DataFlow,
+        device: DeviceInfo,
+        shapes: InputShapeInfo | None,
+        patterns: Patterns | None,
+        options: SessionOptions | None,
+        objective: tuple[str, Optimizer] | None = None,
+    ) -> None:
+        _require(flow, DataFlow, "dataFlow")
+        _require(device, DeviceInfo, "deviceInfo")
+        self.dataFlow, self._device = flow, device
+        self._given = given = copy.copy(
+            _require(options or SessionOptions(), SessionOptions, "userOptions")
+        )
+        self.replicationFactor = given.getGlobalReplicationFactor()
+        self.accumulationFactor = given.getAccumulationFactor()
+        configuration.check_factors(given, device, bool(objective))
+        if not objective and not flow.nAnchors():
+            raise popart_exception(
+                "An inference session needs an anchor. Name one in its DataFlow."
+            )
+        self._constant_weights = bool(given.constantWeights) and not objective
+        self._training: Training | None = None
+        with as_popart_errors(), tracing_for(device.target):
+            self._model = Model(source, shapes or InputShapeInfo(), self.replicationFactor)
+            self._prepared = self._build(
+                _require(patterns or Patterns(), Patterns, "patterns"), objective
+            )
+            self._runner = Runner(self._prepared)
+            self._host = HostWeights(self._model, self._training, self._runner)
+        self._layouts = {
+            id: (int(np.prod(self._leading_axes(id))), self._specs[id].shape)
+            for id in flow.anchors()
+        }
+        self._seed = secrets.randbits(63)
+        self._is_prepared = self._has_run = False
+        self._has_weights = not objective or not self._model.weights
+
+    def _build(self, patterns: Patterns, objective: tuple[str, Optimizer] | None) -> Prepared:
+        model, given, flow = self._model, self._given, self.dataFlow
+        for id, spec in model.streams.items():
+            if not given.enableSupportedDataTypeCasting and spec.dtype != device_dtype(spec.dtype):
+                raise popart_exception(
+                    f"The input {id!r} is {spec.dtype}, which an IPU does not have. Turn on "
+                    "enableSupportedDataTypeCasting."
+                )
+        nodes = list(model.proto.graph.node)
+        placement = configuration.Placement(nodes, given, self._device)
+        options = configuration.options_for(
+            given, patterns, flow, self._device, model, placement, bool(objective)
+        )
+        anchors = flow.anchors()
+        asked = [
+            id.removeprefix(_names.GRADIENT) for id in anchors if id.startswith(_names.GRADIENT)
+        ]
+        if objective and patterns.SoftmaxGradDirect:
+            nodes = with_fused_softmax(nodes, asked)
+        surroundings = Surroundings(self.replicationFactor, given.groupNormStridedChannelGrouping)
+        wanted = [*anchors, *asked, *(objective or ())[:1]]
+        forward = Forward(
+            model,
+            nodes,
+            wanted,
+            placement.settings_of,
+            surroundings,
+            bool(objective),
+            self._constant_weights,
+        )
+        placement.require_all_or_none(forward.needed(wanted))
+        self._specs, self._draws = dict(forward.specs), forward.draws
+        tensors = forward.tensors
+        if objective:
+            self._training = Training(forward, model, *objective, given, asked)
+            tensors = tensors | self._training.tensors
+            self._specs = {id: x.spec for id, x in self._training.tensors.items()} | self._specs
+            self._specs |= {
+                _names.GRADIENT + id: self._specs[id]
+                for id in asked
+                if _names.GRADIENT + id in tensors
+            }
+        for id in anchors:
+            if id not in tensors:
+                raise popart_exception(
+                    f"Anchor tensor `{id}' not in Ir Tensors. {self._why_missing(id)}"
+                )
+            forward.anchor(id, tensors[id], flow.art(id)._anchor())
+        if given.enableStochasticRounding and not objective:
+            _count_steps(Emitter(forward.program.main))
+        distinguish_names(forward.program.main)
+        return Prepared(forward.program, self._device.target, options)
+
+    def _why_missing(self, id: str) -> str:
+        if id.removeprefix(_names.GRADIENT) not in self._specs:
+            return suggest(id, self._specs)
+        if not self._training:
+            return "Only a training session computes gradients."
+        return "The tensor exists, but the loss does not depend on it differentiably."
+
+    # Running
+
+    def prepareDevice(self, loadEngine: bool = True) -> None:
+        """Compile. On a device that stands for hardware, a model that would not fit is refused."""
+        if self._is_prepared:
+            return
+        with as_popart_errors():
+            self._prepared.announce()
+            if self._device.type is not DeviceType.OfflineIpu:
+                first = self._training.initial if self._training else {}
+                for name in self._runner.variables.keys() - self._host.arrays.keys():
+                    self._runner.write(name, first.get(name, np.zeros((), np.int32)))
+                self._host.upload()
+                self._runner.compile()
+                if loadEngine:
+                    self._device.attach()
+        self._is_prepared = True
+
+    def loadEngineAndConnectStreams(self) -> None:
+        self._require_device("loadEngineAndConnectStreams")
+        self._device.attach()
+
+    def initAnchorArrays(self) -> dict[str, np.ndarray]:
+        return {
+            id: np.zeros(
+                (*(n for n in self._leading_axes(id) if n > 1), *shape), self._specs[id].dtype
+            )
+            for id, (_, shape) in self._layouts.items()
+        }
+
+    def run(self, stepio: IStepIO, debugName: str = "") -> None:
+        """Make `batchesPerStep` steps, and fill the anchors."""
+        _require(stepio, IStepIO, "stepio")
+        self._require_device("run")
+        if not self._has_weights:
+            raise popart_exception(
+                "Must call weightsFromHost before run: the session trains weights."
+            )
+        self._device.attach()
+        is_synthetic = self._given.syntheticDataMode is not SyntheticDataMode.Off
+        stepio._check(self._specs, {} if is_synthetic else self._layouts)
+        with as_popart_errors():
+            streams = {}
+            for id, spec in self._runner.streams.items():
+                if id == _names.RANDOM_SEED:
+                    random = np.random.default_rng(self._seed)
+                    streams[id] = random.integers(2**32, size=spec.shape, dtype=np.uint32)
+                    self._seed = int(random.integers(2**63))
+                elif is_synthetic or id in self._runner.unread:
+                    streams[id] = np.zeros(*spec)
+                else:
+                    array = stepio._read(id, (spec.shape[0], spec.shape[1:]))
+                    streams[id] = convert(array, spec.dtype, f"The input {id!r}")
+            try:
+                results = self._runner.run(streams)
+            except (jax.errors.JaxRuntimeError, ValueError) as error:
+                if ABORTED not in str(error):
+                    raise
+                raise poplar_application_runtime_error(f"Stopped: {ABORTED}.") from None
+        self._has_run = True
+        for id in self._layouts:
+            if not is_synthetic or stepio._takes(id):
+                stepio._write(id, results[_names.OUTPUT + id])
+
+    def _leading_axes(self, id: str) -> tuple[int, ...]:
+        anchor = self.dataFlow.art(id)._anchor()
+        if anchor.returns in ("final", "sum"):
+            return (self.replicationFactor,)
+        steps = self.dataFlow.batchesPerStep() // anchor.period
+        return steps, self.accumulationFactor, self.replicationFactor
+
+    def _require_device(self, method: str) -> None:
+        if self._device.type is DeviceType.OfflineIpu:
+            raise popart_exception(
+                f"Offline IPU device is not configured for execution, which {method} needs."
+            )
+        if not self._is_prepared:
+            raise popart_exception(f"Must call prepareDevice before {method}.")
+
+    def setRandomSeed(self, seedValue: int) -> None:
+        rounds = self._given.enableStochasticRounding
+        if not self._draws and not rounds:
+            warnings.warn(
+                "The model draws no random numbers, so the seed has no effect.",
+                IpusimWarning,
+                stacklevel=2,
+            )
+            return
+        self._require_device("setRandomSeed")
+        self._seed = int(seedValue) % 2**64
+        if _ROUNDING_SEED in self._runner.variables:
+            self._runner.write(_ROUNDING_SEED, np.array(self._seed % 2**31, np.int32))
+
+    def getRandomSeed(self) -> int:
+        """The seed from which the next run draws."""
+        self._require_device("getRandomSeed")
+        return self._seed
+
+    def getRNGState(self) -> list[int]:
+        return list(divmod(self.getRandomSeed(), 2**32))
+
+    def setRNGState(self, rngValue: list[int]) -> None:
+        if len(rngValue) != 2:
+            raise popart_exception("setRNGState takes the two numbers that getRNGState gave.")
+        self.setRandomSeed(rngValue[0] * 2**32 + rngValue[1])
+
+    # Weights
+
+    def weightsFromHost(self) -> None:
+        self._require_device("weightsFromHost")
+        with as_popart_errors():
+            self._host.upload()
+        self._has_weights = True
+
+    def weightsToHost(self) -> None:
+        self._require_device("weightsToHost")
+        self._host.arrays = self._host.downloaded()
+
+    def readWeights(self, io: PyWeightsIO) -> None:
+        """Fill arrays from the host's copy, which `weightsToHost` brings up to date."""
+        self._host.read_into(_require(io, PyWeightsIO, "io")._arrays)
+
+    def writeWeights(self, io: PyWeightsIO) -> None:
+        """Change the host's copy, which `weightsFromHost` then sends."""
+        self._require_variable_weights("writeWeights")
+        self._host.write(_require(io, PyWeightsIO, "io")._arrays)
+
+    def resetHostWeights(
+        self,
+        modelProtoOrFilename: Any,
+        ignoreWeightsInModelWithoutCorrespondingHostWeight: bool = False,
+    ) -> None:
+        self._require_variable_weights("resetHostWeights")
+        with as_popart_errors():
+            _, arrays = read_arrays(modelProtoOrFilename)
+        if ignoreWeightsInModelWithoutCorrespondingHostWeight:
+            arrays = {id: x for id, x in arrays.items() if id in self._host.arrays}
+        for id, held in self._host.as_stored().items():
+            if id in arrays and (new := Spec(arrays[id].shape, arrays[id].dtype)) != (
+                held.shape,
+                held.dtype,
+            ):
+                raise popart_exception(
+                    f"Cannot reset {id!r}, which is {Spec(held.shape, held.dtype)}, to {new}."
+                )
+        self._host.write(arrays)
+
+    def modelToHost(self, filename: PathLike) -> None:
+        """Save the model with the device's weights and optimizer state."""
+        if (
+            self._has_weights
+            and self._is_prepared
+            and self._device.type is not DeviceType.OfflineIpu
+        ):
+            self.weightsToHost()
+        write_bytes(filename, self._model.with_values(self._host.as_stored()).SerializeToString())
+
+    def _require_variable_weights(self, method: str) -> None:
+        if self._constant_weights:
+            raise popart_exception(f"Cannot call {method} when constantWeights is set")
+
+    # Looking inside
+
+    def hasInfo(self, id: str) -> bool:
+        return id in self._specs or id in self._host.arrays
+
+    def getInfo(self, id: str) -> TensorInfo:
+        if not self.hasInfo(id):
+            raise popart_exception(f"The session has no tensor {id!r}. {suggest(id, self._specs)}")
+        is_state = id in self._host.arrays and id not in self._model.weights
+        spec = self._host.as_stored()[id] if is_state else self._specs[id]
+        return TensorInfo(spec.dtype, spec.shape)
+
+    def getAllTensorIds(self) -> set[str]:
+        return {*self._specs, *self._host.arrays}
+
+    def report(self) -> Report:
+        """Whether one run would fit, and how fast it would be: ipusim's prediction."""
+        with as_popart_errors():
+            return self._prepared.report
+
+    def ir(self) -> str:
+        """The prepared graph, as text."""
+        return self._prepared.text()
+
+    def getSummaryReport(self, resetProfile: bool = True) -> str:
+        return str(self.report())
+
+    def getReport(self) -> Report:
+        return self.report()
+
+    def getCycleCount(self, id: str = "") -> int:
+        """The modelled cycles of one run."""
+        if not self._given.instrumentWithHardwareCycleCounter:
+            raise popart_exception(
+                "getCycleCount needs the option instrumentWithHardwareCycleCounter."
+            )
+        if not self._has_run:
+            raise popart_exception("Must call run before getCycleCount.")
+        return int(self.report().cycles)
+
+    def getSerializedGraph(self) -> bytes:
+        return self._prepared.text(format="json").encode()
+
+    def _serializeIr(self, format: IrSerializationFormat = IrSerializationFormat.JSON) -> str:
+        graph = self._model.proto.graph
+        op_types = {node_name(node): node.op_type for node in protos.all_nodes(graph.node)}
+        explicit = self._given.enableExplicitMainLoops
+        return ir_json.serialize(
+            self._prepared.program, graph.name or "maingraph", op_types, explicit
+        )
+
+    def compileAndExport(self, filename: PathLike) -> None:
+        """Write the hash of the prepared program. XLA's executable itself is not stored."""
+        write_bytes(filename, json.dumps(self._stamp()).encode())
+
+    saveExecutable = compileAndExport
+
+    def loadExecutable(self, filename: PathLike) -> None:
+        """Check that a file was exported from a session like this one. It is compiled again."""
+        try:
+            with open(filename, "rb") as file:
+                stored = json.load(file)
+        except (OSError, ValueError) as error:
+            raise popart_exception(
+                f"Cannot read {filename} as compileAndExport wrote it: {error}"
+            ) from None
+        if stored != self._stamp():
+            raise popart_exception(
+                f"{filename} was exported from another model, options or version."
+            )
+
+    def _stamp(self) -> dict[str, Any]:
+        return {"format": "ipusim.popart executable", "version": 1, "hash": self._prepared.hash}
+
+
+class InferenceSession(Session):
+    def __init__(
+        self,
+        fnModel: Any,
+        dataFlow: DataFlow,
+        deviceInfo: DeviceInfo,
+        inputShapeInfo: InputShapeInfo | None = None,
+        patterns: Patterns | None = None,
+        userOptions: SessionOptions | None = None,
+        name: str = "inference",
+    ) -> None:
+        self.name = name
+        super().__init__(fnModel, dataFlow, deviceInfo, inputShapeInfo, patterns, userOptions)
+
+
+class TrainingSession(Session):
+    def __init__(
+        self,
+        fnModel: Any,
+        dataFlow: DataFlow,
+        loss: str,
+        optimizer: Optimizer,
+        deviceInfo: DeviceInfo,
+        inputShapeInfo: InputShapeInfo | None = None,
+        patterns: Patterns | None = None,
+        userOptions: SessionOptions | None = None,
+        name: str = "training",
+    ) -> None:
+        self.name = name
+        objective = _require(loss, str, "loss"), _require(optimizer, Optimizer, "optimizer")
+        super().__init__(
+            fnModel, dataFlow, deviceInfo, inputShapeInfo, patterns, userOptions, objective
+        )
+
+    def updateOptimizerFromHost(self, optimizer: Optimizer) -> None:
+        """Change the hyper-parameters that are not constant. The optimizer's state is kept."""
+        assert self._training
+        with as_popart_errors():
+            values = self._training.hyper_parameters(_require(optimizer, Optimizer, "optimizer"))
+        self._training.initial |= values
+        for name, value in values.items():
+            self._runner.write(name, value)
+
+
+def _require(value: Any, kind: type, name: str) -> Any:
+    if not isinstance(value, kind):
+        raise BadType(f"{name} takes a {kind.__name__}, not {value!r}.")
+    return value
+
+
+def _count_steps(e: Emitter) -> None:
+    """Stochastic rounding takes its seed from a counter, which an optimizer has anyway."""
+    counter = e.parameter(Spec((), np.dtype(np.int32)), _ROUNDING_SEED, Kind.VARIABLE)
+    with e.like(section=Section.UPDATE):
+        e.graph.updates[counter] = e.op("add", counter, constant(1, np.int32))

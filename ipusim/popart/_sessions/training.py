@@ -1,0 +1,262 @@
+"""Adds the gradients and the optimizer's step to a forward program."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ipusim import optimizers
+from ipusim._tracing.importer import trace
+from ipusim._tracing.values import abstract
+from ipusim.ir.editing import Emitter
+from ipusim.ir.graph import Graph, Kind, Origin, Section, Spec, Tensor, constant, is_float
+from ipusim.ir.ops.exchange import all_replicas
+from ipusim.ir.transforms.autodiff import dependents
+from ipusim.popart import _names
+from ipusim.popart._exceptions import popart_exception
+from ipusim.popart._optimizers import Adam, Optimizer
+from ipusim.popart._session_options import MeanReductionStrategy, ReductionType, SessionOptions
+from ipusim.popart._sessions.forward import Forward
+from ipusim.popart._sessions.model import Model
+
+_FLOAT = np.dtype(np.float32)
+_SCALE = _names.LOSS_SCALING + "FLOAT"
+
+
+class Training:
+    """The backward pass and the update.
+
+    Attributes:
+        tensors: What can be anchored beyond the forward pass: gradients, new weights and state.
+        initial: The first value of each variable that the optimizer adds.
+        owners: The weight that each of those belongs to, if any.
+    """
+
+    def __init__(
+        self,
+        forward: Forward,
+        model: Model,
+        loss: str,
+        optimizer: Optimizer,
+        options: SessionOptions,
+        asked: Collection[str],
+    ) -> None:
+        self._forward, self._model, self._options = forward, model, options
+        self._e = Emitter(forward.program.main)
+        self._accumulator_type = optimizer._accumulator_type
+        self._micro_batches = options.getAccumulationFactor()
+        target = _loss_tensor(forward, loss)
+        on_path = _leading_to(self._e.graph, target)
+        roles = forward.program.roles
+        self.weights = [
+            id for id in roles if roles[id] == "weights" and forward.tensors[id] in on_path
+        ]
+        self.tensors: dict[str, Tensor] = {}
+        self.counts_steps = isinstance(optimizer, Adam) and not optimizer._mode.name.endswith(
+            "NoBias"
+        )
+
+        self._optimizer, self._constants = self._built(optimizer), optimizer._constants()
+        self._add_state()
+        sources = [id for id in asked if forward.tensors.get(id) in on_path]
+        gradients = self._differentiate(target, list(dict.fromkeys([*sources, *self.weights])))
+        self.tensors |= {_names.GRADIENT + id: gradient for id, gradient in gradients.items()}
+        self._update([self._total(id, gradients[id]) for id in self.weights])
+
+    def hyper_parameters(self, replacement: Optimizer) -> dict[str, np.ndarray]:
+        """The variables that change when `replacement` takes over."""
+        before, after = self._constants, replacement._constants()
+        for key in sorted(before.keys() | after.keys()):
+            if before.get(key) != after.get(key):
+                raise popart_exception(
+                    f"Can not replace the optimizer: {key[1]} is constant in one of the two, and "
+                    "differs in the other. Give it as (value, False) in both."
+                )
+        built = self._built(replacement)
+        state = built.adopt(self._template)
+        names, scale = self._names[0], built.loss_scaling
+        fields = ("hyperparams", "per_weight", "max_norms")
+        values = _by_name(*([getattr(each, field) for field in fields] for each in (names, state)))
+        if not self._options.automaticLossScalingSettings.enabled:
+            values[_SCALE] = np.asarray(scale.init().scale)
+        return {name: value for name, value in values.items() if name in self.initial}
+
+    def _built(self, optimizer: Optimizer) -> optimizers.Optimizer:
+        built, auto = optimizer._build(self.weights), self._options.automaticLossScalingSettings
+        if not auto.enabled:
+            return built
+        first = optimizer.getLossScalingVal()
+        scaling = optimizers.AutomaticLossScaling(
+            first,
+            bin_edge=auto.binEdgeLocation,
+            threshold=auto.thresholdUpperCountProportion,
+            period=auto.updatePeriod,
+            max_scale=max(first, optimizers.AutomaticLossScaling.max_scale),
+        )
+        return dataclasses.replace(built, loss_scaling=scaling)
+
+    def _add_state(self) -> None:
+        model, program = self._model, self._forward.program
+        rows = {
+            id: model.weights[id].reshape(-1, *model.weight_specs[id].shape)
+            for id in self.weights
+            if id in model.groupings
+        }
+        state = self._optimizer.init(
+            {id: rows[id][0] if id in rows else model.weights[id] for id in self.weights}
+        )
+        scale = self._optimizer.loss_scaling.init()
+        self._names = (
+            _state_names(state),
+            type(scale)(_SCALE, *(_names.LOSS_SCALING + f for f in scale._fields[1:])),
+        )
+        self._template = state._replace(**dict.fromkeys(_names.SLOTS))
+        self.initial = _by_name(self._names, (state, scale))
+        self.owners = {
+            p + id: id
+            for id in self.weights
+            for p in _names.SLOTS.values()
+            if p + id in self.initial
+        }
+
+        fixed = [_hyper_name(id, field) for id, field in self._constants]
+        if ("", "lossScaling") in self._constants and len(scale) == 1:
+            fixed.append(_SCALE)
+        self._state = {
+            name: constant(self.initial.pop(name)) for name in fixed if name in self.initial
+        }
+        for name, value in self.initial.items():
+            self._state[name] = self._e.parameter(
+                Spec(value.shape, value.dtype), name, Kind.VARIABLE
+            )
+            program.roles[name] = "optimizer_state" if name in self.owners else "model_state"
+            if self.owners.get(name) in model.groupings:
+                program.per_replica.add(name)
+
+    def _differentiate(self, loss: Tensor, ids: list[str]) -> dict[str, Tensor]:
+        e = self._e
+        with e.like(e.graph.producers().get(loss), recompute=None):
+            seed = e.reshape(e.cast(self._state[_SCALE], loss.dtype), loss.shape)
+            wrt = [self._forward.tensors[id] for id in ids]
+            return dict(zip(ids, e.emit("gradient", [loss, seed, *wrt]).outputs, strict=True))
+
+    def _total(self, id: str, gradient: Tensor) -> Tensor:
+        """The step's gradient of a weight, with the loss scale still in it."""
+        e, options = self._e, self._options
+        grouping = self._model.groupings.get(id)
+        groups = grouping.groups if grouping else all_replicas(options.getGlobalReplicationFactor())
+        is_mean = options.accumulationAndReplicationReductionType is ReductionType.Mean
+        count = self._micro_batches * len(groups[0]) if is_mean else 1
+        is_running = (
+            options.meanAccumulationAndReplicationReductionStrategy is MeanReductionStrategy.Running
+        )
+
+        def mean(x: Tensor) -> Tensor:
+            return e.op("div", x, constant(count, x.dtype)) if count > 1 else x
+
+        with e.like(section=Section.BACKWARD):
+            gradient = mean(gradient) if is_running else gradient
+        with e.like(section=Section.UPDATE):
+            e.origin = Origin(module="optimizer")
+            total = e.op("accumulate", gradient, dtype=self._accumulator_type)
+            if self._micro_batches > 1:
+                self.tensors[_names.ACCUMULATOR + id] = total
+            if len(groups[0]) > 1:
+                total = e.op("all_reduce", total, groups=groups)
+            return total if is_running else mean(total)
+
+    def _update(self, gradients: list[Tensor]) -> None:
+        graph = self._e.graph
+        weights = {id: self._forward.tensors[id] for id in self.weights}
+        arguments = weights, dict(zip(self.weights, gradients, strict=True)), self._state
+        update = trace(self._step, *jax.tree.map(lambda x: abstract(x.spec), arguments))
+        for op in (op for each in update.graph.graphs() for op in each.ops):
+            op.origin = Origin(module="optimizer")
+            op.settings = dataclasses.replace(op.settings, section=Section.UPDATE)
+        results = self._e.inline(update.graph, jax.tree.leaves(arguments))
+        variables = weights | self._state
+        for name, new in jax.tree.structure(update.results).unflatten(results).items():
+            if new is not variables[name]:
+                graph.updates[variables[name]] = new
+            self.tensors[_names.UPDATED + name if name in weights else name] = new
+        self.tensors["finalLossScale"] = self._state[_SCALE]
+        for id in self.weights:
+            self.tensors[_names.STEP + id] = self.tensors[_names.STEP]
+            # As in PopART, an anchored weight has had its update unless that is put off.
+            if self._micro_batches == 1:
+                self.tensors[id] = self.tensors[_names.UPDATED + id]
+
+    def _step(
+        self, weights: dict[str, Any], gradients: dict[str, Any], values: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        state, scale = jax.tree.map(values.__getitem__, self._names)
+        scaling = self._optimizer.loss_scaling
+        unscaled = {
+            id: g.astype(jnp.promote_types(g.dtype, _FLOAT)) / scaling.scale(scale)
+            for id, g in gradients.items()
+        }
+        changes, next_state = self._optimizer.update(unscaled, state, weights)
+        new = {id: (weight + changes[id]).astype(weight.dtype) for id, weight in weights.items()}
+        next_scale, finite = scaling.update(scale, gradients)
+        if finite is not True:
+            new, next_state = jax.tree.map(
+                lambda a, b: a if a is b else jnp.where(finite, a, b),
+                (new, next_state),
+                (weights, state),
+            )
+        leaves = jax.tree.leaves(self._names), jax.tree.leaves((next_state, next_scale))
+        return new | dict(zip(*leaves, strict=True))
+
+
+def _loss_tensor(forward: Forward, loss: str) -> Tensor:
+    if loss not in forward.tensors:
+        raise popart_exception(f"Could not find loss tensor '{loss}' in the main graph.")
+    tensor = forward.tensors[loss]
+    if tensor.size != 1 or not is_float(tensor.dtype):
+        raise popart_exception(
+            f"Loss tensor, '{loss}', must be a scalar tensor of floats, not {tensor.spec}. "
+            "aiGraphcore.identityloss reduces it."
+        )
+    return tensor
+
+
+def _leading_to(graph: Graph, loss: Tensor) -> set[Tensor]:
+    """The tensors that the loss has a gradient for."""
+    found = {loss}
+    for op in reversed(graph.ops):
+        if op.kind == "stop_gradient" or found.isdisjoint(op.outputs):
+            continue
+        floats = [x for x in op.inputs if is_float(x.dtype) and not x.is_constant]
+        if op.subgraphs:
+            floats = [x for x in floats if not found.isdisjoint(dependents([op], [x]) - {x})]
+        found.update(floats)
+    return found
+
+
+def _hyper_name(weight: str, field: str) -> str:
+    return f"{field}___specific___{weight}" if weight else f"{field}___default___"
+
+
+def _state_names(state: Any) -> Any:
+    """An optimizer's state with a variable's name for each of its leaves."""
+    slots = {
+        field: {id: None if slot is None else prefix + id for id, slot in own.items()}
+        for field, prefix in _names.SLOTS.items()
+        if (own := getattr(state, field)) is not None
+    }
+    return state._replace(
+        step=_names.STEP,
+        hyperparams={field: _hyper_name("", field) for field in state.hyperparams},
+        per_weight={
+            id: {f: _hyper_name(id, f) for f in own} for id, own in state.per_weight.items()
+        },
+        max_norms=tuple(f"maxNorm___{group}" for group in range(len(state.max_norms))),
+        **slots,
+    )
+
+
+def _by_name(names: Any, values: Any) -> dict[str, np.ndarray]:
+    return dict(zip(jax.tree.leaves(names), map(np.asarray, jax.tree.leaves(values)), strict=True))
