@@ -62,10 +62,10 @@ class PopartEvaluator(Evaluator):
             for each in proto.attribute
             if (each.name in schema.attributes if schema else each.name[:2] != "__")
         ]
-        if proto.op_type.startswith("Reduce") and not domain:
-            if any(each.name == "axes" and not each.ints for each in kept):
-                nothing = onnx.helper.make_attribute("noop_with_empty_axes", 1)
-                return _with(proto, attributes=[*kept, nothing])
+        is_reduction = proto.op_type.startswith("Reduce") and not domain
+        if is_reduction and any(each.name == "axes" and not each.ints for each in kept):
+            nothing = onnx.helper.make_attribute("noop_with_empty_axes", 1)
+            return _with(proto, attributes=[*kept, nothing])
         return proto if len(kept) == len(proto.attribute) else _with(proto, attributes=kept)
 
 

@@ -52,10 +52,6 @@ GradientTensorTrackingMethod = enum.Enum(
 Instrumentation = enum.Enum("Instrumentation", "Outer Inner", start=0)
 
 
-def _fresh(kind: type) -> Any:
-    return field(default_factory=kind)
-
-
 @dataclass(slots=True)
 class AutomaticLossScalingSettings:
     enabled: bool = False
@@ -95,7 +91,7 @@ class BatchSerializationSettings:
 @dataclass(slots=True)
 class AccumulateOuterFragmentSettings:
     schedule: AccumulateOuterFragmentSchedule = AccumulateOuterFragmentSchedule.Serial
-    excludedVirtualGraphs: list[int] = _fresh(list)
+    excludedVirtualGraphs: list[int] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -123,8 +119,8 @@ class _Honoured:
     meanAccumulationAndReplicationReductionStrategy: MeanReductionStrategy = (
         MeanReductionStrategy.Post
     )
-    automaticLossScalingSettings: AutomaticLossScalingSettings = _fresh(
-        AutomaticLossScalingSettings
+    automaticLossScalingSettings: AutomaticLossScalingSettings = field(
+        default_factory=AutomaticLossScalingSettings
     )
     constantWeights: bool = True
     syntheticDataMode: SyntheticDataMode = SyntheticDataMode.Off
@@ -138,23 +134,33 @@ class _Honoured:
     enableInplaceAmbiguityChecking: bool = False
 
     virtualGraphMode: VirtualGraphMode = VirtualGraphMode.Off
-    virtualGraphSplitRatios: list[float] = _fresh(list)
+    virtualGraphSplitRatios: list[float] = field(default_factory=list)
     enablePipelining: bool = False
-    executionPhaseSettings: ExecutionPhaseSettings = _fresh(ExecutionPhaseSettings)
+    executionPhaseSettings: ExecutionPhaseSettings = field(default_factory=ExecutionPhaseSettings)
     numIOTiles: int = 0
-    weightTensorLocationSettings: TensorLocationSettings = _fresh(TensorLocationSettings)
-    optimizerStateTensorLocationSettings: TensorLocationSettings = _fresh(TensorLocationSettings)
-    activationTensorLocationSettings: TensorLocationSettings = _fresh(TensorLocationSettings)
-    accumulatorTensorLocationSettings: TensorLocationSettings = _fresh(TensorLocationSettings)
+    weightTensorLocationSettings: TensorLocationSettings = field(
+        default_factory=TensorLocationSettings
+    )
+    optimizerStateTensorLocationSettings: TensorLocationSettings = field(
+        default_factory=TensorLocationSettings
+    )
+    activationTensorLocationSettings: TensorLocationSettings = field(
+        default_factory=TensorLocationSettings
+    )
+    accumulatorTensorLocationSettings: TensorLocationSettings = field(
+        default_factory=TensorLocationSettings
+    )
 
     enableOutlining: bool = True
     autoRecomputation: RecomputationType = RecomputationType.NoRecompute
-    batchSerializationSettings: BatchSerializationSettings = _fresh(BatchSerializationSettings)
+    batchSerializationSettings: BatchSerializationSettings = field(
+        default_factory=BatchSerializationSettings
+    )
     mergeVarUpdate: MergeVarUpdateType = MergeVarUpdateType.Off
     mergeVarUpdateMemThreshold: int = 1000000
     enableMergeExchange: bool = True
-    replicatedCollectivesSettings: ReplicatedCollectivesSettings = _fresh(
-        ReplicatedCollectivesSettings
+    replicatedCollectivesSettings: ReplicatedCollectivesSettings = field(
+        default_factory=ReplicatedCollectivesSettings
     )
     instrumentWithHardwareCycleCounter: bool = False
 
@@ -171,13 +177,13 @@ class _Honoured:
 class SessionOptions(_Honoured):
     """PopART's options. Those listed here only steer Poplar or PopART's own compiler."""
 
-    engineOptions: dict[str, str] = _fresh(dict)
-    reportOptions: dict[str, str] = _fresh(dict)
-    convolutionOptions: dict[str, str] = _fresh(dict)
-    lstmOptions: dict[str, str] = _fresh(dict)
-    matmulOptions: dict[str, str] = _fresh(dict)
-    gclOptions: dict[str, str] = _fresh(dict)
-    customCodelets: list[str] = _fresh(list)
+    engineOptions: dict[str, str] = field(default_factory=dict)
+    reportOptions: dict[str, str] = field(default_factory=dict)
+    convolutionOptions: dict[str, str] = field(default_factory=dict)
+    lstmOptions: dict[str, str] = field(default_factory=dict)
+    matmulOptions: dict[str, str] = field(default_factory=dict)
+    gclOptions: dict[str, str] = field(default_factory=dict)
+    customCodelets: list[str] = field(default_factory=list)
     customCodeletCompileFlags: str = ""
     compileEngine: bool = True
     enableEngineCaching: bool = False
@@ -196,21 +202,21 @@ class SessionOptions(_Honoured):
     enablePrefetchDatastreams: bool = True
     defaultBufferingDepth: int = 1
     defaultPrefetchBufferingDepth: int = 1
-    bufferingDepthMap: dict[str, int] = _fresh(dict)
-    prefetchBufferingDepthMap: dict[str, int] = _fresh(dict)
+    bufferingDepthMap: dict[str, int] = field(default_factory=dict)
+    prefetchBufferingDepthMap: dict[str, int] = field(default_factory=dict)
     rearrangeAnchorsOnHost: bool = True
     rearrangeStreamsOnHost: bool = False
     groupHostSync: bool = False
-    tensorLocationSettingsOverride: dict[str, TensorLocation] = _fresh(dict)
+    tensorLocationSettingsOverride: dict[str, TensorLocation] = field(default_factory=dict)
 
     outlineThreshold: float = 1.0
     outlineSequenceBreakCost: float = 10000.0
     enableOutliningCopyCostPruning: bool = True
     subgraphCopyingStrategy: SubgraphCopyingStrategy = SubgraphCopyingStrategy.OnEnterAndExit
-    accumulateOuterFragmentSettings: AccumulateOuterFragmentSettings = _fresh(
-        AccumulateOuterFragmentSettings
+    accumulateOuterFragmentSettings: AccumulateOuterFragmentSettings = field(
+        default_factory=AccumulateOuterFragmentSettings
     )
-    autodiffSettings: AutodiffSettings = _fresh(AutodiffSettings)
+    autodiffSettings: AutodiffSettings = field(default_factory=AutodiffSettings)
     looseThresholdAtPeak: int = 8000
     delayVarUpdates: bool = True
     scheduleNonWeightUpdateGradientConsumersEarly: bool = False
@@ -232,7 +238,7 @@ class SessionOptions(_Honoured):
     globalReplicaOffset: int = 0
 
     logDir: str = ""
-    dotChecks: set[str] = _fresh(set)
+    dotChecks: set[str] = field(default_factory=set)
     firstDotOp: int = 0
     finalDotOp: int = 10000
     dotOpNames: bool = False

@@ -87,7 +87,7 @@ def beam_search(
     beam_width: int = 100,
     top_paths: int = 1,
 ) -> tuple[Tensor, ...]:
-    """The log probabilities, lengths and symbols of the best labels. The search runs on the host."""
+    """The log probabilities, lengths and symbols of the best labels, found on the host."""
     steps, batch, _ = log_probabilities.shape
     results = (
         jax.ShapeDtypeStruct((batch, top_paths), log_probabilities.dtype),

@@ -424,8 +424,8 @@ class AiGraphcore:
         graph = subgraph_of(callee, len(args))
         if (len(args), num_outputs) != (len(graph.input), len(graph.output)):
             raise popart_exception(
-                f"The callee has {len(graph.input)} inputs and {len(graph.output)} outputs, but the "
-                f"call has {len(args)} and {num_outputs}."
+                f"The callee has {len(graph.input)} inputs and {len(graph.output)} outputs, "
+                f"but the call has {len(args)} and {num_outputs}."
             )
         return self._add(
             "Call", args, (0, _MANY), num_outputs, debugName or debugContext, callee=graph

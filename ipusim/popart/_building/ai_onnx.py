@@ -116,9 +116,9 @@ class AiOnnx:
                 value = subgraph_of(value, 0 if schema.name == "If" else len(ids))
             elif name in ("to", "dtype"):
                 value = data_type(value).value
-            elif kind != AttributeProto.TENSOR and np.shape(value) == (0,):
+            elif kind != AttributeProto.TENSOR and np.shape(value) == (0,) and not formal.required:  # noqa: SIM102
                 # A reduction over no axes differs from the default, which is over all.
-                if not formal.required and not schema.name.startswith("Reduce"):
+                if not schema.name.startswith("Reduce"):
                     continue
             attributes.append(make_attribute(name, value, kind))
         if "strides" in schema.attributes:

@@ -44,7 +44,8 @@ def check_factors(given: SessionOptions, device: DeviceInfo, training: bool) -> 
         raise popart_exception("Gradient Accumulation only available when training.")
     if given.accumulationFactor > 1 and not given.enableGradientAccumulation:
         raise popart_exception(
-            "enableGradientAccumulation is false, but accumulationFactor > 1. Enable it, or leave the factor at 1."
+            "enableGradientAccumulation is false, but accumulationFactor > 1. Enable it, "
+            "or leave the factor at 1."
         )
     if given.accumulationAndReplicationReductionType is ReductionType.NoReduction:
         raise popart_exception("accumulationAndReplicationReductionType is Sum or Mean.")
