@@ -31,8 +31,8 @@ def recurrent(method, gates, outputs, **attributes):
     )
 
 
-UNARY = """abs asinh atan ceil cos cosh elu erf exp floor hardsigmoid identity leakyrelu neg relu round
-    selu shrink sigmoid sign sin sinh softplus softsign tanh thresholdedrelu isnan isinf"""
+UNARY = """abs asinh atan ceil cos cosh elu erf exp floor hardsigmoid identity leakyrelu neg relu
+    round selu shrink sigmoid sign sin sinh softplus softsign tanh thresholdedrelu isnan isinf"""
 REDUCTIONS = "l1 l2 logsum logsumexp max mean min prod sum sumsquare"
 FAMILIES = {
     "unary": [
