@@ -85,12 +85,10 @@ def local_settings(hints: Mapping[str, Any]) -> dict[str, Any]:
     return settings
 
 
-_INPUT, _VARIABLE = "popart.input:", "popart.variable:"
+_INPUT, _VARIABLE = "popart.input_settings", "popart.variable_settings"
 
 
-def store_settings(
-    model: onnx.ModelProto, id: str, given: InputSettings | VariableSettings
-) -> None:
+def store_settings(info: onnx.ValueInfoProto, given: InputSettings | VariableSettings) -> None:
     if given == type(given)():
         return
     if isinstance(given, InputSettings):
@@ -100,25 +98,25 @@ def store_settings(
         domain = given.sharedVariableDomain
         key = _VARIABLE
         numbers = [domain.type.value, domain.replicaGroupSize, given.retrievalMode.value]
-    model.metadata_props.add(key=key + id, value=json.dumps(numbers))
+    info.metadata_props.add(key=key, value=json.dumps(numbers))
 
 
 def stored_settings(
-    model: onnx.ModelProto,
+    graph: onnx.GraphProto,
 ) -> tuple[dict[str, InputSettings], dict[str, VariableSettings]]:
     inputs, variables = {}, {}
-    for entry in model.metadata_props:
+    for id, entry in ((info.name, each) for info in graph.input for each in info.metadata_props):
         try:
-            if entry.key.startswith(_INPUT):
+            if entry.key == _INPUT:
                 tiles, strategy, mode = json.loads(entry.value)
-                inputs[entry.key.removeprefix(_INPUT)] = InputSettings(
+                inputs[id] = InputSettings(
                     TileSet(tiles), ExchangeStrategy(strategy), ReplicatedStreamMode(mode)
                 )
-            elif entry.key.startswith(_VARIABLE):
+            elif entry.key == _VARIABLE:
                 kind, size, mode = json.loads(entry.value)
-                variables[entry.key.removeprefix(_VARIABLE)] = VariableSettings(
+                variables[id] = VariableSettings(
                     CommGroup(CommGroupType(kind), int(size)), VariableRetrievalMode(mode)
                 )
         except (TypeError, ValueError):
-            raise popart_exception(f"The model's metadata {entry.key!r} is malformed.") from None
+            raise popart_exception(f"The metadata {entry.key} of {id!r} is malformed.") from None
     return inputs, variables

@@ -116,7 +116,7 @@ class Builder(Annotations):
             self._writer.add_input(
                 id, Spec(tuple(tensorInfo.shape()), to_numpy(tensorInfo.dataType()))
             )
-        _hints.store_settings(self._writer.model, id, settings or InputSettings())
+        _hints.store_settings(self._writer.graph.input[-1], settings or InputSettings())
         return id
 
     def addUntypedInputTensor(self, debugContext: Any = "") -> str:
@@ -152,9 +152,9 @@ class Builder(Annotations):
         writer.graph.initializer.append(numpy_helper.from_array(array, id))
         if not writer.parent:
             writer.add_input(id, Spec(array.shape, array.dtype))
+            _hints.store_settings(writer.graph.input[-1], variableSettings)
         is_grouped = variableSettings.sharedVariableDomain.type is not CommGroupType.All
         writer.know(id, array[0] if is_grouped and array.ndim else array)
-        _hints.store_settings(writer.model, id, variableSettings)
         return id
 
     def addOutputTensor(self, outputName: str) -> None:
