@@ -80,5 +80,7 @@ class Arguments:
 
     def _title(self, position: Position) -> str:
         return (
-            position if isinstance(position, str) else self._titles.get(position, f"arg{position}")
+            position
+            if isinstance(position, str)
+            else self._titles.get(position, f"args/{position}")
         )

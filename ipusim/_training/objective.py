@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import optax
 
 from ipusim._tracing.values import leaf_names
-from ipusim.ir.errors import Error, suggest
+from ipusim.ir.errors import Error
+from ipusim.optimizers._values import select_weights
 
 REPLICA_AXIS = "replicas"  # for collectives in a loss function
 
@@ -52,18 +53,22 @@ class Objective:
             seed=jnp.asarray(seed, jnp.uint32),
         )
 
+    def require_own(self, state: TrainState) -> None:
+        fresh = jax.eval_shape(self.init, state.params, state.model_state, 0)
+        if len({jax.tree.structure(fresh), jax.tree.structure(state)}) > 1:
+            raise Error(
+                "This state belongs to an optimizer of another structure, or to other frozen "
+                "weights. Start from this trainer's `init(state.params)`."
+            )
+
     def trains(self, params: Any) -> list[bool]:
         """For each weight, whether it is trained."""
         names, frozen = leaf_names(params), self.frozen
         if callable(frozen):
             mask = [not frozen(name) for name in names]
         else:
-            for prefix in frozen:
-                if not any(_is_under(name, prefix) for name in names):
-                    raise Error(
-                        f"There is no weight {prefix!r} to freeze. {suggest(prefix, names)}"
-                    )
-            mask = [not any(_is_under(name, prefix) for prefix in frozen) for name in names]
+            chosen = {n for each in frozen for n in select_weights(each, names, "`frozen`")}
+            mask = [position not in chosen for position in range(len(names))]
         for name, weight, trained in zip(names, jax.tree.leaves(params), mask, strict=True):
             if trained and not jnp.issubdtype(weight.dtype, jnp.inexact):
                 raise Error(
@@ -107,6 +112,7 @@ class Objective:
                     f"The loss function has a parameter {name!r} that Trainer cannot fill. After "
                     "params and batch it may take `key`, and `state` if `init` got a model state."
                 )
+        _require_signature(self.loss_fn, extra)
         result = self.loss_fn(state.params, batch, **extra)
 
         wanted = ["loss", *["new_state"] * stateful, *["aux"] * self.has_aux]
@@ -139,8 +145,7 @@ class Objective:
             moved = dataclasses.replace(state, params=self.with_trained(state.params, trial))
             return self.forward(moved, batch, 0)[0]
 
-        takes_extras = isinstance(self.optimizer, optax.GradientTransformationExtraArgs)
-        extras = {"value": loss, "grad": gradients, "value_fn": loss_at} if takes_extras else {}
+        extras = _taken_by(self.optimizer, value=loss, grad=gradients, value_fn=loss_at)
         old = weights, state.optimizer_state
         changes, optimizer_state = self.optimizer.update(gradients, old[1], weights, **extras)
         new = optax.apply_updates(weights, changes), _like(optimizer_state, old[1], "The optimizer")
@@ -153,8 +158,13 @@ class Objective:
         return TrainState(params, new[1], state.model_state, loss_scale, state.step + 1, state.seed)
 
 
-def _is_under(name: str, prefix: str) -> bool:
-    return name == prefix or name.startswith(prefix.rstrip("/") + "/")
+def _taken_by(optimizer: Any, **extras: Any) -> dict[str, Any]:
+    """The extra arguments that an optimizer's `update` accepts."""
+    if not isinstance(optimizer, optax.GradientTransformationExtraArgs):
+        return {}
+    parameters = inspect.signature(optimizer.update).parameters
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    return {name: value for name, value in extras.items() if takes_any or name in parameters}
 
 
 def _strong(x: Any) -> jax.Array:
@@ -163,7 +173,7 @@ def _strong(x: Any) -> jax.Array:
         array = jnp.asarray(x)
     except (TypeError, ValueError):
         raise Error(f"Weights and state must be arrays, not {x!r}.") from None
-    return array.astype(array.dtype) if array.weak_type else array
+    return array.astype(array.dtype) if jax.typeof(array).weak_type else array
 
 
 def _parameters(loss_fn: Callable[..., Any]) -> dict[str, inspect.Parameter]:
@@ -175,6 +185,17 @@ def _parameters(loss_fn: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     return {
         p.name: p for p in parameters[2:] if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
     }
+
+
+def _require_signature(loss_fn: Callable[..., Any], extra: dict[str, Any]) -> None:
+    try:
+        inspect.signature(loss_fn).bind(None, None, **extra)
+    except TypeError as error:
+        raise Error(
+            f"A loss function takes (params, batch), but this one cannot: {error}."
+        ) from None
+    except ValueError:  # it has no signature to check
+        pass
 
 
 def _scalar_loss(loss: Any, loss_fn: Callable[..., Any]) -> jax.Array:

@@ -57,6 +57,7 @@ class TrainingStep:
         self._state, batch = arguments.call(*arguments.shapes.values())
         if not isinstance(self._state, TrainState):
             raise Error("A step takes the state that `init`, `restore` or the last step returned.")
+        objective.require_own(self._state)
         leaves, self._batch_tree = jax.tree.flatten(batch)
         streams = dict(zip(leaf_names(batch, "batch"), leaves, strict=True))
         self._batch = jax.tree.unflatten(self._batch_tree, self._split.micro_shapes(streams))
@@ -130,14 +131,13 @@ class TrainingStep:
 
     def _weigh_loss(self) -> tuple[Tensor, Tensor]:
         """This micro-batch's share in the loss of the step, and what it adds to that."""
-        e, split = self._e, self._split
+        e, split, wide = self._e, self._split, np.promote_types(self._loss.dtype, _FLOAT)
         if self._objective.micro_batch_weight:
-            share = e.parameter(Spec((), _FLOAT), _SHARE, Kind.STREAM)
+            share = e.parameter(Spec((), wide), _SHARE, Kind.STREAM)
         else:
-            share = constant(1 / (split.micro_batches * split.replicas), _FLOAT)
+            share = constant(1 / (split.micro_batches * split.replicas), wide)
         with e.like(self._makers.get(self._loss), recompute=None):
-            wide = e.cast(self._loss, np.promote_types(self._loss.dtype, _FLOAT))
-            weighted = self._unless_empty(e.op("mul", wide, e.cast(share, wide.dtype)), share)
+            weighted = self._unless_empty(e.op("mul", e.cast(self._loss, wide), share), share)
         self._return(_LOSS, weighted, Anchor("sum"))
         return share, weighted
 
@@ -152,7 +152,7 @@ class TrainingStep:
         self._weights = [w for w, trained in zip(weights, trains, strict=True) if trained]
         asked = self._resolve_anchors()
         with e.like(maker, recompute=None):
-            seed = e.cast(e.op("mul", self._scale, share), loss.dtype)
+            seed = e.cast(e.op("mul", e.cast(self._scale, share.dtype), share), loss.dtype)
             required = tuple(range(len(asked)))
             wrt = [*asked.values(), *self._weights]
             gradients = e.emit("gradient", [loss, seed, *wrt], required=required).outputs
@@ -169,7 +169,7 @@ class TrainingStep:
         """Zero for a micro-batch of no weight, whose mean may be 0 / 0."""
         if share.is_constant:
             return x
-        is_empty = self._e.op("eq", share, constant(0, _FLOAT))
+        is_empty = self._e.op("eq", share, constant(0, share.dtype))
         return self._e.op("select", is_empty, x, constant(0, x.dtype))
 
     def _unscaled(self, gradient: Tensor) -> Tensor:
@@ -241,7 +241,8 @@ class TrainingStep:
         for name, x in zip(self._streams, batch, strict=True):
             given[name] = split.deal(to_ir(x), shared=name not in source.batch_axes)
         if self._objective.micro_batch_weight:
-            given[_SHARE] = split.deal(self._shares(batch))
+            wide = np.promote_types(self._loss.dtype, _FLOAT)
+            given[_SHARE] = split.deal(self._shares(batch).astype(wide))
         outputs, written = self.prepared.run(given)
         shapes = dict(zip(source.output_names, source.main.outputs, strict=True))
 
@@ -289,7 +290,7 @@ def micro_batch_shares(objective: Objective, split: BatchSplit, batch: Any) -> j
     weights: Any = jax.vmap(weigh, axis_size=split.parts)(in_parts(batch, split))
     if jnp.shape(weights) != (split.parts,):
         raise Error("micro_batch_weight must return one number, such as the sum of a mask.")
-    by_step = weights.astype(_FLOAT).reshape(split.steps, -1)
+    by_step = weights.astype(float).reshape(split.steps, -1)
     totals = by_step.sum(1, keepdims=True)
     return (by_step / jnp.where(totals == 0, 1, totals)).ravel()
 

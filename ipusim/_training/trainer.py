@@ -40,7 +40,7 @@ class Trainer:
     `loss_fn` may also take `key`, a PRNG key that differs by step, micro-batch and replica, and
     `state`, the model state given to `init`. It returns the loss, then the new state if it has
     one, then auxiliary outputs if `has_aux`. In its place may stand a loaded ONNX model, whose
-    output `loss` is minimised.
+    output `loss` is minimised. `target` and `options` then default to the model's.
 
     `frozen` lists weights or their prefixes, or is a test of a weight's name.
     `micro_batch_weight(batch)` counts what the loss averages over, such as a mask's ones.
@@ -52,7 +52,7 @@ class Trainer:
         loss_fn: Any,
         optimizer: Any,
         *,
-        target: str | Target = "gc200",
+        target: str | Target | None = None,
         options: Options | None = None,
         has_aux: bool = False,
         frozen: Sequence[str] | Callable[[str], bool] = (),
@@ -60,15 +60,20 @@ class Trainer:
         loss: str | None = None,
         donate: bool = False,
     ) -> None:
-        self.target, self.options = targets.target(target), resolve(options)
         self._model = loss_fn if hasattr(loss_fn, "output_names") else None
         if self._model is not None:
+            target = self._model.target if target is None else target
+            options = self._model.options if options is None else options
             loss_fn = _loss_of_model(self._model, loss, has_aux)
         elif loss is not None:
             raise Error("`loss` names an output of an ONNX model. A loss function needs none.")
+        self.target = targets.target("gc200" if target is None else target)
+        self.options = resolve(options)
         if not callable(loss_fn):
             raise Error(f"Trainer takes a loss function or a loaded model, not {loss_fn!r}.")
         frozen = [frozen] if isinstance(frozen, str) else frozen
+        if isinstance(frozen, Mapping):
+            raise Error("`frozen` takes the names of weights or a test of a name, not a mask.")
         optimizer = _checked_optimizer(optimizer)
         self._objective = Objective(loss_fn, optimizer, has_aux, frozen, micro_batch_weight)
         self._donate = donate
@@ -207,7 +212,8 @@ def _for_inference(options: Options) -> Options:
 
 
 def _checked_optimizer(optimizer: Any) -> Any:
-    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+    has_methods = hasattr(optimizer, "init") and hasattr(optimizer, "update")
+    if not has_methods or isinstance(optimizer, type):
         raise Error(
             f"{optimizer!r} is no optimizer. Pass one of Optax's, such as optax.adam(1e-3), or "
             "one of ipusim.optimizers."
@@ -223,6 +229,8 @@ def _loss_of_model(model: Any, loss: str | None, has_aux: bool) -> Callable[...,
         raise Error(f"Name the model's output to minimise with `loss`. {suggest(loss, names)}")
 
     def loss_fn(params: Any, batch: Any, key: jax.Array) -> Any:
+        if not isinstance(batch, Mapping):
+            raise Error(f"A batch is a dictionary of the model's inputs: {model.input_names}.")
         outputs = dict(model.apply(params, batch, key))
         value = outputs.pop(loss)
         value = value.reshape(()) if value.size == 1 else value

@@ -35,7 +35,7 @@ def select_weights(pattern: str, names: Sequence[str], user: str) -> list[int]:
     found = [
         position
         for position, name in enumerate(names)
-        if name.startswith(f"{pattern}/")
+        if name.startswith(pattern.rstrip("/") + "/")
         or fnmatch.fnmatchcase(name, pattern)
         or fnmatch.fnmatchcase(name, f"{pattern}/*")
     ]

@@ -72,6 +72,9 @@ def dependents(ops: Iterable[Op], sources: Iterable[Tensor]) -> set[Tensor]:
             varies = _varying_outputs(op.attrs["body"], _loop_activity(op, mask))
         elif op.kind == "call" and not op.attrs["derivative"]:
             varies = _varying_outputs(op.attrs["body"], mask)
+        elif op.kind == "if":
+            by_branch = (_varying_outputs(g, mask[1:]) for g in op.attrs["branches"])
+            varies = map(any, zip(*by_branch, strict=True))
         active.update(y for y in _chosen(op.outputs, varies) if is_differentiable(y.dtype))
     return active
 

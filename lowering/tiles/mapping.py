@@ -27,7 +27,7 @@ def ceil_div(numerator: Any, denominator: Any) -> Any:
 def stored_itemsize(dtype: DTypeLike) -> int:
     """Bytes of one element on an IPU, which narrows 64-bit numbers to 32 bits."""
     dtype = np.dtype(dtype)
-    return min(dtype.itemsize, 8 if dtype.kind == "c" else 4)
+    return min(dtype.itemsize or 1, 8 if dtype.kind == "c" else 4)
 
 
 def vector_width(itemsize: int) -> int:
