@@ -82,6 +82,8 @@ def report(arguments: argparse.Namespace) -> int:
 def plan(arguments: argparse.Namespace) -> int:
     """Search for the options that fit and run fastest. Options that you give are kept."""
     machine, options = _setting(arguments)
+    if arguments.source.lower().endswith(".json"):
+        raise Error("A plan splits the batch in many ways, and saved IR has one. Give the model.")
     from ipusim import _plan
     from ipusim._cli import sources
 

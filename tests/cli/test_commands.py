@@ -192,6 +192,7 @@ def test_flags_stand_for_options():
         ("run m.onnx gone.npz -o out.npz", "Cannot read gone.npz"),
         ("run m.onnx all.npz -o out.txt", ".npz"),
         ("diff m.onnx m.onnx", "not a saved report"),
+        ("plan graph.json", "Give the model"),
         ("exec gone.py", "no Python file"),
     ],
 )

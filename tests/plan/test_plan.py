@@ -85,6 +85,19 @@ def test_a_batch_that_cannot_be_split_is_left_whole():
     assert all(p.options.replicas == p.options.accumulation == 1 for p in plans)
 
 
+def test_stages_that_the_user_marks_are_kept():
+    def loss(params, x):
+        for stage, weights in enumerate(params):
+            with ipusim.stage(stage):
+                x = jax.numpy.tanh(x @ weights)
+                value = x.mean()
+        return value
+
+    plans = plan(mlp_shapes(batch=2048, layers=2), loss, ipus=2, trials=12)
+    assert plans[0].options.ipus_per_replica == 2 or plans[0].options.replicas == 2
+    assert all(p.report.fits and not p.options.stage_cuts for p in plans)
+
+
 def test_when_nothing_fits_the_constraint_is_named():
     chip = dataclasses.replace(SMALL_CHIP, streaming_bytes=0)
     with pytest.raises(
