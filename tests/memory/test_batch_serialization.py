@@ -163,3 +163,15 @@ def test_an_onnx_model_is_serialised():
     expected = jax.nn.softmax(x @ np.float32([[1, 2], [3, -4]])).reshape(4, 6)
     assert_trees_close(model.run({"x": x})["y"], expected)
     assert "batch_serialization" in model.ir()
+
+
+@pytest.mark.parametrize(("transform", "mixes"), [(jnp.fft.rfft, False), (jnp.fft.rfft2, True)])
+def test_a_spectrum_is_serialised_unless_it_is_taken_over_the_samples(transform, mixes):
+    def magnitudes(x):
+        return jnp.abs(transform(jnp.tanh(x)))
+
+    x = np.linspace(-1, 1, 32, dtype=np.float32).reshape(4, 8)
+    f = ipusim.jit(magnitudes, options=ipusim.Options(batch_serialization=2))
+    assert bool(f.inspect(x).program.notes) == mixes
+    if not mixes:
+        np.testing.assert_allclose(f(x), magnitudes(x), atol=1e-5)

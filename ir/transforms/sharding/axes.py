@@ -210,7 +210,7 @@ def _scatter_reduce(op: Op) -> Iterator[Axis]:
 _OPAQUE_ELEMENTWISE = (
     *("bitcast_convert_type", "clz", "population_count", "nextafter", "reduce_precision"),
     *("bessel_i0e", "bessel_i1e", "digamma", "igamma", "igammac", "lgamma", "polygamma", "zeta"),
-    *("complex", "conj", "imag", "real"),
+    *("abs", "complex", "conj", "imag", "real"),
 )
 _OPAQUE_ALONG_AN_AXIS = ("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum", "sort", "top_k")
 
@@ -222,6 +222,9 @@ def _opaque(op: Op) -> Iterator[Axis]:
     elif name in _OPAQUE_ALONG_AN_AXIS:
         along = params.get("axis", params.get("dimension", -1)) % op.inputs[0].rank
         yield from _untouched(op, lambda axis: axis == along, len(op.inputs))
+    elif name == "fft" and "fft_lengths" in params:
+        first = op.inputs[0].rank - len(params["fft_lengths"])
+        yield from _untouched(op, lambda axis: axis >= first)
 
 
 _RULES: dict[str, Callable[[Op], Iterator[Axis]]] = {
