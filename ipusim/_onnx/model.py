@@ -122,7 +122,22 @@ class Model:
 
         Weights that are left out keep their stored values. With a PRNG `key`, Dropout trains.
         """
-        return self._trainable.apply(weights, inputs, key)
+        return self._trainable.apply(weights, inputs, key)[0]
+
+    @property
+    def statistics(self) -> dict[str, np.ndarray]:
+        """The running means and variances of the batch norms that are in training mode."""
+        return {name: array.copy() for name, array in self._trainable.statistics.items()}
+
+    def apply_with_statistics(
+        self,
+        weights: Mapping[str, Any],
+        statistics: Mapping[str, Any],
+        inputs: Mapping[str, Any],
+        key: jax.Array | None = None,
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """`apply`, which also returns the next `statistics`."""
+        return self._trainable.apply({**weights, **statistics}, inputs, key)
 
     @functools.cached_property
     def _trainable(self) -> Trainable:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import jax
 import onnx
 
+from ipusim._onnx import protos
 from ipusim._onnx.tracing import evaluator_for
 from ipusim._onnx.validation import validate
 from ipusim._onnx.values import Tensor, Value, is_float, narrow
@@ -25,10 +26,20 @@ class Trainable:
             for name, array in self._stored.items()
             if is_float(array.dtype) and array.dtype.itemsize > 1 and name not in fixed
         }
+        opset = protos.opsets_of(model).get("", 1)
+        self._updates = {
+            old: new
+            for node in model.graph.node
+            if node.op_type == "BatchNormalization" and _tracks_statistics(node, opset)
+            for old, new in zip(node.input[3:], node.output[1:3], strict=False)
+            if new and old in self._stored
+        }
+        self.statistics = {name: self._stored[name] for name in self._updates}
 
     def apply(
         self, weights: Mapping[str, Tensor], inputs: Mapping[str, Value], key: jax.Array | None
-    ) -> dict[str, Value]:
+    ) -> tuple[dict[str, Value], dict[str, Tensor]]:
+        """The outputs, and the next running statistics."""
         graph = self._model.graph
         names = [info.name for info in graph.input]
         for given, known, kind in ((weights, self._stored, "weight"), (inputs, names, "input")):
@@ -39,7 +50,13 @@ class Trainable:
             raise Error(f"Inputs are missing: {', '.join(missing)}.")
         evaluator = evaluator_for(self._model, key=key, training=key is not None)
         values = dict(evaluator.evaluate(graph, values))
-        return {info.name: narrow(values[info.name]) for info in graph.output}
+        outputs = {info.name: narrow(values[info.name]) for info in graph.output}
+        return outputs, {old: values[new] for old, new in self._updates.items()}
+
+
+def _tracks_statistics(node: onnx.NodeProto, opset: int) -> bool:
+    attributes = protos.attributes_of(node)
+    return bool(attributes.get("training_mode", opset < 14 and not attributes.get("is_test")))
 
 
 _SETTINGS = {

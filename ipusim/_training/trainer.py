@@ -80,24 +80,24 @@ class Trainer:
         self._steps: dict[Any, CompiledFunction] = {}
 
     def init(self, params: Any = None, model_state: Any = None) -> TrainState:
-        """The state before the first step. An ONNX model brings its own `params`."""
-        state = self._objective.init(self._given(params), model_state, self.options.seed)
+        """The state before the first step. An ONNX model brings its own `params` and statistics."""
+        state = self._objective.init(*self._given(params, model_state), self.options.seed)
         if self._donate:
             state = jax.tree.map(jnp.copy, state)
         return replicated(state, self.options.replicas)
 
     def step(self, state: TrainState, batch: Any) -> tuple[TrainState, Any]:
         """Train on a global batch. Returns the new state and the mean loss, or `(loss, aux)`."""
-        state, loss, aux, _ = self._compiled()(state, batch)
+        state, loss, aux, _ = self._compiled()(state, self._checked(batch))
         return state, (loss, aux) if self._objective.has_aux else loss
 
     def run(self, state: TrainState, batch: Any, anchors: Anchors = ()) -> StepResult:
         """`step`, which also reads out tensors by name: `{name: Anchor}`, or names for "all"."""
-        return self._compiled(_anchor_items(anchors))(state, batch)
+        return self._compiled(_anchor_items(anchors))(state, self._checked(batch))
 
     def evaluate(self, state: TrainState, batch: Any) -> Any:
         """The loss, or `(loss, aux)`, from the forward pass alone, placed as the step's is."""
-        _, loss, aux, _ = self._compiled(trains=False)(state, batch)
+        _, loss, aux, _ = self._compiled(trains=False)(state, self._checked(batch))
         return (loss, aux) if self._objective.has_aux else loss
 
     def params(self, state: TrainState) -> Any:
@@ -169,15 +169,26 @@ class Trainer:
         split = BatchSplit.of(self.options)
         return verify.compare(self._objective, split, state, batch, result, tolerance)
 
-    def _given(self, params: Any) -> Any:
-        if params is None and self._model is None:
+    def _given(self, params: Any, model_state: Any) -> tuple[Any, Any]:
+        if self._model is not None:
+            params = self._model.weights if params is None else params
+            model_state = (self._model.statistics or None) if model_state is None else model_state
+        if params is None:
             raise Error("Pass `params`: only an ONNX model brings its own weights.")
-        return self._model.weights if params is None and self._model is not None else params
+        return params, model_state
+
+    def _checked(self, batch: Any) -> Any:
+        """JAX would wrap the 64-bit integers of an ONNX model's inputs in silence."""
+        if self._model is None or not isinstance(batch, Mapping):
+            return batch
+        from ipusim._onnx.values import narrow  # here, so that only ONNX's users import onnx
+
+        return {name: narrow(value, f"Input {name!r}") for name, value in batch.items()}
 
     def _abstract_state(self, params: Any, model_state: Any) -> TrainState:
         if isinstance(params, TrainState):
             return params
-        return jax.eval_shape(self._objective.init, self._given(params), model_state, 0)
+        return jax.eval_shape(self._objective.init, *self._given(params, model_state), 0)
 
     def _compiled(
         self, anchors: tuple[tuple[str, Anchor], ...] = (), trains: bool = True
@@ -228,13 +239,14 @@ def _loss_of_model(model: Any, loss: str | None, has_aux: bool) -> Callable[...,
     if loss not in names:
         raise Error(f"Name the model's output to minimise with `loss`. {suggest(loss, names)}")
 
-    def loss_fn(params: Any, batch: Any, key: jax.Array) -> Any:
+    def loss_fn(params: Any, batch: Any, key: jax.Array, state: Any = None) -> Any:
         if not isinstance(batch, Mapping):
             raise Error(f"A batch is a dictionary of the model's inputs: {model.input_names}.")
-        outputs = dict(model.apply(params, batch, key))
+        outputs, statistics = model.apply_with_statistics(params, state or {}, batch, key)
         value = outputs.pop(loss)
         value = value.reshape(()) if value.size == 1 else value
-        return (value, outputs) if has_aux else value
+        extras = [statistics] * (state is not None) + [outputs] * has_aux
+        return (value, *extras) if extras else value
 
     return loss_fn
 

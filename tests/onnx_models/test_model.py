@@ -203,3 +203,32 @@ def test_a_key_turns_dropout_on(dense):
     kept = np.asarray(dropped > 0)
     assert 0 < kept.sum() < (plain > 0).sum()
     np.testing.assert_allclose(dropped[kept], 2 * plain[kept])
+
+
+@pytest.mark.parametrize(
+    ("opset", "call"),
+    [
+        (15, "n, m, v = BatchNormalization <training_mode = 1, momentum = 0.5>"),
+        (9, "n, m, v, a, b = BatchNormalization <momentum = 0.5>"),
+    ],
+)
+def test_a_trainer_carries_running_statistics_and_checks_its_batch(opset, call):
+    model = parse(
+        f"""g (int64[N] ids) => (float loss) {{
+            x = Gather(table, ids)
+            {call} (x, scale, shift, mean, variance)
+            loss = ReduceL1 <keepdims = 0> (n)
+        }}""",
+        opset,
+        table=X,
+        **dict.fromkeys(("scale", "shift", "mean", "variance"), np.ones(3, np.float32)),
+    )
+    trainer = ipusim.Trainer(load(model), optax.sgd(0.0))
+    state, batch = trainer.init(), {"ids": np.arange(4)}
+    for _ in range(2):
+        state, _ = trainer.step(state, batch)
+    np.testing.assert_allclose(state.model_state["mean"], 0.25 + 0.75 * X.mean(0), 1e-5)
+    np.testing.assert_allclose(state.model_state["variance"], 0.25 + 0.75 * X.var(0), 1e-5)
+    assert trainer.report(None, batch).fits
+    with pytest.raises(ipusim.Error, match="'ids' holds 4294967296"):
+        trainer.step(state, {"ids": np.arange(4) + 2**32})
