@@ -1,14 +1,13 @@
 """What lies behind the options on updates and arithmetic."""
 
-import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ipusim._options import Options
 from ipusim.ir.editing import clone_program
-from ipusim.ir.errors import IpusimWarning
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
 from ipusim.ir.transforms.checks import FAULT_OUTPUT, add_checks
@@ -24,10 +23,33 @@ from ipusim.lowering.xla.execute import Results
 from ipusim.lowering.xla.numerics.faults import Checked, Fault, unwrap
 from ipusim.lowering.xla.numerics.partials import HalfPartials
 
+_FOR_HALVES = ("partials", "stochastic_rounding", "half_overflow")
+
 
 def before_autodiff(options: Options, target: Target) -> list[Pass]:
     narrowing = [Narrow()] if options.numerics == "ipu" else []
-    return [RequireFp8(target.name, target.fp8), *narrowing, VectoriseIndices()]
+    asked = tuple(name for name in options.changed() if name in _FOR_HALVES)
+    notes = [NoteIdleOptions(asked)] if asked else []
+    return [RequireFp8(target.name, target.fp8), *narrowing, *notes, VectoriseIndices()]
+
+
+@dataclass(frozen=True)
+class NoteIdleOptions(Pass):
+    """Tells the user which of these options the program has nothing narrow enough for."""
+
+    names: tuple[str, ...]
+
+    def run(self, program: Program) -> None:
+        narrow = [
+            op
+            for op in program.ops()
+            if any(x.dtype.name.startswith(("float16", "float8")) for x in op.inputs + op.outputs)
+        ]
+        for name in self.names:
+            if not narrow:
+                program.note(f"Option {name} has no effect: nothing is float16 or FP8.")
+            elif name == "partials" and not any(op.kind in ("matmul", "conv") for op in narrow):
+                program.note("Option partials has no effect: no matmul or convolution is float16.")
 
 
 def before_loops(options: Options, target: Target) -> list[Pass]:
@@ -71,24 +93,20 @@ def _rounding_passes(program: Program, options: Options, target: Target) -> list
     # A check has to see an overflow, which saturating partials would hide.
     in_partials = "inf" if options.floating_point_checks else overflow
     partials = HalfPartials(target, choices, in_partials, tiled=options.execution == "tiled")
-    asked = _asks_for_half_partials(program, options)
     if on_host and not options.stochastic_rounding:
-        return [partials] if asked and not partials.tiled else []
+        return (
+            [partials] if not partials.tiled and _asks_for_half_partials(program, options) else []
+        )
     results = RoundResults(overflow, options.stochastic_rounding)
     return [partials, results, SeedRounding(options.seed)]
 
 
 def _asks_for_half_partials(program: Program, options: Options) -> bool:
-    """Whether a float16 product does. Warns if only wider ones do, which cannot have them."""
-    operands = {
-        op.inputs[0].dtype
+    return any(
+        op.inputs[0].dtype == np.float16 and (op.settings.partials or options.partials) == "float16"
         for op in program.ops()
-        if op.kind in ("matmul", "conv") and (op.settings.partials or options.partials) == "float16"
-    }
-    if operands and all(dtype.itemsize > 2 for dtype in operands):
-        message = "Half partials have no effect: no matmul or convolution has float16 operands."
-        warnings.warn(message, IpusimWarning, stacklevel=2)
-    return np.dtype(np.float16) in operands
+        if op.kind in ("matmul", "conv")
+    )
 
 
 def run(

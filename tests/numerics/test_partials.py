@@ -76,7 +76,11 @@ def test_half_partials_act_without_ipu_numerics():
     assert 1.2 * error("float32") < error("float16") < 0.1
 
 
-def test_half_partials_say_that_they_leave_float32_alone():
-    product = ipusim.jit(lambda x: x @ x, options=ipusim.Options(partials="float16"))
-    with pytest.warns(UserWarning, match="no effect"):
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("partials", "float16"), ("stochastic_rounding", True), ("half_overflow", "nan")],
+)
+def test_options_for_halves_say_that_they_leave_float32_alone(name, value):
+    product = ipusim.jit(lambda x: x @ x, options=ipusim.Options(**{name: value}))
+    with pytest.warns(UserWarning, match=f"{name} has no effect"):
         assert product(np.ones(4097, np.float32)) == 4097
