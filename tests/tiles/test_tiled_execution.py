@@ -256,3 +256,13 @@ def test_the_report_lists_the_ops_that_ran_whole():
     report = tiled(lambda x: jnp.sort(x @ x).sum()).report(normal(8, 8))
     (note,) = report.notes
     assert "sort" in note and "matmul" not in note and note in str(report)
+
+
+@pytest.mark.parametrize("execution", ["fused", "tiled"])
+def test_complex_numbers_have_a_largest_and_a_smallest(execution):
+    real, imaginary = np.random.default_rng(0).integers(-9, -5, (2, 3, 70))
+    x = (real + 1j * imaginary).astype(np.complex64)
+    options = ipusim.Options(execution=execution)
+    largest, smallest = ipusim.jit(lambda x: (x.max(1), (-x).min()), options=options)(x)
+    np.testing.assert_array_equal(largest, x.max(1))
+    assert smallest == (-x).min()

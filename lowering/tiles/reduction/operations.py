@@ -33,7 +33,7 @@ def check_operation(op: str, dtype: np.dtype[Any]) -> None:
     elif op == "log_add":
         allowed, wanted = is_float(dtype), "floating-point numbers"
     elif op in ("max", "min"):
-        allowed, wanted = is_float(dtype) or dtype.kind in "biu", "real numbers"
+        allowed, wanted = is_float(dtype) or dtype.kind in "biuc", "numbers or booleans"
     else:
         allowed, wanted = is_float(dtype) or dtype.kind in "iuc", "numbers"
     if not allowed:
