@@ -69,6 +69,8 @@ class dtype:
             return cls.from_name(str(type_value).removeprefix("torch."))
         if type_value is builtins.float:
             return float32
+        if isinstance(type_value, builtins.bool):
+            return bool
         if isinstance(type_value, type | np.dtype):
             if np.dtype(type_value) in _BY_NUMPY:
                 return _BY_NUMPY[np.dtype(type_value)]

@@ -80,3 +80,7 @@ def test_misuse_is_explained():
         stored(ops.init((), popxl.float32))
     with pytest.raises(popart.popart_exception, match="numIOTiles"):
         session(ir)
+
+
+def test_truth_values_stand_for_their_dtype():
+    assert popxl.dtype.as_dtype(True) is popxl.dtype.as_dtype(False) is popxl.bool
