@@ -29,7 +29,7 @@ def loss_fn(params, tokens):
 
 def trainer_for(**options):
     chosen = ipusim.Options(ipus_per_replica=4, accumulation=MICRO_BATCHES, **options)
-    return ipusim.Trainer(loss_fn, optax.adam(0.01), target="pod4", options=chosen)
+    return ipusim.Trainer(loss_fn, optax.adam(0.003), target="pod4", options=chosen)
 
 
 def for_each_weight(make, *sizes):

@@ -161,7 +161,7 @@ def add_optimizer(b, optimizer, weights, gradients):
         b.update(variable, new)
 
 
-@pytest.mark.parametrize("accumulation", [1, 3])
+@pytest.mark.parametrize("accumulation", [pytest.param(1, marks=pytest.mark.slow), 3])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_the_optimizer_model(name, accumulation):
     optimizer, by_hand = OPTIMIZERS[name]

@@ -96,7 +96,7 @@ def test_model_5_replicas_share_a_gradient(reduce_in_call, update_in_call):
         close(executable.read("weights"), w[None])
 
 
-@pytest.mark.parametrize("replicas", [2, 8])
+@pytest.mark.parametrize("replicas", [2, pytest.param(8, marks=pytest.mark.slow)])
 def test_the_remote_sharded_model_merges_its_loads(replicas):
     shapes = [(5, 5, 3), (5, 5, 3), (5, 5, 3), (10, 12, 4)]
     parts = [-(-math.prod(shape) // replicas) for shape in shapes]
@@ -168,7 +168,7 @@ def check_layered(executable, outputs, data, layers, depth):
         close(executable.read(f"W{i}_{j}"), 0.99 * w - 0.1 * gradients[i, j])
 
 
-SIZES = [(2, 1), (3, 2), (4, 3), (5, 2)]
+SIZES = [(2, 1), (3, 1), (3, 2), (4, 3), (5, 2)]
 
 
 @pytest.mark.parametrize("pipeline", [False, True])
@@ -180,11 +180,11 @@ def test_the_recompute_model(pipeline, layers, depth):
     executable = prepare(b, ipus_per_replica=2, pipeline=pipeline, accumulation=count)
     data = np.stack([COUNTING / 8] * count) if pipeline else COUNTING / 8
     check_layered(executable, executable.run(), data, layers, depth)
-    if layers > 2:
+    if layers > 2 and depth > 1:
         assert any(op.settings.recomputed for op in executable.inspect().program.ops())
 
 
-@pytest.mark.parametrize(("layers", "depth"), mostly_slow(SIZES, [(3, 2)]))
+@pytest.mark.parametrize(("layers", "depth"), mostly_slow(SIZES, [(3, 1)]))
 def test_pipeline_model_1_trains_with_skips_and_anchors(layers, depth):
     b = Builder()
     layered(b, b.stream("x", (4, 4)), layers, depth, marks=False)
@@ -201,7 +201,7 @@ ROUTES = [("compute", MODES[0]), *(("io", mode) for mode in MODES)]
     ("stages", "paths", "way_in", "way_out"),
     mostly_slow(
         itertools.product((2, 3, 5), (1, 2), ROUTES, ROUTES),
-        [(2, 1, ROUTES[0], ROUTES[0]), (3, 2, ROUTES[2], ROUTES[1]), (5, 2, ROUTES[1], ROUTES[3])],
+        [(2, 1, ROUTES[0], ROUTES[0]), (3, 2, ROUTES[2], ROUTES[1])],
     ),
 )
 def test_pipeline_model_0_runs_parallel_paths(stages, paths, way_in, way_out):

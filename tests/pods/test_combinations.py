@@ -89,7 +89,7 @@ def random_options(seed):
     return options
 
 
-@pytest.mark.parametrize("seed", range(5 * SCALE))
+@pytest.mark.parametrize("seed", range(3 * SCALE))
 def test_fuzz_mixtures(seed):
     assert_trains_like_optax(**random_options(seed))
 

@@ -41,8 +41,11 @@ def test_a_trip_loads_for_the_next_and_stores_for_the_last():
     "options",
     [
         {"overlap_io": "all_loops"},
-        {"overlap_io": "inner_loop", "ipus_per_replica": 2},
-        {"overlap_io": "all_loops", "ipus_per_replica": 2, "pipeline": True},
+        pytest.param({"overlap_io": "inner_loop", "ipus_per_replica": 2}, marks=pytest.mark.slow),
+        pytest.param(
+            {"overlap_io": "all_loops", "ipus_per_replica": 2, "pipeline": True},
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_overlap_keeps_every_micro_batch_in_its_place(options):

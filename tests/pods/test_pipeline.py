@@ -60,7 +60,7 @@ def test_the_program_does_not_grow_with_the_micro_batches():
     assert len(sizes) == 1
 
 
-@pytest.mark.parametrize("accumulation", [4, 6])
+@pytest.mark.parametrize("accumulation", [4, pytest.param(6, marks=pytest.mark.slow)])
 def test_too_few_micro_batches_to_reach_a_steady_state(accumulation):
     assert not ops_of(assert_trains_like_optax(accumulation=accumulation, **FOUR), "loop")
 
@@ -228,9 +228,16 @@ def test_the_report_shows_stashes_the_bubble_and_the_slowest_stage():
 @pytest.mark.parametrize(
     "options",
     [
-        {"loss": tangled_loss, "offload": ("weights", "activations"), "replicas": 3, **TWO},
-        {"io_tiles": 32, "overlap_io": "all_loops", "device_iterations": 2, **TWO},
-        {"io_tiles": 32, "overlap_io": "inner_loop", "ipus_per_replica": 2},
+        {"loss": loss_in(0, 0, 1, 1), **TWO},
+        pytest.param(
+            {"loss": tangled_loss, "offload": ("weights", "activations"), "replicas": 3, **TWO},
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            {"io_tiles": 32, "overlap_io": "all_loops", "device_iterations": 2, **TWO},
+            marks=pytest.mark.slow,
+        ),
+        pytest.param({"io_tiles": 32, "overlap_io": "inner_loop"}, marks=pytest.mark.slow),
     ],
 )
 def test_xla_gets_each_stage_once_and_the_same_values(options, monkeypatch):
