@@ -110,7 +110,7 @@ def guess_tile_bytes(space: Space, probe: Probe) -> Floats:
     )
     working = np.minimum(probe.working, proportion * space.problem.target.bytes_per_tile / 2)
     share = np.where(depth > 1, _IMBALANCE / depth, 1.0)
-    indivisible = np.where(depth > 1, 1.5 * probe.largest_weight, 0)  # with its gradient
+    indivisible = np.where(depth > 1, probe.largest_weight, 0)
     return spread * share + indivisible + probe.other / np.sqrt(depth) + working + 1
 
 

@@ -1,15 +1,14 @@
 """Choosing which candidates to report on, within a budget that depends only on the program."""
 
-import contextlib
 import dataclasses
-import gc
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
+from ipusim._driver.collector import paused_collector
 from ipusim._driver.prepared import Prepared
 from ipusim._options import Options
 from ipusim._plan.estimate import Floats, Guesses, Probe
@@ -21,12 +20,14 @@ from ipusim.ir.errors import Error
 
 Progress = bool | Callable[[str], object]
 
-# Reports take time in proportion to their steps. By default a search makes about this many steps.
+# A report takes time in proportion to its steps. By default a search makes as many as would have
+# this many steps in all, were they as short as the first. A pipelined one has about twice as many.
 _STEPS_IN_ALL = 50_000
-_FEWEST_TRIALS, _MOST_TRIALS = 5, 120
+_FEWEST_TRIALS, _MOST_TRIALS = 3, 120
 # Beyond the budget, this many trials may go to finding anything at all that fits.
 _RESCUE_TRIALS = 6
 _PROBED_MICRO_BATCH = 4
+_UNEVEN = 1.08  # the load of an IPU over the mean, from which moving the cuts is worth a trial
 _SMALLEST_GAIN = 1e-4  # in speed, that makes a trial worth its time
 _LEANER, _LEANER_ROUNDS = 0.8, 4  # the share of memory that each slower alternative aims for
 
@@ -51,7 +52,7 @@ class Search:
         self._open = np.ones(len(self._space), dtype=bool)
 
         room: float = self.problem.target.bytes_per_tile
-        self._explore(room, budget - max(1, budget // 4))
+        self._explore(room, budget - budget // 4)
         self._rescue()
         self._move_cuts(min(budget - len(self._tried), max(1, budget // 12)))
         self._simplify(min(budget - len(self._tried), budget // 12))
@@ -79,7 +80,7 @@ class Search:
         key = repr(options)
         if key not in self._tried:
             try:
-                with _collection_paused():
+                with paused_collector():
                     report = self._prepare(options).report
                 outcome: Plan | Exception = Plan(options, report)
                 verdict = (
@@ -227,7 +228,7 @@ def _better_cuts(report: Report) -> tuple[float, ...]:
     for op in (op for op in report.ops if op.section == "forward"):
         forward[op.ipu] += op.busy_cycles
     loads = np.array([i.busy_cycles if report.fits else i.peak_tile_bytes for i in report.ipus])
-    if not forward.all() or not loads.all() or loads.max() < 1.03 * loads.mean():
+    if not forward.all() or not loads.all() or loads.max() < _UNEVEN * loads.mean():
         return ()
     widths = forward * loads.mean() / loads
     if not report.fits:
@@ -249,18 +250,6 @@ def _normal_cdf(z: Floats) -> Floats:
 def _mean_excess(z: Floats) -> Floats:
     """By how much a value that is spread like `_normal_cdf` about `z` exceeds zero, on average."""
     return np.logaddexp(0, 1.7 * z) / 1.7
-
-
-@contextlib.contextmanager
-def _collection_paused() -> Iterator[None]:
-    """Passes make many objects and few cycles, so the collector would only cost a third more."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 class _Console:

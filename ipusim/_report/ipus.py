@@ -134,7 +134,7 @@ class _StepTable:
                 for callee, runs in step.callees
                 if here or callee not in self._held or len(self.rows) < _MOST_STEPS
             ]
-            needed = 0 if opened else needed_by_step(routine, index, memory.place, tile)
+            needed = 0 if opened else needed_by_step(step, memory.place, tile)
             self.rows.append(
                 StepRow(
                     name_of(step),

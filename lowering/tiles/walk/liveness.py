@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 import numpy as np
 
 from ipusim.lowering.tiles.mapping import Ints
-from ipusim.lowering.tiles.walk.routine import Place, Routine, Storage
+from ipusim.lowering.tiles.walk.routine import Place, Routine, Step, Storage
 
 # A variable or a carried value, and the storage of the value that it takes next.
 WriteBack = tuple[Storage, Storage]
@@ -148,11 +148,12 @@ def held_on_tile(routine: Routine, place: Place, tile: int) -> Ints:
     return _running_total(routine, here, [storage.bytes_on(tile) for storage in here])
 
 
-def needed_by_step(routine: Routine, index: int, place: Place, tile: int) -> int:
+def needed_by_step(step: Step, place: Place, tile: int) -> int:
     """The bytes that a step needs on one tile besides the routine's storage."""
-    step = routine.steps[index]
     needed = step.plan.temporary_bytes if step.place == place else 0
     own = int(needed[tile] if isinstance(needed, np.ndarray) and needed.ndim else needed)
+    if not step.callees:
+        return own
     return max([own, *(int(c.peaks[place][tile]) for c, _ in step.callees if place in c.peaks)])
 
 

@@ -95,7 +95,10 @@ def find_peak(main: Routine, place: Place, tile: int) -> Peak:
     routine: Routine | None = main
     working = 0
     while routine and routine.steps:
-        needs = [needed_by_step(routine, i, place, tile) for i in range(len(routine.steps))]
+        needs = [
+            needed_by_step(step, place, tile) if step.callees or step.place == place else 0
+            for step in routine.steps
+        ]
         index = int(np.argmax(held_on_tile(routine, place, tile) + needs))
         path.append((routine, index))
         here = (s for s in routine.temporaries if s.place == place and s.first <= index <= s.last)
