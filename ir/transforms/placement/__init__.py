@@ -39,6 +39,7 @@ class PlaceOps(Pass):
             for op in ops:
                 op.settings = dataclasses.replace(op.settings, stage=op.settings.phase)
         marked = [op for op in ops if marks.is_marked(op)]
+        names_ipus = any(map(place_of, marked))
         if not marked:
             self._cut(program)
         elif self.cuts:
@@ -49,7 +50,8 @@ class PlaceOps(Pass):
         else:
             self._read_marks(program)
         FollowPlacement().run(program)
-        self._tell_of_idle_ipus(program)
+        if not names_ipus:
+            self._tell_of_idle_ipus(program, is_automatic=not marked)
 
     def _cut(self, program: Program) -> None:
         parts = len(self.cuts) + 1 if self.cuts else self.phases if self.phases > 1 else self.ipus
@@ -76,13 +78,17 @@ class PlaceOps(Pass):
         if self.pipeline:
             marks.require_rising_stages(program.main)
 
-    def _tell_of_idle_ipus(self, program: Program) -> None:
-        used = {op.settings.ipu for op in program.ops()} - {None}
-        used |= {op.attrs["destination"] for op in program.ops() if op.kind == "ipu_copy"}
-        if 0 < len(used) < self.ipus:
+    def _tell_of_idle_ipus(self, program: Program, is_automatic: bool) -> None:
+        used = len({op.settings.ipu for op in program.ops()} - {None})
+        advice = (
+            "A loop is placed whole, so write layers out rather than scan them."
+            if is_automatic and not self.cuts
+            else "Make more stages, or lower ipus_per_replica."
+        )
+        if 0 < used < self.ipus:
             program.note(
-                f"Only {len(used)} of the {self.ipus} IPUs of a replica have work: the model has "
-                "too few stages. A loop is placed whole, so write layers out rather than scan them."
+                f"Only {used} of the {self.ipus} IPUs of a replica have work: the model has too "
+                f"few stages. {advice}"
             )
 
 
