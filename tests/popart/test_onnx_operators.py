@@ -177,6 +177,19 @@ def test_indices_of_searches_are_int32():
     assert_same(results[places], np.argsort(-X)[..., :2].astype(np.int32))
 
 
+def test_random_operators_take_no_ids():
+    m = Model()
+    wide, halves = (
+        m.onnx.randomuniform([500], high=3, low=2),
+        m.onnx.randomnormal(shape=[500], dtype=10),
+    )
+    results = m.run([wide, halves])
+    assert 2 <= results[wide].min() < 2.1 and 2.9 < results[wide].max() <= 3
+    assert results[halves].dtype == np.float16 and results[halves].std() == pytest.approx(
+        1, abs=0.25
+    )
+
+
 def test_no_axes_reduce_nothing_and_abs_is_flat_at_zero():
     m = Model(6)
     data = np.array([-2, 0, 3], np.float32)

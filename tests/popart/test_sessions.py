@@ -257,7 +257,6 @@ def test_reports_and_the_serialized_ir():
         [y],
         steps=2,
         instrumentWithHardwareCycleCounter=True,
-        syntheticDataMode=popart.SyntheticDataMode.Off,
     )
     run(session, {id: np.stack([x, x]) for id, x in m.inputs.items()})
     assert session.getCycleCount() == session.report().cycles > 0

@@ -10,6 +10,7 @@ import onnx
 import pytest
 
 from ipusim import popart
+from ipusim.ir.errors import IpusimWarning
 from tests.popart.running import GRADIENT, SUM, Model, assert_same, device, normal, run, weights_of
 
 Refused = popart.popart_exception
@@ -263,6 +264,24 @@ def test_an_option_changes_the_graph_and_not_the_values(name):
         assert_same(*pair)
 
 
+def test_a_pipeline_without_accumulation_takes_turns():
+    m = Model()
+    with m.builder.virtualGraph(0):
+        y = m.onnx.mul([m.builder.addInputTensor("FLOAT", [3], "x"), m.weight(W, "w")])
+    with m.builder.virtualGraph(1):
+        loss = m.graphcore.identityloss([y], SUM)
+    with pytest.raises(Refused, match="depth"):
+        m.session([], loss, enablePipelining=True, **MANUAL)
+    with pytest.warns(IpusimWarning, match="take turns"):
+        session = m.session([], loss, steps=3, enablePipelining=True, **MANUAL)
+    run(session, {"x": DATA})
+    assert_same(*weights_of(session, "w"), W - 0.1 * DATA.sum(0))
+    inference = m.session(
+        [loss], steps=3, enablePipelining=True, enableStochasticRounding=True, **MANUAL
+    )
+    assert_same(run(inference, {"x": DATA})[loss], DATA @ W)
+
+
 def test_placement_is_all_or_none():
     with pytest.raises(Refused, match="Only some ops"):
         train(lambda b, y, layer: layer and b.virtualGraph(y, 1), **MANUAL)
@@ -279,7 +298,9 @@ def test_overlapped_streams():
     assert_same(run(session, {x: DATA})[y], np.exp(DATA))
 
 
-@pytest.mark.parametrize("example", ["popart_classifier", "popart_pipeline"])
+@pytest.mark.parametrize(
+    "example", ["popart_classifier", pytest.param("popart_pipeline", marks=pytest.mark.slow)]
+)
 def test_examples(example):
     script = runpy.run_path(str(Path(__file__).parents[2] / "examples" / f"{example}.py"))
     assert script["main"]() > 0.9

@@ -84,7 +84,8 @@ def multi_conv(
     lists = [iter(each) for each in (strides, dilations, inDilations, pads, outPads)]
     results = []
     for first in range(0, len(operands), 3):
-        x, kernel, bias = (*operands[first : first + 3], None)[:3]
+        x, kernel = operands[first : first + 2]
+        bias = operands[first + 2] if first + 2 < len(operands) else None
         rank = x.ndim - 2
         steps, spread, in_spread = ([next(each, 1) for _ in range(rank)] for each in lists[:3])
         inner, outer = (
@@ -95,7 +96,7 @@ def multi_conv(
         y = lax.conv_general_dilated(
             x, kernel, steps, inner, in_spread, spread, feature_group_count=groups
         )
-        y = lax.pad(y, np.zeros((), y.dtype), [(*ends, 0) for ends in [(0, 0), (0, 0), *outer]])
+        y = lax.pad(y, np.zeros((), y.dtype), [(a, b, 0) for a, b in [(0, 0), (0, 0), *outer]])
         results.append(y if bias is None else y + along(bias, 1, y.ndim))
     return tuple(results)
 

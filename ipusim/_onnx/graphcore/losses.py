@@ -78,13 +78,15 @@ def ctc_loss(
     """`log_probabilities` is [time, batch, classes]. The mean is per target symbol."""
     if log_probabilities.ndim != 3 or targets.ndim != 2:
         raise Error("it takes log probabilities of rank 3 and targets of rank 2")
-    lengths = [jnp.asarray(each).astype(np.int32) for each in (input_lengths, target_lengths)]
+    symbols, steps, lengths = (
+        jnp.asarray(each).astype(np.int32) for each in (targets, input_lengths, target_lengths)
+    )
     likelihood = jax.vmap(_alignments, (1, 0, 0, 0, None))(
-        widened(log_probabilities), jnp.asarray(targets).astype(np.int32), *lengths, blank
+        widened(log_probabilities), symbols, steps, lengths, blank
     )
     losses = jnp.where(likelihood > _IMPOSSIBLE / 2, -likelihood, 0 if zeroInfinity else np.inf)
     if reduction == "Mean":
-        losses = losses / jnp.maximum(lengths[1], 1)
+        losses = losses / jnp.maximum(lengths, 1)
     dtype = node.dtype(outDataType) if outDataType else log_probabilities.dtype
     return _reduced(losses, reduction).astype(dtype)
 

@@ -61,7 +61,8 @@ def packed_data_block(
     batches = []
     for position, longest in enumerate(maxSequenceLengths):
         data, *layout = operands[3 * position : 3 * position + 3]
-        rows = _rows(*_signed(*layout), longest, len(data))
+        starts, counts = _signed(*layout)
+        rows = _rows(starts, counts, longest, len(data))
         padded = jnp.take(data, rows, 0, mode="fill", fill_value=0)
         batches.append(padded.reshape(-1, callbackBatchSize, *padded.shape[1:]))
     results = lax.map(lambda batch: node.run(callback, batch, staged=True)[0], batches)
@@ -126,5 +127,5 @@ def _best_labels(scores: np.ndarray, blank: int, width: int) -> list[tuple[tuple
                     moves = [((*label, symbol), 1, either)]
                 for target, ending, before in moves:
                     grown[target][ending] = np.logaddexp(grown[target][ending], before + score)
-        beam = dict(sorted(grown.items(), key=lambda entry: -np.logaddexp(*entry[1]))[:width])
-    return [(label, np.logaddexp(*ends)) for label, ends in beam.items()]
+        beam = dict(sorted(grown.items(), key=lambda entry: -np.logaddexp.reduce(entry[1]))[:width])
+    return [(label, np.logaddexp.reduce(ends)) for label, ends in beam.items()]

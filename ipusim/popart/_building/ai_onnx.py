@@ -31,7 +31,9 @@ def _schemas(opset: int) -> dict[str, OpSchema]:
 def _signature(method: str, opset: int) -> inspect.Signature:
     """Ids, the number of outputs, then required and optional attributes, each alphabetical."""
     schema = _schemas(opset)[method]
-    required = ["args"] + ["num_outputs"] * (schema.min_output != schema.max_output)
+    required = ["args"] * bool(schema.max_input) + ["num_outputs"] * (
+        schema.min_output != schema.max_output
+    )
     required += sorted(name for name, each in schema.attributes.items() if each.required)
     optional = sorted(schema.attributes.keys() - {*required, "auto_pad"})
     by_keyword = ["debugPrefix", *schema.attributes.keys() & {"auto_pad"}]
@@ -82,6 +84,13 @@ class AiOnnx:
         signature = _signature(name, self.version)
 
         def method(*args: Any, **keywords: Any) -> Any:
+            if not schemas[name].max_input:  # an empty list of ids is allowed all the same
+                keywords.pop("args", None)
+                args = (
+                    args[1:]
+                    if args and not np.size(args[0]) and (args[1:] or "shape" in keywords)
+                    else args
+                )
             try:
                 given = signature.bind(*args, **keywords).arguments
             except TypeError as error:
@@ -94,7 +103,7 @@ class AiOnnx:
     def _add(
         self,
         schema: OpSchema,
-        args: Any,
+        args: Any = (),
         num_outputs: int | None = None,
         debugContext: Any = "",
         debugPrefix: Any = "",
@@ -109,7 +118,7 @@ class AiOnnx:
         attributes = []
         for name, value in given.items():
             formal = schema.attributes[name]
-            kind = formal.type.value
+            kind = int(formal.type)
             if value is None:
                 continue
             if kind == AttributeProto.GRAPH:

@@ -1,5 +1,6 @@
 """From a session's options, patterns, device and the hints in its model, to `ipusim.Options`."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import onnx
 from ipusim._onnx import protos
 from ipusim._onnx.errors import describe_node
 from ipusim._options import Options
+from ipusim.ir.errors import IpusimWarning
 from ipusim.popart import _hints, _names
 from ipusim.popart._data_flow import DataFlow
 from ipusim.popart._devices import DeviceInfo, DeviceType
@@ -57,11 +59,13 @@ class Placement:
     def __init__(
         self, nodes: Sequence[onnx.NodeProto], given: SessionOptions, device: DeviceInfo
     ) -> None:
-        self._given, mode = given, given.virtualGraphMode
+        mode = given.virtualGraphMode
         self.hints = hints = [_hints.hints_of(node) for node in protos.all_nodes(nodes)]
         marked = {each[_hints.IPU] for each in hints if _hints.IPU in each}
         available = device.numIpus // given.getGlobalReplicationFactor()
-        if given.enablePipelining and (mode is VirtualGraphMode.Off or available == 1):
+        self.pipeline = bool(given.enablePipelining)
+        is_alone = mode is VirtualGraphMode.Off or available == 1
+        if self.pipeline and is_alone and not given.enableExplicitMainLoops:
             raise popart_exception(
                 f"Pipelining requires more than 1 IPU (currently {available}) and a "
                 f"virtualGraphMode other than Off (currently {mode.name})."
@@ -95,12 +99,30 @@ class Placement:
         self._phase_numbers = {phase: n for n, phase in enumerate(used)} if self.phases > 1 else {}
         self.phases = len(self._phase_numbers) or self.phases
 
+    def train_without_overlap(self, steps: int) -> None:
+        """Where every micro-batch updates the weights, overlapping them would read stale ones."""
+        stages = (
+            len({each[_hints.STAGE] for each in self.hints if _hints.STAGE in each}) or self.ipus
+        )
+        if steps < stages:
+            raise popart_exception(
+                f"For pipelining, the depth (batchesPerStep, {steps}) must be at least the number "
+                f"of pipeline stages ({stages}). Raise it, or accumulate gradients."
+            )
+        warnings.warn(
+            "Without gradient accumulation the stages of a pipeline take turns, so that each step "
+            "sees the last one's weights. Set accumulationFactor to overlap them.",
+            IpusimWarning,
+            stacklevel=5,
+        )
+        self.pipeline = False
+
     def settings_of(self, node: onnx.NodeProto) -> dict[str, Any]:
         hints = _hints.hints_of(node)
         settings = _hints.local_settings(hints)
         if self._by_hand and _hints.IPU in hints:
             settings["ipu"] = hints[_hints.IPU]
-        if self._given.enablePipelining and _hints.STAGE in hints:
+        if self.pipeline and _hints.STAGE in hints:
             settings["stage"] = hints[_hints.STAGE]
         if self.phases > 1 and _hints.PHASE in hints:
             settings["phase"] = self._phase_numbers[hints[_hints.PHASE]]
@@ -140,13 +162,13 @@ def options_for(
     if when_full == "raise" and given.engineOptions.get("debug.allowOutOfMemory") == "true":
         when_full = "warn"
     merges = {MergeVarUpdateType.Off: "none", MergeVarUpdateType.All: "all"}
-    fields = {
+    fields: dict[str, Any] = {
         "replicas": given.getGlobalReplicationFactor(),
         "accumulation": given.getAccumulationFactor(),
         "device_iterations": flow.batchesPerStep(),
         "ipus_per_replica": placement.ipus,
         "execution_phases": placement.phases,
-        "pipeline": bool(given.enablePipelining),
+        "pipeline": placement.pipeline,
         "stage_cuts": _cuts(given.virtualGraphSplitRatios),
         "recompute": _RECOMPUTE[given.autoRecomputation.value] if training else "none",
         "merge_updates": merges.get(given.mergeVarUpdate, given.mergeVarUpdateMemThreshold),

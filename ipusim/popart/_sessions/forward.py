@@ -15,7 +15,7 @@ from ipusim._onnx.errors import node_name
 from ipusim._onnx.graphcore.domain import DOMAIN, Surroundings, surrounded_by
 from ipusim._onnx.node import SMALL
 from ipusim._onnx.operators.random import may_draw
-from ipusim._onnx.values import Value, narrow, on_host
+from ipusim._onnx.values import Value, is_float, narrow, on_host
 from ipusim._tracing import scopes
 from ipusim._tracing.importer import trace
 from ipusim._tracing.values import abstract
@@ -51,7 +51,7 @@ class Forward:
         self._model, self._nodes, self._settings_of = model, nodes, settings_of
         self._training = training
         self.specs = {**model.streams, **model.weight_specs}
-        self._computed: list[onnx.NodeProto] = []
+        self._varying = {*model.streams, *(() if constant_weights else model.weights)}
         self._constants = {
             id: array
             for id, array in model.weights.items()
@@ -91,13 +91,22 @@ class Forward:
         } - model.broadcast
 
     def needed(self, wanted: Collection[str]) -> list[onnx.NodeProto]:
-        """The nodes that the device runs to make `wanted`."""
+        """The nodes behind `wanted`, apart from those that only compute constants."""
         ids, nodes = set(wanted), []
-        for node in reversed(self._computed):
-            if not ids.isdisjoint(node.output):
+        for node in reversed(self._nodes):
+            if not ids.isdisjoint(node.output) and not self._varying.isdisjoint(node.output):
                 ids.update(protos.names_read(node))
                 nodes.append(node)
         return nodes[::-1]
+
+    def leading_to(self, loss: str) -> set[str]:
+        """The ids that have a gradient, if only one of zeros."""
+        ids = {loss}
+        for node in reversed(self._nodes):
+            if node.op_type != "Detach" and not ids.isdisjoint(node.output):
+                read = (id for id in protos.names_read(node) if id in self.specs)
+                ids.update(id for id in read if is_float(self.specs[id].dtype))
+        return ids
 
     def anchor(self, id: str, tensor: Tensor, anchor: Anchor) -> None:
         self.program.main.outputs.append(tensor)
@@ -132,9 +141,9 @@ class Forward:
         return scopes.annotate(node=node_name(node), **self._settings_of(node))
 
     def _record(self, node: onnx.NodeProto, values: Mapping[str, Value]) -> None:
-        outputs = [values.get(id) for id in node.output]
-        if not all(map(on_host, outputs)):
-            self._computed.append(node)
+        outputs: list[Value] = [values.get(id) for id in node.output]
+        if not all(map(on_host, outputs)) and not self._varying.isdisjoint(protos.names_read(node)):
+            self._varying.update(node.output)
         inputs = [self.specs[id].dtype if id in self.specs else None for id in node.input]
         computed = [getattr(value, "dtype", np.dtype(bool)) for value in outputs]
         dtypes = declared_dtypes(node, self._model.opsets[""], inputs, computed)

@@ -9,19 +9,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from ipusim._driver.prepared import Prepared
 from ipusim._files import PathLike
 from ipusim._onnx import protos
 from ipusim._onnx.errors import node_name
-from ipusim._onnx.graphcore.domain import Surroundings
 from ipusim._onnx.graphcore.effects import ABORTED
-from ipusim._onnx.values import convert, device_dtype
+from ipusim._onnx.values import convert
 from ipusim._report import Report
 from ipusim._tracing.current import tracing_for
-from ipusim._tracing.importer import distinguish_names
-from ipusim.ir.editing import Emitter
 from ipusim.ir.errors import IpusimWarning, suggest
-from ipusim.ir.graph import Kind, Section, Spec, constant
+from ipusim.ir.graph import Spec
 from ipusim.popart import _names
 from ipusim.popart._data_flow import DataFlow
 from ipusim.popart._devices import DeviceInfo, DeviceType
@@ -37,15 +33,12 @@ from ipusim.popart._optimizers import Optimizer
 from ipusim.popart._patterns import Patterns
 from ipusim.popart._session_options import SessionOptions, SyntheticDataMode
 from ipusim.popart._sessions import configuration, ir_json
-from ipusim.popart._sessions.forward import Forward, with_fused_softmax
 from ipusim.popart._sessions.ir_json import IrSerializationFormat
 from ipusim.popart._sessions.model import Model, read_arrays
+from ipusim.popart._sessions.preparation import ROUNDING_SEED, prepare
 from ipusim.popart._sessions.runner import Runner
-from ipusim.popart._sessions.training import Training
 from ipusim.popart._sessions.weights import HostWeights
 from ipusim.popart._tensor_info import InputShapeInfo, TensorInfo
-
-_ROUNDING_SEED = _names.RANDOM_SEED + "rounding"
 
 
 class Session:
@@ -75,11 +68,11 @@ class Session:
                 "An inference session needs an anchor. Name one in its DataFlow."
             )
         self._constant_weights = bool(given.constantWeights) and not objective
-        self._training: Training | None = None
         with as_popart_errors(), tracing_for(device.target):
             self._model = Model(source, shapes or InputShapeInfo(), self.replicationFactor)
-            self._prepared = self._build(
-                _require(patterns or Patterns(), Patterns, "patterns"), objective
+            patterns = _require(patterns or Patterns(), Patterns, "patterns")
+            self._prepared, self._specs, self._draws, self._training = prepare(
+                self._model, flow, device, patterns, given, objective
             )
             self._runner = Runner(self._prepared)
             self._host = HostWeights(self._model, self._training, self._runner)
@@ -90,66 +83,6 @@ class Session:
         self._seed = secrets.randbits(63)
         self._is_prepared = self._has_run = False
         self._has_weights = not objective or not self._model.weights
-
-    def _build(self, patterns: Patterns, objective: tuple[str, Optimizer] | None) -> Prepared:
-        model, given, flow = self._model, self._given, self.dataFlow
-        for id, spec in model.streams.items():
-            if not given.enableSupportedDataTypeCasting and spec.dtype != device_dtype(spec.dtype):
-                raise popart_exception(
-                    f"The input {id!r} is {spec.dtype}, which an IPU does not have. Turn on "
-                    "enableSupportedDataTypeCasting."
-                )
-        nodes = list(model.proto.graph.node)
-        placement = configuration.Placement(nodes, given, self._device)
-        options = configuration.options_for(
-            given, patterns, flow, self._device, model, placement, bool(objective)
-        )
-        anchors = flow.anchors()
-        asked = [
-            id.removeprefix(_names.GRADIENT) for id in anchors if id.startswith(_names.GRADIENT)
-        ]
-        if objective and patterns.SoftmaxGradDirect:
-            nodes = with_fused_softmax(nodes, asked)
-        surroundings = Surroundings(self.replicationFactor, given.groupNormStridedChannelGrouping)
-        wanted = [*anchors, *asked, *(objective or ())[:1]]
-        forward = Forward(
-            model,
-            nodes,
-            wanted,
-            placement.settings_of,
-            surroundings,
-            bool(objective),
-            self._constant_weights,
-        )
-        placement.require_all_or_none(forward.needed(wanted))
-        self._specs, self._draws = dict(forward.specs), forward.draws
-        tensors = forward.tensors
-        if objective:
-            self._training = Training(forward, model, *objective, given, asked)
-            tensors = tensors | self._training.tensors
-            self._specs = {id: x.spec for id, x in self._training.tensors.items()} | self._specs
-            self._specs |= {
-                _names.GRADIENT + id: self._specs[id]
-                for id in asked
-                if _names.GRADIENT + id in tensors
-            }
-        for id in anchors:
-            if id not in tensors:
-                raise popart_exception(
-                    f"Anchor tensor `{id}' not in Ir Tensors. {self._why_missing(id)}"
-                )
-            forward.anchor(id, tensors[id], flow.art(id)._anchor())
-        if given.enableStochasticRounding and not objective:
-            _count_steps(Emitter(forward.program.main))
-        distinguish_names(forward.program.main)
-        return Prepared(forward.program, self._device.target, options)
-
-    def _why_missing(self, id: str) -> str:
-        if id.removeprefix(_names.GRADIENT) not in self._specs:
-            return suggest(id, self._specs)
-        if not self._training:
-            return "Only a training session computes gradients."
-        return "The tensor exists, but the loss does not depend on it differentiably."
 
     # Running
 
@@ -241,8 +174,8 @@ class Session:
             return
         self._require_device("setRandomSeed")
         self._seed = int(seedValue) % 2**64
-        if _ROUNDING_SEED in self._runner.variables:
-            self._runner.write(_ROUNDING_SEED, np.array(self._seed % 2**31, np.int32))
+        if ROUNDING_SEED in self._runner.variables:
+            self._runner.write(ROUNDING_SEED, np.array(self._seed % 2**31, np.int32))
 
     def getRandomSeed(self) -> int:
         """The seed from which the next run draws."""
@@ -435,10 +368,3 @@ def _require(value: Any, kind: type, name: str) -> Any:
     if not isinstance(value, kind):
         raise BadType(f"{name} takes a {kind.__name__}, not {value!r}.")
     return value
-
-
-def _count_steps(e: Emitter) -> None:
-    """Stochastic rounding takes its seed from a counter, which an optimizer has anyway."""
-    counter = e.parameter(Spec((), np.dtype(np.int32)), _ROUNDING_SEED, Kind.VARIABLE)
-    with e.like(section=Section.UPDATE):
-        e.graph.updates[counter] = e.op("add", counter, constant(1, np.int32))

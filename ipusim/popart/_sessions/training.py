@@ -61,7 +61,10 @@ class Training:
 
         self._optimizer, self._constants = self._built(optimizer), optimizer._constants()
         self._add_state()
-        sources = [id for id in asked if forward.tensors.get(id) in on_path]
+        differentiable = forward.leading_to(loss)
+        sources = [
+            id for id in asked if id in differentiable and not forward.tensors[id].is_constant
+        ]
         gradients = self._differentiate(target, list(dict.fromkeys([*sources, *self.weights])))
         self.tensors |= {_names.GRADIENT + id: gradient for id, gradient in gradients.items()}
         self._update([self._total(id, gradients[id]) for id in self.weights])
@@ -113,7 +116,7 @@ class Training:
             _state_names(state),
             type(scale)(_SCALE, *(_names.LOSS_SCALING + f for f in scale._fields[1:])),
         )
-        self._template = state._replace(**dict.fromkeys(_names.SLOTS))
+        self._template = state._replace(accl=None, accl1=None, accl2=None, accl3=None)
         self.initial = _by_name(self._names, (state, scale))
         self.owners = {
             p + id: id
@@ -178,8 +181,8 @@ class Training:
             op.settings = dataclasses.replace(op.settings, section=Section.UPDATE)
         results = self._e.inline(update.graph, jax.tree.leaves(arguments))
         variables = weights | self._state
-        for name, new in jax.tree.structure(update.results).unflatten(results).items():
-            if new is not variables[name]:
+        for name, new in jax.tree.unflatten(jax.tree.structure(update.results), results).items():
+            if variables.get(name, new) is not new:
                 graph.updates[variables[name]] = new
             self.tensors[_names.UPDATED + name if name in weights else name] = new
         self.tensors["finalLossScale"] = self._state[_SCALE]
@@ -208,6 +211,11 @@ class Training:
                 (weights, state),
             )
         leaves = jax.tree.leaves(self._names), jax.tree.leaves((next_state, next_scale))
+        if "dampening" in state.hyperparams:  # SGD's compound scalars, which can be anchored
+            rate = state.hyperparams["learning_rate"] * (1 - state.hyperparams["dampening"])
+            new[_names.reservedDefaultScaledLearningRate0Prefix() + "FLOAT"] = rate / scale.scale
+            decay = 1 - rate * state.hyperparams["weight_decay"]
+            new[_names.reservedDefaultWeightDecayScaleFactor0Prefix() + "FLOAT"] = decay
         return new | dict(zip(*leaves, strict=True))
 
 
@@ -224,7 +232,7 @@ def _loss_tensor(forward: Forward, loss: str) -> Tensor:
 
 
 def _leading_to(graph: Graph, loss: Tensor) -> set[Tensor]:
-    """The tensors that the loss has a gradient for."""
+    """The tensors that the loss varies with. Other weights do not even decay."""
     found = {loss}
     for op in reversed(graph.ops):
         if op.kind == "stop_gradient" or found.isdisjoint(op.outputs):

@@ -1,0 +1,106 @@
+"""Takes a model through tracing, differentiation and the passes."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+
+from ipusim._driver.prepared import Prepared
+from ipusim._onnx.graphcore.domain import Surroundings
+from ipusim._onnx.values import device_dtype
+from ipusim._tracing.importer import distinguish_names
+from ipusim.ir.editing import Emitter
+from ipusim.ir.errors import suggest
+from ipusim.ir.graph import Kind, Spec, constant
+from ipusim.popart import _names
+from ipusim.popart._data_flow import DataFlow
+from ipusim.popart._devices import DeviceInfo
+from ipusim.popart._exceptions import (
+    popart_exception,
+)
+from ipusim.popart._optimizers import Optimizer
+from ipusim.popart._patterns import Patterns
+from ipusim.popart._session_options import SessionOptions
+from ipusim.popart._sessions import configuration
+from ipusim.popart._sessions.forward import Forward, with_fused_softmax
+from ipusim.popart._sessions.model import Model
+from ipusim.popart._sessions.training import Training
+
+ROUNDING_SEED = _names.RANDOM_SEED + "rounding"
+
+
+class Preparation(NamedTuple):
+    prepared: Prepared
+    specs: dict[str, Spec]  # of every id, with 64-bit types as the model has them
+    draws: bool
+    training: Training | None
+
+
+def prepare(
+    model: Model,
+    flow: DataFlow,
+    device: DeviceInfo,
+    patterns: Patterns,
+    given: SessionOptions,
+    objective: tuple[str, Optimizer] | None,
+) -> Preparation:
+    trains = objective is not None
+    for id, spec in model.streams.items():
+        if not given.enableSupportedDataTypeCasting and spec.dtype != device_dtype(spec.dtype):
+            raise popart_exception(
+                f"The input {id!r} is {spec.dtype}, which an IPU does not have. Turn on "
+                "enableSupportedDataTypeCasting."
+            )
+    nodes = list(model.proto.graph.node)
+    placement = configuration.Placement(nodes, given, device)
+    if trains and placement.pipeline and given.getAccumulationFactor() == 1:
+        placement.train_without_overlap(flow.batchesPerStep())
+    options = configuration.options_for(given, patterns, flow, device, model, placement, trains)
+
+    anchors = flow.anchors()
+    asked = [id.removeprefix(_names.GRADIENT) for id in anchors if id.startswith(_names.GRADIENT)]
+    if trains and patterns.SoftmaxGradDirect:
+        nodes = with_fused_softmax(nodes, asked)
+    surroundings = Surroundings(options.replicas, given.groupNormStridedChannelGrouping)
+    wanted = [*anchors, *asked, *(objective or ())[:1]]
+    is_constant = bool(given.constantWeights) and not trains
+    forward = Forward(
+        model, nodes, wanted, placement.settings_of, surroundings, trains, is_constant
+    )
+    placement.require_all_or_none(forward.needed(wanted))
+
+    tensors, specs, training = forward.tensors, forward.specs, None
+    if objective:
+        training = Training(forward, model, *objective, given, asked)
+        tensors = tensors | training.tensors
+        # A gradient has the type of its tensor, however wide.
+        specs = specs | {
+            id: specs.get(id.removeprefix(_names.GRADIENT), x.spec)
+            for id, x in training.tensors.items()
+        }
+    elif given.enableStochasticRounding:
+        _count_steps(Emitter(forward.program.main))
+    for id in anchors:
+        if id not in tensors:
+            raise popart_exception(
+                f"Anchor tensor `{id}' not in Ir Tensors. {_why_missing(id, specs, trains)}"
+            )
+        forward.anchor(id, tensors[id], flow.art(id)._anchor())
+    distinguish_names(forward.program.main)
+    return Preparation(
+        Prepared(forward.program, device.target, options), specs, forward.draws, training
+    )
+
+
+def _why_missing(id: str, known: Collection[str], trains: bool) -> str:
+    if id.removeprefix(_names.GRADIENT) not in known:
+        return suggest(id, known)
+    if not trains:
+        return "Only a training session computes gradients."
+    return "The tensor exists, but the loss does not depend on it differentiably."
+
+
+def _count_steps(e: Emitter) -> None:
+    """Stochastic rounding takes its seed from a counter, which an optimizer has anyway."""
+    counter = e.parameter(Spec((), np.dtype(np.int32)), ROUNDING_SEED, Kind.VARIABLE)
+    e.graph.updates[counter] = e.op("add", counter, constant(1, np.int32))
