@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import Any
 
 from ipusim.ir.errors import IpusimWarning
-from ipusim.popart._exceptions import popart_exception
+from ipusim.popart._exceptions import BadType, popart_exception
 from ipusim.popart._placement import TensorLocation, TensorLocationSettings
 
 ReductionType = enum.Enum("ReductionType", "Sum Mean NoReduction", start=0)
@@ -248,6 +248,13 @@ class SessionOptions(_Honoured):
     serializedPoprithmsShiftGraphsDir: str = ""
     compilationProgressLogger: Any = None
     compilationProgressTotal: int = 100
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        old = getattr(self, name, None)
+        is_typed = isinstance(old, enum.Enum) or dataclasses.is_dataclass(old)
+        if is_typed and type(value) is not type(old):
+            raise BadType(f"{name} takes a {type(old).__name__}, not {value!r}.")
+        object.__setattr__(self, name, value)
 
     def enableExplicitIR(self, enable: bool) -> None:
         self.explicitRecomputation = self.useHostCopyOps = self.enableExplicitMainLoops = enable

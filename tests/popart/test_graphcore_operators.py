@@ -293,6 +293,15 @@ def test_collectives():
     assert_same(results[own], np.concatenate([X[:2, :3], X[2:, 3:]]))
 
 
+def test_a_scatter_of_a_corner_has_no_gradient():
+    m = Model()
+    ids = [m.input(X), m.input(np.int32([[1, 0]]))]
+    y = m.graphcore.scatterreduce(ids, 2, 0, Scatter.Min, enable_index_broadcast=0)
+    assert_same(m.run([y])[y], np.float32([[0, X[0, 1]], [X[0, 0], 0]]))
+    with pytest.raises(popart.popart_exception, match="backward pass"):
+        m.session([y], m.graphcore.identityloss([y]))
+
+
 def test_strided_groups():
     m = Model()
     ones = m.weight(np.ones(4, np.float32))
@@ -326,6 +335,10 @@ def test_load_reads_graphcore_nodes():
         (lambda g, x, i: g.scatterreduce([x, i], 0, 0), "axis_size"),
         (lambda g, x, i: g.scatterreduce([x, i], 6, 2), "axis"),
         (lambda g, x, i: g.scatterreduce([x, i], 6, 0, enable_index_broadcast=2), "0 or 1"),
+        (
+            lambda g, x, i: g.scatterreduce([g.reshape(x, [2, 2, 6]), g.reshape(i, [2, 2])], 6, 1),
+            "(?i)partial",
+        ),
         (lambda g, x, i: g.bitwiseand([x, x]), "integers"),
         (lambda g, x, i: g.groupnormalization([x, x, x], 4)[0], "groups"),
     ],

@@ -212,6 +212,8 @@ def test_refusals():
             m.session(anchors, target, **setting)
     with pytest.raises(AttributeError):
         options(enableOutline=True)
+    with pytest.raises(TypeError, match="VirtualGraphMode"):
+        options(virtualGraphMode="Auto")
 
 
 def test_options_for_poplar_alone_get_one_warning():

@@ -227,7 +227,6 @@ TRANSFORMS = {
         "virtualGraphMode": popart.VirtualGraphMode.Auto,
         "ipus": 2,
         "enablePipelining": True,
-        "autoRecomputation": popart.RecomputationType.Pipeline,
     },
     "phases": {
         "mark": in_phases,
@@ -276,9 +275,10 @@ def test_a_pipeline_without_accumulation_takes_turns():
         session = m.session([], loss, steps=3, enablePipelining=True, **MANUAL)
     run(session, {"x": DATA})
     assert_same(*weights_of(session, "w"), W - 0.1 * DATA.sum(0))
-    inference = m.session(
-        [loss], steps=3, enablePipelining=True, enableStochasticRounding=True, **MANUAL
-    )
+    with pytest.warns(IpusimWarning, match="nothing is float16"):
+        inference = m.session(
+            [loss], steps=3, enablePipelining=True, enableStochasticRounding=True, **MANUAL
+        )
     assert_same(run(inference, {"x": DATA})[loss], DATA @ W)
 
 

@@ -118,7 +118,7 @@ class AiOnnx:
         attributes = []
         for name, value in given.items():
             formal = schema.attributes[name]
-            kind = int(formal.type)
+            kind = getattr(AttributeProto, formal.type.name)  # type: ignore[attr-defined]
             if value is None:
                 continue
             if kind == AttributeProto.GRAPH:

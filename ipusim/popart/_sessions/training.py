@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipusim import optimizers
+from ipusim._onnx import protos
+from ipusim._onnx.errors import describe_node
 from ipusim._tracing.importer import trace
 from ipusim._tracing.values import abstract
 from ipusim.ir.editing import Emitter
@@ -65,6 +67,7 @@ class Training:
         sources = [
             id for id in asked if id in differentiable and not forward.tensors[id].is_constant
         ]
+        _refuse_partial_scatters(forward, differentiable)
         gradients = self._differentiate(target, list(dict.fromkeys([*sources, *self.weights])))
         self.tensors |= {_names.GRADIENT + id: gradient for id, gradient in gradients.items()}
         self._update([self._total(id, gradients[id]) for id in self.weights])
@@ -229,6 +232,17 @@ def _loss_tensor(forward: Forward, loss: str) -> Tensor:
             "aiGraphcore.identityloss reduces it."
         )
     return tensor
+
+
+def _refuse_partial_scatters(forward: Forward, differentiable: Collection[str]) -> None:
+    for node in forward.needed(differentiable):
+        if node.op_type == "ScatterReduce" and node.output[0] in differentiable:
+            data, indices = (forward.specs[id].shape for id in node.input[:2])
+            if data != indices and not protos.attributes_of(node).get("enable_index_broadcast", 1):
+                raise popart_exception(
+                    f"{describe_node(node)}: without index broadcast, the backward pass needs data "
+                    f"and indices of one shape, not {list(data)} and {list(indices)}."
+                )
 
 
 def _leading_to(graph: Graph, loss: Tensor) -> set[Tensor]:
