@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import json
 import os
 import runpy
@@ -96,8 +97,8 @@ def plan(arguments: argparse.Namespace) -> int:
             training = sources.load_training(arguments.source, shapes)
             plans = _plan.plan(*training, options=fixed, **settings)
         else:
-            prepared = sources.prepare(arguments.source, shapes, machine, Options())
-            plans = _plan.plan_inference(prepared, options=fixed, **settings)
+            prepare = functools.partial(sources.prepare, arguments.source, shapes, machine)
+            plans = _plan.plan_inference(prepare, options=fixed, **settings)
     except _plan.NoPlanError as error:
         print(f"ipusim: {error}", file=sys.stderr)
         return _MISSED

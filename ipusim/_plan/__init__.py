@@ -56,7 +56,7 @@ def plan(
 
 
 def plan_inference(
-    prepared: Prepared,
+    prepare: Callable[[Options], Prepared],
     *,
     target: Target,
     ipus: int | None = None,
@@ -65,8 +65,8 @@ def plan_inference(
     progress: Progress = True,
 ) -> Plans:
     """`plan` for a call that does not train, such as an ONNX model's."""
-    samples = prepared.source.samples
-    return _search(prepared.under, target, ipus, samples, False, options, trials, progress)
+    samples = prepare(Options()).source.samples
+    return _search(prepare, target, ipus, samples, False, options, trials, progress)
 
 
 def _search(
