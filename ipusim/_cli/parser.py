@@ -16,7 +16,8 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(**settings, allow_abbrev=False)
 
     def error(self, message: str) -> NoReturn:
-        raise Error(f"{message.rstrip('.')}. See '{self.prog} --help'.")
+        sentence = message if message.endswith((".", "?")) else f"{message}."
+        raise Error(f"{sentence} See '{self.prog} --help'.")
 
     @property
     def flags(self) -> list[str]:
