@@ -13,7 +13,6 @@ from ipusim._driver.prepared import Prepared, dispatcher
 from ipusim._driver.traced_call import TracedCall
 from ipusim._options import Options, resolve
 from ipusim._tracing.arguments import Arguments, as_tuple
-from ipusim._tracing.current import tracing_for
 from ipusim.ir.errors import Error, suggest
 from ipusim.lowering.tiles import targets
 from ipusim.lowering.tiles.targets import Target
@@ -53,7 +52,7 @@ class CompiledFunction:
 
         def trace(*args: Any, **kwargs: Any) -> _Ticket:
             ticket = _Ticket(next(tickets))
-            with tracing_for(target), paused_collector():
+            with paused_collector():
                 calls[ticket] = analyse(Arguments(fun, args, kwargs))
             return ticket
 

@@ -10,7 +10,6 @@ from ipusim._driver.derivative import differentiable
 from ipusim._driver.prepared import Prepared
 from ipusim._options import Options
 from ipusim._tracing.arguments import Arguments
-from ipusim._tracing.current import tracing_for
 from ipusim._tracing.importer import distinguish_names, trace
 from ipusim._tracing.values import from_ir, leaf_names, to_ir
 from ipusim.ir.errors import Error
@@ -67,8 +66,7 @@ class TracedCall:
         program.batch_is_guessed = batch is None and split.parts == 1
 
         def retrace(other: Options) -> Prepared:
-            with tracing_for(target):
-                return TracedCall(arguments, target, other, resident, batch, donated).prepared
+            return TracedCall(arguments, target, other, resident, batch, donated).prepared
 
         self.prepared = Prepared(program, target, options, retrace)
 

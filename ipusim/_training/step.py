@@ -13,7 +13,6 @@ from ipusim._driver.prepared import Prepared
 from ipusim._options import Options
 from ipusim._tracing.arguments import Arguments
 from ipusim._tracing.collectives import ReplicaAxis
-from ipusim._tracing.current import tracing_for
 from ipusim._tracing.importer import distinguish_names, trace
 from ipusim._tracing.values import abstract, from_ir, leaf_names, to_ir
 from ipusim._training.objective import REPLICA_AXIS, Objective, TrainState
@@ -75,8 +74,7 @@ class TrainingStep:
         distinguish_names(self._program.main)
 
         def retrace(other: Options) -> Prepared:
-            with tracing_for(target):
-                return TrainingStep(arguments, objective, anchors, target, other, trains).prepared
+            return TrainingStep(arguments, objective, anchors, target, other, trains).prepared
 
         self.prepared = Prepared(self._program, target, options, retrace)
 
