@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ import onnx
 
 from ipusim._onnx import functions, limits, operators, protos
 from ipusim._onnx.errors import DataDependentError, NodeError, describe_node, first_line
-from ipusim._onnx.node import SMALL, Frame, Node, TooBigToFold, check_shape
+from ipusim._onnx.node import SMALL, Check, Frame, Node, TooBigToFold, check_shape
 from ipusim._onnx.overflow import require_no_overflow
 from ipusim._onnx.provenance import Provenance
 from ipusim._onnx.registry import Operator, canonical_domain, find_operator, find_schema
@@ -54,11 +54,11 @@ class Evaluator:
     ) -> None:
         self.provenance = Provenance()
         self.declared_types = DeclaredTypes()
-        self.checks: list[tuple[str, Tensor]] | None = [] if strict else None
+        self.checks: list[Check] | None = [] if strict else None
         self.draws = 0
         self.training = training
         self._label = label
-        self._top = Frame(opsets, {}, key)
+        self._top = Frame(opsets, {}, key, checks=self.checks)
         self._functions = {functions.function_key(each): each for each in local_functions}
         self._around = around
         self._strict = strict
@@ -114,7 +114,7 @@ class Evaluator:
             operands, names = jax.tree.unflatten(
                 tree, [x if on_host(x) else next(remaining) for x in leaves]
             )
-            frame = Frame(self._top.opsets, names, jax.random.key(0), staged=True)
+            frame = Frame(self._top.opsets, names, jax.random.key(0))
             outputs = self.apply(proto, operands, frame)
             folded.extend(jax.tree.map(lambda x: x if on_host(x) else False, outputs))
             return jax.tree.map(lambda x: False if on_host(x) else x, outputs)
@@ -211,16 +211,18 @@ class Evaluator:
             operands, scope = known
             if operator.folds:
                 return fold(operands, limits.FOLDED_ELEMENTS)
-            frame = dataclasses.replace(node.frame, scope=scope, staged=True)
+            frame = dataclasses.replace(node.frame, scope=scope, checks=None)
             with jax.ensure_compile_time_eval(), jax.enable_x64(True):
                 return invoke(dataclasses.replace(node, frame=frame), to_device(operands))
 
-        def in_floats() -> Tensor:
+        def in_floats(indices: Collection[int]) -> Tensor:
+            kept = {*operator.static, *indices}
             floats = [
-                value if value is None or index in operator.static else value.astype(np.float32)
+                value if value is None or index in kept else value.astype(np.float32)
                 for index, value in enumerate(operands)
             ]
-            return invoke(node, floats)[0]
+            unchecked = dataclasses.replace(node.frame, checks=None)
+            return invoke(dataclasses.replace(node, frame=unchecked), floats)[0]
 
         def to_device(operands: Sequence[Value]) -> list[Value]:
             return [

@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 SMALL = 1024
 """Host tensors of up to this many elements are folded without being asked for."""
 
+Check = tuple[str, Tensor]
+"""A problem, and a traced scalar that is true unless it has occurred."""
+
 
 class TooBigToFold(Exception):
     """Sends an operator that was running on the host to the device."""
@@ -35,8 +38,8 @@ class Frame:
     scope: Mapping[str, Value]
     key: jax.Array | None
     depth: int = 0
-    staged: bool = False
-    """Inside `lax` control flow, which no traced value may leave except as a result."""
+    checks: list[Check] | None = None
+    """Collects the conditions that only a run can test. None where they are not tested."""
     named: bool = True
     """The nodes are the user's, and not part of the definition of a standard operator."""
 
@@ -87,15 +90,15 @@ class Node:
 
     def can_require(self, operand: Tensor) -> bool:
         """Whether `require` would look at a condition on `operand`."""
-        return on_host(operand) or (self.evaluator.checks is not None and not self.frame.staged)
+        return on_host(operand) or self.frame.checks is not None
 
     def require(self, holds: Tensor, problem: str) -> None:
         """Makes it an error, now or when the program runs, unless `holds` is true everywhere."""
         if on_host(holds):
             if not holds.all():
                 raise Error(problem)
-        elif self.evaluator.checks is not None and not self.frame.staged:
-            self.evaluator.checks.append((f"{describe_node(self.proto)}: {problem}", holds.all()))
+        elif self.frame.checks is not None:
+            self.frame.checks.append((f"{describe_node(self.proto)}: {problem}", holds.all()))
 
     def key(self, seed: float | None = None) -> jax.Array:
         """A fresh PRNG key, which also depends on the node's `seed` attribute."""
@@ -116,7 +119,7 @@ class Node:
         """Evaluates a subgraph, which sees the names around this node, and gives its outputs.
 
         Args:
-            staged: The call is made inside `lax` control flow.
+            staged: The call is made inside `lax` control flow that carries no checks out.
             iteration: The traced counter of a loop, so that each pass draws other numbers.
         """
         if len(arguments) != len(graph.input):
@@ -124,9 +127,8 @@ class Node:
         key = self.frame.key
         if key is not None and iteration is not None:
             key = jax.random.fold_in(key, iteration)
-        frame = dataclasses.replace(
-            self.frame, key=key, depth=self.frame.depth + 1, staged=self.frame.staged or staged
-        )
+        checks = None if staged else self.frame.checks
+        frame = dataclasses.replace(self.frame, key=key, depth=self.frame.depth + 1, checks=checks)
         given = {info.name: value for info, value in zip(graph.input, arguments, strict=True)}
         values = self.evaluator.evaluate(graph, given, frame)
         return [values[info.name] for info in graph.output]

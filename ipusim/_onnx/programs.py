@@ -20,6 +20,7 @@ from ipusim._driver.traced_call import TracedCall
 from ipusim._jit import CompiledFunction
 from ipusim._onnx import protos
 from ipusim._onnx.boundary import Port
+from ipusim._onnx.errors import NodeError
 from ipusim._onnx.operators.random import may_draw
 from ipusim._onnx.tracing import ModelFunction, NeedsValue
 from ipusim._onnx.values import Value, device_dtype, narrow, on_host
@@ -115,17 +116,26 @@ class Programs:
         fixed = {n: jax.tree.map(np.array, v) for n, v in inputs.items() if n in self._by_value}
         data = {name: value for name, value in inputs.items() if name not in fixed}
         weights = {name: weight for name, weight in self._weights.items() if name not in inputs}
+        parts = BatchSplit.of(self._options).parts
         function = ModelFunction(
             self._model,
             self._outputs,
             self._weights,
             self._constants | fixed,
             {name: [x.dtype for x in jax.tree.leaves(value)] for name, value in data.items()},
-            by_rows=BatchSplit.of(self._options).parts > 1,
+            by_rows=parts > 1,
         )
         analyse = functools.partial(_analyse, self._target, self._options)
-        compiled = CompiledFunction(function.trace, self._target, self._options, analyse, {}, {})
-        prepared = compiled.inspect(*jax.tree.map(_abstract, (weights, data, self._seed(0))))
+        compiled = CompiledFunction(function.model, self._target, self._options, analyse, {}, {})
+        try:
+            prepared = compiled.inspect(*jax.tree.map(_abstract, (weights, data, self._seed(0))))
+        except NodeError as error:
+            if parts == 1:
+                raise
+            raise NodeError(
+                f"{error}. The options split every input into {parts} micro-batches along its "
+                "first axis, and the model must accept one of those"
+            ) from error
         return _Program(function, compiled, prepared, list(weights), list(data))
 
     def _device_weight(self, name: str) -> jax.Array:

@@ -1,5 +1,6 @@
 """Reads a model from a path, bytes or a message, as a graph and its weights."""
 
+import contextlib
 import functools
 import io
 import math
@@ -29,9 +30,20 @@ _KEPT_TWICE = 2**23
 _READ_AT_ONCE = 2**28
 """External weights beyond this many bytes stay on disk until a run: a report needs only shapes."""
 
+_LOOKALIKES: dict[bytes | tuple[bytes, ...], str] = {
+    b"version https://git-lfs": "it is a Git LFS pointer. Fetch the model with 'git lfs pull'",
+    b"PK\x03\x04": "it is a zip archive, such as a PyTorch checkpoint or a .npz file",
+    b"\x1f\x8b": "it is compressed with gzip. Unpack it first",
+    b"\x93NUMPY": "it is a NumPy array",
+    (b"<!", b"<html"): "it is a web page, so the download may have failed",
+    (b"\xef\xbb\xbf", b"\xff\xfe"): "it starts with a byte-order mark, so it was saved as text",
+    (b"ir_version", b"{", b"<"): "it is text. Save it in ONNX's binary form, as a .onnx file",
+}
+
 
 def read_model(source: Source) -> Stored:
     """A copy of the model whose main graph has no initializers, and those by name."""
+    source = _expanded(source)
     path = Path(source).absolute() if isinstance(source, str | os.PathLike) else None
     if isinstance(source, onnx.ModelProto):
         model, tensors = _without_weights(source), source.graph.initializer
@@ -67,6 +79,7 @@ def read_twice(source: Source) -> tuple[Stored, Callable[[], Stored]]:
     """The model, and a way to get it again as it was stored after the caller has rewritten it."""
     if hasattr(source, "read"):
         source = source.read()
+    source = _expanded(source)
     model, weights = read_model(source)
     if sum(weight.size * weight.dtype.itemsize for weight in weights.values()) <= _KEPT_TWICE:
         kept = _without_weights(model), dict(weights)
@@ -93,6 +106,10 @@ def load_proto(source: Source) -> onnx.ModelProto:
     return model
 
 
+def _expanded(source: Source) -> Source:
+    return os.path.expanduser(source) if isinstance(source, str | os.PathLike) else source
+
+
 def _label(source: Source) -> str:
     return repr(os.fspath(source)) if isinstance(source, str | os.PathLike) else "The input"
 
@@ -114,7 +131,18 @@ def _parse(source: Any) -> tuple[onnx.ModelProto, list[np.ndarray | None]]:
     except (DecodeError, ValueError) as error:
         if "depth" in str(error).lower():
             raise Error(_too_deep()) from None
-        raise Error(f"{_label(source)} is not an ONNX model, or is truncated: {error}") from None
+        raise Error(
+            f"{_label(source)} is not an ONNX model, or is truncated: {_cause(source) or error}"
+        ) from None
+
+
+def _cause(source: Any) -> str | None:
+    """What a file that is no model really is, if its first bytes tell."""
+    start = source if isinstance(source, bytes) else b""
+    if isinstance(source, str | os.PathLike) and os.path.isfile(source):
+        with contextlib.suppress(OSError), open(source, "rb") as file:
+            start = file.read(64)
+    return next((cause for magic, cause in _LOOKALIKES.items() if start.startswith(magic)), None)
 
 
 def _too_deep() -> str:

@@ -47,7 +47,7 @@ class _Slot:
 
 
 class ModelFunction:
-    """`trace` gives flat results, which `outputs` turns into the model's.
+    """`model` gives flat results, which `outputs` turns into the model's.
 
     Args:
         constants: Small weights, and the inputs whose values this function is made for.
@@ -70,7 +70,7 @@ class ModelFunction:
         self._problems: list[str] = []
         self._checks_key = ""
 
-    def trace(
+    def model(
         self, weights: Mapping[str, Tensor], inputs: Mapping[str, Value], seed: Tensor | None
     ) -> dict[str, Tensor]:
         key = None if seed is None else jax.random.fold_in(jax.random.key(seed[0]), seed[1])

@@ -40,10 +40,17 @@ def test_a_cast_between_integer_widths_changes_the_declared_type():
         ("Cast", [np.float32([3e9])], {"to": onnx.TensorProto.INT64}),
         ("Cast", [np.int32([-1])], {"to": onnx.TensorProto.UINT64}),
         ("BitShift", [np.uint64([3]), np.uint64([31])], {"direction": "LEFT"}),
+        ("Div", [np.array([-(2**31)]), np.array([-1])], {}),
+        ("ReduceMax", [np.zeros(0, np.int64)], {}),
+        (
+            "ScatterElements",
+            [np.array([2**30]), np.array([0]), np.array([2**30])],
+            {"reduction": "add"},
+        ),
     ],
 )
 def test_a_64_bit_result_never_wraps_in_silence(op_type, inputs, attributes):
-    node = onnx.helper.make_node(op_type, ["a", "b"][: len(inputs)], ["y"], **attributes)
+    node = onnx.helper.make_node(op_type, ["a", "b", "c"][: len(inputs)], ["y"], **attributes)
     with pytest.raises(ipusim.Error, match="does not survive narrowing"):
         onnx_backend.run_node(node, inputs)
 

@@ -142,3 +142,41 @@ def test_sequences_and_optionals_cross_the_boundary():
     parts = [normal(2), normal(3), normal(1)]
     loaded = assert_matches_runtime(model, {"s": parts, "o": normal(2)})
     assert not loaded.run({"s": parts})["has"]
+
+
+SQUARING = """body = b (int64 i, bool c, int64[1] a) => (bool d, int64[1] e)
+    {{ d = {} e = Mul(a, a) }}"""
+SCANNING = "num_scan_inputs = 1, body = b (int64 a) => (int64 e) { e = Mul(a, a) }"
+BRANCHES = """then_branch = a () => (int64[1] p) {{ p = {} }},
+    else_branch = b () => (int64[1] q) {{ q = Mul(w, w) }}"""
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        f"y = Loop <{SQUARING.format('Identity(c)')}> (n, t, x)",
+        f"y = Loop <{SQUARING.format('Greater(n, i)')}> (n, t, x)",
+        f"y = Scan <{SCANNING}> (x)",
+        f"c = Greater(x, n) y = If <{BRANCHES.format('Mul(x, x)')}> (c)",
+        f"c = Greater(x, n) h = If <{BRANCHES.format('Neg(x)')}> (c) y = Mul(h, h)",
+    ],
+    ids=["counted", "while", "scan", "branch", "after a branch"],
+)
+def test_64_bit_results_are_checked_through_control_flow(body):
+    text = f"g (int64[1] x, int64[1] w) => (int64[1] y) {{ {body} }}"
+    model = parse(text, n=np.int64(2), t=True)
+    unused = np.array([10**6])  # overflows only in the branch that is not taken
+    loaded = assert_matches_runtime(model, {"x": np.array([7]), "w": unused})
+    with pytest.raises(ipusim.Error, match=r"Mul node .* does not survive narrowing"):
+        loaded.run({"x": np.array([10**6]), "w": unused})
+
+
+def test_an_index_is_checked_in_every_iteration():
+    model = parse(
+        """g (int64[3] x) => (float[3,3] y) { y = Scan <num_scan_inputs = 1,
+        body = b (int64 i) => (float[3] row) { row = Gather(table, i) }> (x) }""",
+        table=X,
+    )
+    loaded = assert_matches_runtime(model, {"x": np.array([0, -1, 1])})
+    with pytest.raises(ipusim.Error, match="Gather node 'row': an index is out of range"):
+        loaded.run({"x": np.array([0, 2, 1])})

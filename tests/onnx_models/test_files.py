@@ -123,3 +123,25 @@ def test_a_report_reads_no_large_external_weights(tmp_path):
     (tmp_path / "w.bin").write_bytes(b"")
     with pytest.raises(ipusim.Error, match="changed since"):
         loaded.run({"x": X})
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
+        (b"\xef\xbb\xbf" + MODEL.SerializeToString(), "byte-order mark"),
+        (str(MODEL).encode(), "binary form"),
+    ],
+    ids=["pointer", "marked", "text"],
+)
+def test_a_file_that_stands_in_for_a_model_is_recognised(tmp_path, content, cause):
+    (tmp_path / "model.onnx").write_bytes(content)
+    with pytest.raises(ipusim.Error, match=cause):
+        load(tmp_path / "model.onnx")
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with_external_weights(tmp_path, location="w.bin")
+    W.tofile(tmp_path / "w.bin")
+    np.testing.assert_allclose(load("~/model.onnx").run({"x": X})["y"], X @ W, atol=1e-5)

@@ -232,3 +232,9 @@ def test_a_trainer_carries_running_statistics_and_checks_its_batch(opset, call):
     assert trainer.report(None, batch).fits
     with pytest.raises(ipusim.Error, match="'ids' holds 4294967296"):
         trainer.step(state, {"ids": np.arange(4) + 2**32})
+
+
+def test_a_model_with_a_fixed_batch_is_told_that_replicas_split_it():
+    model = parse("g (float[4,2] x) => (float[4,2,1] y) { y = Reshape(x, s) }", s=[4, 2, 1])
+    with pytest.raises(ipusim.Error, match="into 2 micro-batches"):
+        load(model, options=ipusim.Options(replicas=2)).report()

@@ -5,6 +5,7 @@ branch is chosen, or the loop unrolled, while compiling.
 """
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from ipusim._onnx import limits
 from ipusim._onnx.errors import DataDependentError, NodeError
 from ipusim._onnx.node import Node
 from ipusim._onnx.registry import operator
+from ipusim._onnx.staging import NO_FAULT, Staging
 from ipusim._onnx.values import Tensor, Value, device_dtype, narrow, numpy_dtype, on_host
 from ipusim.ir.errors import Error
 
@@ -25,6 +27,9 @@ _MOST_TRIPS = np.iinfo(np.int32).max
 
 _STILL_TRUE = np.array(True)
 """The condition that a body is given. Getting this very array back shows that it never changes."""
+
+_Carry = tuple[Tensor, Tensor, list[Value]]
+"""The number of the iteration, the fault so far, and the values that the model carries."""
 
 
 class _MayStopEarly(Exception):
@@ -38,11 +43,7 @@ def branch(
     failure: Exception | None = None
     if not on_host(condition):
         try:
-            return lax.cond(
-                condition.reshape(()),
-                lambda: tuple(narrow(node.run(then_branch, [], staged=True))),
-                lambda: tuple(narrow(node.run(else_branch, [], staged=True))),
-            )
+            return _staged_branch(node, condition, then_branch, else_branch)
         except (TypeError, NodeError) as error:
             failure = error
     try:
@@ -52,6 +53,17 @@ def branch(
             raise failure from None
         raise DataDependentError(f"its branches differ in shape or type, so {error}") from None
     return tuple(node.run(then_branch if taken else else_branch, []))
+
+
+def _staged_branch(node: Node, condition: Tensor, *branches: GraphProto) -> tuple[Value, ...]:
+    staging = Staging(node)
+
+    def take(graph: GraphProto) -> tuple[list[Value], Tensor]:
+        outputs, fault = staging.run(graph, [])
+        return narrow(outputs), fault
+
+    sides = (functools.partial(take, graph) for graph in branches)
+    return staging.leave(*lax.cond(condition.reshape(()), *sides))
 
 
 @operator("Loop", narrows=False)
@@ -86,13 +98,18 @@ def loop(
 
 
 def _pass(
-    node: Node, body: GraphProto, index: Tensor, state: list[Value], *, staged: bool
-) -> tuple[Tensor, list[Value], list[Tensor]]:
-    """One iteration: the next condition, the next state and the rows of the stacked outputs."""
-    node.evaluator.declared_types.declare(index, np.dtype(np.int64))
-    arguments = [index, _STILL_TRUE, *state]
-    go_on, *results = node.run(body, arguments, staged=staged, iteration=index if staged else None)
-    return go_on, results[: len(state)], results[len(state) :]
+    staging: Staging, body: GraphProto, initial: list[Value], carry: _Carry
+) -> tuple[Tensor, _Carry, list[Tensor]]:
+    """One iteration: the next condition, the next carry and the rows of the stacked outputs."""
+    index, fault, state = carry
+    staging.enter([index, *state], [np.int64(0), *initial])
+    (go_on, *results), fault = staging.run(body, [index, _STILL_TRUE, *state], fault, index)
+    results = narrow(results)
+    return go_on, (index + 1, fault, results[: len(state)]), results[len(state) :]
+
+
+def _start(state: Sequence[Value]) -> _Carry:
+    return jnp.zeros((), int), NO_FAULT, narrow(list(state))
 
 
 def _counted_loop(
@@ -102,33 +119,40 @@ def _counted_loop(
     if count > _MOST_TRIPS:
         raise _MayStopEarly
 
-    def step(carry: tuple[Tensor, list[Value]], _: None) -> tuple[Any, list[Tensor]]:
-        go_on, after, rows = _pass(node, body, *carry, staged=True)
+    staging = Staging(node)
+
+    def step(carry: _Carry, _: None) -> tuple[_Carry, list[Tensor]]:
+        go_on, after, rows = _pass(staging, body, state, carry)
         if not (on_host(go_on) and go_on.item()):
             raise _MayStopEarly
-        return (carry[0] + 1, narrow(after)), narrow(rows)
+        return after, rows
 
-    (_, final), stacked = lax.scan(step, (jnp.zeros((), int), narrow(state)), length=count)
-    return *final, *stacked
+    (_, fault, final), stacked = lax.scan(step, _start(state), length=count)
+    return staging.leave([*final, *stacked], fault)
 
 
 def _while_loop(
     node: Node, trips: Tensor, condition: Tensor, state: list[Value], body: GraphProto
 ) -> tuple[Value, ...]:
     limit = (trips.clip(0, _MOST_TRIPS).astype(np.int32) if on_host(trips) else trips).reshape(())
+    staging = Staging(node)
 
-    def step(carry: tuple[Tensor, Tensor, list[Value]]) -> tuple[Tensor, Tensor, list[Value]]:
-        index, _, before = carry
-        go_on, after, _ = _pass(node, body, index, before, staged=True)
+    def step(before: tuple[Tensor, _Carry]) -> tuple[Tensor, _Carry]:
+        go_on, after, _ = _pass(staging, body, state, before[1])
         if on_host(go_on) and go_on.item() and on_host(limit) and limit == _MOST_TRIPS:
             raise Error(
                 f"its condition is always true, so it would never end, or not within the limit of "
                 f"{_MOST_TRIPS:,} iterations"
             )
-        return index + 1, jnp.reshape(go_on, ()), narrow(after)
+        return jnp.reshape(go_on, ()), after
 
-    start = (jnp.zeros((), int), jnp.reshape(condition, ()), narrow(state))
-    return tuple(lax.while_loop(lambda carry: carry[1] & (carry[0] < limit), step, start)[2])
+    def continues(now: tuple[Tensor, _Carry]) -> Tensor:
+        go_on, (index, fault, _) = now
+        return go_on & (index < limit) & (fault == NO_FAULT)
+
+    start = jnp.reshape(condition, ()), _start(state)
+    _, (_, fault, final) = lax.while_loop(continues, step, start)
+    return staging.leave(final, fault)
 
 
 def _unrolled_loop(
@@ -144,8 +168,9 @@ def _unrolled_loop(
                 "iterations"
             )
         index = np.array(len(rows), np.int64)
-        condition, state, row = _pass(node, body, index, state, staged=False)
-        rows.append(row)
+        condition, *results = node.run(body, [index, _STILL_TRUE, *state])
+        rows.append(results[len(state) :])
+        state = results[: len(state)]
     if rows:
         return *state, *(jnp.stack(narrow(list(column))) for column in zip(*rows, strict=True))
     types = [info.type.tensor_type for info in body.output[1 + len(state) :]]
@@ -155,7 +180,7 @@ def _unrolled_loop(
     )
 
 
-@operator("Scan", since=9)
+@operator("Scan", since=9, narrows=False)
 def scan(
     node: Node,
     *operands: Tensor,
@@ -169,23 +194,26 @@ def scan(
     if not 0 < num_scan_inputs <= len(operands):
         raise Error(f"it cannot scan {num_scan_inputs} of its {len(operands)} inputs")
     carried = len(operands) - num_scan_inputs
+    staging = Staging(node)
 
-    def step(carry: tuple[Tensor, list[Tensor]], rows: list[Tensor]) -> tuple[Any, list[Tensor]]:
-        index, state = carry
-        results = narrow(node.run(body, [*state, *rows], staged=True, iteration=index))
-        return (index + 1, results[:carried]), results[carried:]
+    def step(carry: _Carry, rows: list[Tensor]) -> tuple[_Carry, list[Tensor]]:
+        index, fault, state = carry
+        staging.enter([*state, *rows], operands)
+        results, fault = staging.run(body, [*state, *rows], fault, index)
+        return (index + 1, fault, narrow(results[:carried])), narrow(results[carried:])
 
     inputs = [
         jnp.moveaxis(jnp.flip(x, axis) if backwards else x, axis, 0)
         for x, axis, backwards in _oriented(
-            operands[carried:], scan_input_axes, scan_input_directions
+            narrow(list(operands[carried:])), scan_input_axes, scan_input_directions
         )
     ]
-    (_, final), stacked = lax.scan(step, (0, list(operands[:carried])), inputs)
-    return *final, *(
+    (_, fault, final), stacked = lax.scan(step, _start(operands[:carried]), inputs)
+    outputs = [
         jnp.moveaxis(jnp.flip(y, 0) if backwards else y, 0, axis)
         for y, axis, backwards in _oriented(stacked, scan_output_axes, scan_output_directions)
-    )
+    ]
+    return staging.leave([*final, *outputs], fault)
 
 
 def _oriented(
@@ -195,7 +223,7 @@ def _oriented(
     return list(zip(tensors, axes or zeros, directions or zeros, strict=True))
 
 
-@operator("Scan", since=8)
+@operator("Scan", since=8, narrows=False)
 def batched_scan(
     node: Node,
     lengths: Tensor,
@@ -206,7 +234,13 @@ def batched_scan(
     if lengths is not None:
         raise Error("sequence_lens of opset 8 is not supported; convert the model to opset 9")
 
-    def one(*example: Tensor) -> tuple[Tensor, ...]:
-        return scan(node, *example, scan_input_directions=directions, **attributes)
+    staging = Staging(node)
 
-    return jax.vmap(one)(*operands)
+    def one(*example: Tensor) -> tuple[list[Value], Tensor]:
+        staging.enter(example, operands)
+        return staging.call(
+            lambda inner: scan(inner, *example, scan_input_directions=directions, **attributes)
+        )
+
+    outputs, faults = jax.vmap(one)(*narrow(list(operands)))
+    return staging.leave(outputs, faults.max(initial=NO_FAULT))
