@@ -8,16 +8,24 @@ import numpy as np
 import onnx
 from jax import lax
 
-import ipusim._onnx.graphcore  # noqa: F401
 from ipusim._onnx import protos
 from ipusim._onnx.errors import NodeError, describe_node
 from ipusim._onnx.evaluator import Evaluator
-from ipusim._onnx.graphcore.arithmetic import magnitude
+from ipusim._onnx.graphcore.slopes import largest, magnitude, with_whole_ties
 from ipusim._onnx.node import Frame
 from ipusim._onnx.registry import canonical_domain, find_operator, find_schema
-from ipusim._onnx.values import Value, device_dtype, is_float, numpy_dtype, on_host
+from ipusim._onnx.values import (
+    Value,
+    device_dtype,
+    is_float,
+    narrow,
+    normalize_axis,
+    numpy_dtype,
+    on_host,
+)
 
 SEARCHES = ("ArgMax", "ArgMin", "TopK")  # whose indices are int32
+_EXTREMES = ("Max", "Min", "ReduceMax", "ReduceMin")
 
 
 class PopartEvaluator(Evaluator):
@@ -32,9 +40,12 @@ class PopartEvaluator(Evaluator):
         kind = "" if canonical_domain(proto.domain) else proto.op_type
         if proto.op_type == "BatchNormalization":
             inputs[3:] = map(lax.stop_gradient, inputs[3:])
-        elif kind in ("Abs", "ReduceL1") and not on_host(inputs[0]) and is_float(inputs[0].dtype):
+        elif kind in ("Abs", "ReduceL1") and _varies(inputs):
             inputs[0] = magnitude(inputs[0])
             proto = _with(proto, op_type="Identity" if kind == "Abs" else "ReduceSum")
+        elif kind in _EXTREMES and self.training and self.opsets[""] < 18 and _varies(inputs):
+            super().apply(proto, inputs, frame)  # for its checks
+            return [_extreme(proto, narrow(inputs))]
         elif kind == "Dropout" and not 0 <= (ratio := _attribute(proto, "ratio", 0.5)) < 1:
             raise NodeError(f"{describe_node(proto)}: its ratio {ratio:g} is not in [0, 1)")
         elif kind == "Resize" and self._samples_as_pytorch(proto):
@@ -82,6 +93,21 @@ def _with(proto: onnx.NodeProto, op_type: str = "", attributes: Any = None) -> o
 
 def _attribute(proto: onnx.NodeProto, name: str, default: Any) -> Any:
     return protos.attributes_of(proto).get(name, default)
+
+
+def _varies(inputs: Sequence[Value]) -> bool:
+    return any(not on_host(x) and x is not None and is_float(x.dtype) and x.size for x in inputs)
+
+
+def _extreme(proto: onnx.NodeProto, inputs: Sequence[Value]) -> Value:
+    """Every element that ties with the winner gets the whole gradient."""
+    if proto.op_type in ("Max", "Min"):
+        return largest(*inputs) if proto.op_type == "Max" else -largest(*(-x for x in inputs))
+    x = inputs[0]
+    axes = _attribute(proto, "axes", range(x.ndim))
+    over = tuple(sorted({normalize_axis(axis, x.ndim) for axis in axes}))
+    y = with_whole_ties(jnp.max if proto.op_type == "ReduceMax" else jnp.min)(x, over)
+    return jnp.expand_dims(y, over) if _attribute(proto, "keepdims", 1) else y
 
 
 def _nearest(x: Value, shape: Sequence[int]) -> Value:

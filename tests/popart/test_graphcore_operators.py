@@ -232,6 +232,7 @@ def test_dropouts_follow_the_seed():
     assert_same(run(session, m.inputs)[y], second[y])
 
 
+@pytest.mark.slow
 def test_ctc():
     m, logits = Model(), normal(5, 2, 3)
     targets, steps, lengths = np.uint32([[1, 1], [2, 0]]), np.uint32([5, 4]), np.uint32([2, 1])

@@ -190,6 +190,16 @@ def test_random_operators_take_no_ids():
     )
 
 
+def test_every_tie_gets_the_whole_gradient():
+    m = Model()
+    x, y = m.input(np.float32([1, 3, 3])), m.input(np.float32([1, 0, 4]))
+    ends = [m.onnx.reducemax([x]), m.onnx.min([x, y])]
+    loss = m.onnx.sum([m.graphcore.identityloss([end], popart.ReductionType.Sum) for end in ends])
+    results = m.run([GRADIENT + x, GRADIENT + y], loss)
+    assert_same(results[GRADIENT + x], np.float32([1, 1, 2]))
+    assert_same(results[GRADIENT + y], np.float32([1, 1, 0]))
+
+
 def test_no_axes_reduce_nothing_and_abs_is_flat_at_zero():
     m = Model(6)
     data = np.array([-2, 0, 3], np.float32)

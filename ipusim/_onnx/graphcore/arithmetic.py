@@ -54,11 +54,6 @@ for _entry in _BITWISE.items():
     _register_bitwise(*_entry)
 
 
-def magnitude(x: Tensor) -> Tensor:
-    """`abs(x)`, with the gradient 0 at 0, where JAX has 1."""
-    return x * lax.stop_gradient(jnp.sign(x))
-
-
 @graphcore("Scale", folds=True)
 def scale(node: Node, x: Tensor, *, scale: float = 1.0) -> Tensor:
     return node.xp.multiply(widened(x), scale).astype(x.dtype)

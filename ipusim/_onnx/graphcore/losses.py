@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ipusim._onnx.graphcore.arithmetic import magnitude
 from ipusim._onnx.graphcore.domain import graphcore
+from ipusim._onnx.graphcore.slopes import magnitude
 from ipusim._onnx.node import Node
 from ipusim._onnx.values import Tensor, is_integer, widened
 from ipusim.ir.errors import Error

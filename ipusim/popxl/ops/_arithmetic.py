@@ -1,8 +1,7 @@
 """Elementwise ops. Operands broadcast as NumPy's do, and their dtypes must be equal."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ipusim._onnx.graphcore.slopes import largest, magnitude
 from ipusim.popart._exceptions import BadType, BadValue
 from ipusim.popxl import dtypes
 from ipusim.popxl._checks import check_one_dtype, check_operands
@@ -64,20 +64,7 @@ def _power(x: Array, e: Array) -> Array:
 def maximum(*ts: Tensor) -> Tensor:
     if not ts:
         raise BadValue("maximum needs at least one tensor.")
-    return _binary("Max", lambda *xs: _largest(*xs), *ts)
-
-
-@jax.custom_jvp
-def _largest(*operands: Array) -> Array:
-    return functools.reduce(jnp.maximum, operands)
-
-
-@_largest.defjvp
-def _largest_slope(operands: Sequence[Array], slopes: Sequence[Array]) -> tuple[Array, Array]:
-    """Every operand that ties with the winner gets the whole gradient."""
-    y = _largest(*operands)
-    parts = (jnp.where(x == y, slope, 0) for x, slope in zip(operands, slopes, strict=True))
-    return y, functools.reduce(jnp.add, parts)
+    return _binary("Max", lambda *xs: largest(*xs), *ts)
 
 
 def equal(lhs: Tensor, rhs: Tensor) -> Tensor:
@@ -138,11 +125,6 @@ def _unary(type: str, function: Callable[[Array], Array]) -> Callable[[Tensor], 
 def _in_float32(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
     """Halves are rounded once, at the end."""
     return lambda x: function(x.astype(np.float32))
-
-
-def magnitude(x: Array) -> Array:
-    """`jnp.abs`, with a gradient of 0 at 0."""
-    return jnp.abs(jnp.where(x == 0, lax.stop_gradient(x), x) if x.dtype.kind == "f" else x)
 
 
 _gelu = _in_float32(jax.nn.gelu)

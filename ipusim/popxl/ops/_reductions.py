@@ -9,13 +9,14 @@ import numpy as np
 from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from ipusim._onnx.graphcore.slopes import magnitude, with_whole_ties
 from ipusim.popart._exceptions import BadValue
 from ipusim.popxl import dtypes
 from ipusim.popxl._checks import check_operands
 from ipusim.popxl._kernels import compute, compute_all
 from ipusim.popxl._tensor import Tensor
 from ipusim.popxl.context import op_settings
-from ipusim.popxl.ops._arithmetic import magnitude, widened
+from ipusim.popxl.ops._arithmetic import widened
 
 Axes = tuple[int, ...]
 
@@ -43,18 +44,6 @@ def _median(x: Array, axes: Axes) -> Array:
     return jnp.sort(rows)[..., (rows.shape[-1] - 1) // 2]
 
 
-def _extreme(reduce: Callable[[Array, Axes], Array]) -> Callable[[Array, Axes], Array]:
-    """`reduce`, giving the whole gradient to every element that ties with the winner."""
-    extreme = jax.custom_jvp(lambda x, axes: reduce(x, axes), nondiff_argnums=(1,))
-
-    @extreme.defjvp
-    def slope(axes: Axes, xs: Sequence[Array], slopes: Sequence[Array]) -> tuple[Array, Array]:
-        y = extreme(xs[0], axes)
-        return y, jnp.where(xs[0] == jnp.expand_dims(y, axes), slopes[0], 0).sum(axes)
-
-    return extreme
-
-
 def _sum_of_squares(x: Array, axes: Axes | None = None) -> Array:
     return jnp.sum(jnp.square(widened(x)), axes)
 
@@ -62,8 +51,8 @@ def _sum_of_squares(x: Array, axes: Axes | None = None) -> Array:
 sum = _reduction("sum", "ReduceSum", jnp.sum)
 mean = _reduction("mean", "ReduceMean", jnp.mean)
 prod = _reduction("prod", "ReduceProd", jnp.prod)
-max = _reduction("max", "ReduceMax", _extreme(jnp.max))
-min = _reduction("min", "ReduceMin", _extreme(jnp.min))
+max = _reduction("max", "ReduceMax", with_whole_ties(jnp.max))
+min = _reduction("min", "ReduceMin", with_whole_ties(jnp.min))
 median = _reduction("median", "ReduceMedian", _median)
 l1 = _reduction("l1", "ReduceL1", lambda x, axes: jnp.sum(magnitude(x), axes))
 l2 = _reduction("l2", "ReduceL2", lambda x, axes: jnp.sqrt(_sum_of_squares(x, axes)))
