@@ -15,7 +15,6 @@ from ipusim._onnx.errors import node_name
 from ipusim._onnx.graphcore.effects import ABORTED
 from ipusim._onnx.values import convert
 from ipusim._report import Report
-from ipusim._tracing.current import tracing_for
 from ipusim.ir.errors import IpusimWarning, suggest
 from ipusim.ir.graph import Spec
 from ipusim.popart import _names
@@ -68,7 +67,7 @@ class Session:
                 "An inference session needs an anchor. Name one in its DataFlow."
             )
         self._constant_weights = bool(given.constantWeights) and not objective
-        with as_popart_errors(), tracing_for(device.target):
+        with as_popart_errors():
             self._model = Model(source, shapes or InputShapeInfo(), self.replicationFactor)
             patterns = _require(patterns or Patterns(), Patterns, "patterns")
             self._prepared, self._specs, self._draws, self._training = prepare(
