@@ -6,7 +6,7 @@ import functools
 import itertools
 import threading
 from collections import OrderedDict
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -116,27 +116,17 @@ class Programs:
         fixed = {n: jax.tree.map(np.array, v) for n, v in inputs.items() if n in self._by_value}
         data = {name: value for name, value in inputs.items() if name not in fixed}
         weights = {name: weight for name, weight in self._weights.items() if name not in inputs}
-        parts = BatchSplit.of(self._options).parts
-        function = ModelFunction(
+        describe = functools.partial(
+            ModelFunction,
             self._model,
             self._outputs,
             self._weights,
             self._constants | fixed,
             {name: [x.dtype for x in jax.tree.leaves(value)] for name, value in data.items()},
-            by_rows=parts > 1,
         )
-        analyse = functools.partial(_analyse, self._target, self._options)
-        compiled = CompiledFunction(function.model, self._target, self._options, analyse, {}, {})
-        try:
-            prepared = compiled.inspect(*jax.tree.map(_abstract, (weights, data, self._seed(0))))
-        except NodeError as error:
-            if parts == 1:
-                raise
-            raise NodeError(
-                f"{error}. The options split every input into {parts} micro-batches along its "
-                "first axis, and the model must accept one of those"
-            ) from error
-        return _Program(function, compiled, prepared, list(weights), list(data))
+        shapes = jax.tree.map(_abstract, (weights, data, self._seed(0)))
+        in_64_bits = device_dtype(np.int64) == np.int64
+        return _trace(describe, shapes, self._target, in_64_bits, self._options)
 
     def _device_weight(self, name: str) -> jax.Array:
         if name not in self._on_device:
@@ -149,6 +139,36 @@ class Programs:
                 self._weights[name] = Weight(weight.shape, dtype, lambda: np.asarray(array, dtype))
                 self._on_device[name] = array
         return self._on_device[name]
+
+
+def _trace(
+    describe: Callable[[bool], ModelFunction],
+    shapes: tuple[Any, ...],
+    target: Target,
+    in_64_bits: bool,
+    options: Options,
+) -> _Program:
+    parts = BatchSplit.of(options).parts
+    function = describe(parts > 1)
+    analyse = functools.partial(_analyse, target, options)
+    compiled = CompiledFunction(function.model, target, options, analyse, {}, {})
+    try:
+        prepared = compiled.inspect(*shapes)
+    except NodeError as error:
+        if parts == 1:
+            raise
+        raise NodeError(
+            f"{error}. The options split every input into {parts} micro-batches along its first "
+            "axis, and the model must accept one of those"
+        ) from error
+
+    def retrace(other: Options) -> Prepared:
+        """A function is made for one way to split the batch, so other options need their own."""
+        with jax.enable_x64(in_64_bits):
+            return _trace(describe, shapes, target, in_64_bits, other).prepared
+
+    prepared._retrace = retrace
+    return _Program(function, compiled, prepared, weights=list(shapes[0]), inputs=list(shapes[1]))
 
 
 def _analyse(target: Target, options: Options, arguments: Arguments) -> TracedCall:

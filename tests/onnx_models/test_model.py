@@ -238,3 +238,11 @@ def test_a_model_with_a_fixed_batch_is_told_that_replicas_split_it():
     model = parse("g (float[4,2] x) => (float[4,2,1] y) { y = Reshape(x, s) }", s=[4, 2, 1])
     with pytest.raises(ipusim.Error, match="into 2 micro-batches"):
         load(model, options=ipusim.Options(replicas=2)).report()
+
+
+def test_a_model_with_checks_is_prepared_again_under_options_that_split_the_batch():
+    loaded, inputs = load(LOOKUP), {"ids": np.array([0, 1, 2, 1])}
+    options = ipusim.Options(replicas=2)
+    again = loaded.inspect(inputs).under(options)
+    assert again.text() == load(LOOKUP, options=options).ir(inputs)
+    assert_same(loaded.run(inputs), runtime_outputs(LOOKUP, inputs))
