@@ -25,6 +25,20 @@ def verify(program: Program) -> None:
         raise GraphError("Every input of the main graph needs a name.")
 
 
+def verify_groups(program: Program) -> None:
+    """Raise a `GraphError` if a collective does not match the program's number of replicas."""
+    count = program.replicas
+    for op in program.ops():
+        if "groups" in op.attrs and ops.family(op.kind) is ops.Family.COLLECTIVE:
+            if sum(map(len, op.attrs["groups"])) != count:
+                raise GraphError(
+                    f"The groups {op.attrs['groups']} of {op} do not divide the {count} replicas. "
+                    "Put each replica in exactly one group, with all groups of one size."
+                )
+        elif op.kind == "permute" and not all(0 <= r < count for p in op.attrs["pairs"] for r in p):
+            raise GraphError(f"{op} names a replica that is not one of the {count}.")
+
+
 def _require_unique(names: list[str], what: str) -> None:
     for name, count in Counter(names).items():
         if count > 1:

@@ -21,6 +21,7 @@ from ipusim.ir.graphviz import to_dot
 from ipusim.ir.json_format import to_json
 from ipusim.ir.passes import Checkpoint, PassManager
 from ipusim.ir.program import Program
+from ipusim.ir.verifier import verify_groups
 from ipusim.lowering.tiles.targets import Target
 from ipusim.lowering.xla.devices import serialised
 from ipusim.lowering.xla.execute import Results
@@ -45,7 +46,7 @@ class Prepared:
     ) -> None:
         """`retrace` is for a source that depends on the options, through its micro-batch."""
         self.source, self.target, self.options = source, target, options
-        self._retrace = retrace
+        self.retrace = retrace
         limits.check_nesting(source)
         dump = self._dump if options.dump_dir else None
         self.passes = PassManager(passes_for(options, target), options.verify_passes, dump)
@@ -98,8 +99,8 @@ class Prepared:
 
     def under(self, options: Options) -> "Prepared":
         """The same call under other options."""
-        if self._retrace:
-            return self._retrace(options)
+        if self.retrace:
+            return self.retrace(options)
         return Prepared(
             self.source, self.target, dataclasses.replace(options, replicas=self.options.replicas)
         )
@@ -126,6 +127,7 @@ class Prepared:
     def _start(self) -> Program:
         program = clone_program(self.source)
         program.replicas = self.options.replicas
+        verify_groups(program)
         return program
 
     def _dump(self, program: Program) -> str:

@@ -167,7 +167,7 @@ def _trace(
         with jax.enable_x64(in_64_bits):
             return _trace(describe, shapes, target, in_64_bits, other).prepared
 
-    prepared._retrace = retrace
+    prepared.retrace = retrace
     return _Program(function, compiled, prepared, weights=list(shapes[0]), inputs=list(shapes[1]))
 
 

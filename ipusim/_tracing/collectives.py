@@ -29,6 +29,11 @@ def translate(
         return [e.op("replica_index")]
     if name in _REDUCTIONS:
         local = tuple(a for a in params["axes"] if a != axis.name)
+        if not all(isinstance(a, int) for a in local):
+            raise Error(
+                f"{name} at {e.origin} spans two mapped axes, but pmaps do not nest here. Use one "
+                "pmap with axis_index_groups, or jax.vmap with an axis name inside it."
+            )
         if local:
             operands = [e.op("reduce", x, axes=local, op=_REDUCTIONS[name]) for x in operands]
         return e.emit("all_reduce", operands, groups=groups, op=_REDUCTIONS[name]).outputs

@@ -163,3 +163,14 @@ def test_broadcast_streams_and_variables_that_differ():
 def test_bad_input(arguments, message):
     with pytest.raises(ipusim.Error, match=message):
         ipusim.pmap(lambda x: x, **arguments)(np.ones((4, 2)))
+
+
+@pytest.mark.parametrize("groups", [[[0, 1, 2], [3, 4, 5]], [[0, 1, 2], [3, 4, 5, 6, 7]]])
+def test_a_grouping_that_does_not_divide(groups):
+    with pytest.raises(ipusim.Error, match="one size"):
+        ipusim.pmap(lambda x: lax.psum(x, "i", axis_index_groups=groups), "i")(np.ones(8))
+
+
+def test_pmaps_do_not_nest():
+    with pytest.raises(ipusim.Error, match="do not nest"):
+        ipusim.pmap(ipusim.pmap(lambda x: lax.psum(x, ("i", "j")), "j"), "i")(np.ones((2, 2)))
