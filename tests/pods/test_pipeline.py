@@ -55,6 +55,13 @@ def test_earlier_stages_stash_more_micro_batches_and_the_last_none():
     assert stashes(program) == {0: [6, 6], 1: [4, 4], 2: [2, 2]}  # a layer's input and output
 
 
+def test_pipelining_pays_even_when_stages_are_small():
+    small = {"width": 32, "micro_batch": 2, "accumulation": 32, "ipus_per_replica": 4}
+    in_turn, pipelined = (wide_report(**small, pipeline=on) for on in (False, True))
+    assert "rem" not in pipelined.cycles_by("op")
+    assert 2.3 < in_turn.cycles / pipelined.cycles < 4
+
+
 def test_the_program_does_not_grow_with_the_micro_batches():
     sizes = {len(list(prepared(accumulation=count, **FOUR).ops())) for count in (8, 16, 48)}
     assert len(sizes) == 1

@@ -162,11 +162,14 @@ class Schedule:
             return values.setdefault(key, e.parameter(key.spec, key.name))
 
         operands = dict.fromkeys(x for op in part.ops for x in op.inputs)
-        counts = part.stashes or part.restores or not operands.keys().isdisjoint(self._indices)
-        counters = [Tensor((), _INDEX)] if counts else []
-        self._fills.update(dict.fromkeys(counters, part.settings))
+        # A counter for each size of ring, since an IPU divides slowly, and None for the trip's.
+        sizes = {stash.entries for stash in (*part.stashes.values(), *part.restores.values())}
+        counters: dict[int | None, Tensor] = {n: Tensor((), _INDEX) for n in sorted(sizes - {1})}
+        if not operands.keys().isdisjoint(self._indices):
+            counters[None] = Tensor((), _INDEX)
+        self._fills.update(dict.fromkeys(counters.values(), part.settings))
         rings = [stash.ring for stash in part.stashes.values() if stash.ring]
-        part.changes = [*part.carried, *rings, *counters]
+        part.changes = [*part.carried, *rings, *counters.values()]
         part.reads = [
             *part.arrivals.values(),
             *(stash.ring for stash in part.restores.values() if stash.ring),
@@ -175,15 +178,11 @@ class Schedule:
         for key in (*part.changes, *part.reads):
             take(key)
         values.update((x, values[key]) for x, key in part.arrivals.items())
-        trip = values[counters[0]] if counters else constant(0, _INDEX)
-        values.update(dict.fromkeys(self._indices, trip))
-
-        slots: dict[int, Tensor] = {}
+        if None in counters:
+            values.update(dict.fromkeys(self._indices, values[counters[None]]))
 
         def slot(stash: Stash) -> Tensor:
-            if stash.entries not in slots:
-                slots[stash.entries] = e.op("rem", trip, constant(stash.entries, _INDEX))
-            return slots[stash.entries]
+            return values[counters[stash.entries]] if stash.entries > 1 else constant(0, _INDEX)
 
         def keep(tensors: list[Tensor]) -> None:
             for x in tensors:
@@ -204,7 +203,7 @@ class Schedule:
                     new.name = old.name
                 keep(op.outputs)
         graph.outputs = [values[x] for x in (*part.carried.values(), *rings)]
-        graph.outputs += [e.op("add", trip, constant(1, _INDEX)) for _ in counters]
+        graph.outputs += [_advanced(e, values[key], period) for period, key in counters.items()]
         graph.outputs += [values[x] for x in part.sends]
 
     def _tick(
@@ -269,3 +268,14 @@ class Schedule:
         loop.after = tuple(last.values())
         last.update(dict.fromkeys(last, loop))
         state.update(zip(list(state), loop.outputs, strict=True))
+
+
+def _advanced(e: Emitter, counter: Tensor, period: int | None) -> Tensor:
+    """The counter's next value, which is zero again after `period` steps."""
+    following = e.op("add", counter, constant(1, _INDEX))
+    if period is None:
+        return following
+    if period.bit_count() == 1:
+        return e.op("and", following, constant(period - 1, _INDEX))
+    wraps = e.op("eq", following, constant(period, _INDEX))
+    return e.op("select", wraps, following, constant(0, _INDEX))
