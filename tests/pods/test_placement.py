@@ -171,6 +171,14 @@ def test_idle_ipus_are_pointed_out():
         subject.step(subject.init(PARAMS), BATCH)
 
 
+def test_a_loop_that_outweighs_the_other_stages_is_pointed_out():
+    def loss(stack, x):
+        return (jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, stack)[0] ** 2).mean()
+
+    report = trainer(loss, ipus_per_replica=2).report(shaped(8, 64, 64), shaped(16, 64))
+    assert any("stages are uneven" in note for note in report.notes)
+
+
 def scaled_outside(params, batch):
     hidden = predict(params, batch["x"]) * params[0]["b"]
     return hidden.mean()

@@ -8,6 +8,7 @@ import dataclasses
 from dataclasses import dataclass, field
 
 from ipusim.ir.errors import GraphError
+from ipusim.ir.graph import Op
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
 from ipusim.ir.transforms.placement import marks
@@ -16,6 +17,9 @@ from ipusim.ir.transforms.placement.follow import follow
 from ipusim.ir.transforms.placement.places import Place, depth, move, place_of
 
 __all__ = ["Costs", "FollowPlacement", "PlaceOps"]
+
+_UNEVEN = 1.5  # times the mean cycles of a stage
+_UNROLL = "A loop is placed whole, so write layers out rather than scan them."
 
 
 @dataclass(frozen=True)
@@ -55,9 +59,17 @@ class PlaceOps(Pass):
 
     def _cut(self, program: Program) -> None:
         parts = len(self.cuts) + 1 if self.cuts else self.phases if self.phases > 1 else self.ipus
-        for stage, ops in enumerate(divide(program.main, parts, self.costs, self.cuts)):
+        stages = divide(program.main, parts, self.costs, self.cuts)
+        for stage, ops in enumerate(stages):
             for op in ops:
                 move(op, Place(stage, stage % self.ipus))
+        if len(stages) == parts > 1:
+            self._tell_of_long_loop(program, [op for ops in stages for op in ops], parts)
+
+    def _tell_of_long_loop(self, program: Program, ops: list[Op], parts: int) -> None:
+        loop = max((op for op in ops if op.kind == "loop"), key=self.costs.of, default=None)
+        if loop and self.costs.of(loop) * parts > _UNEVEN * sum(map(self.costs.of, ops)):
+            program.note(f"The stages are uneven: {loop} is more than a stage's share. {_UNROLL}")
 
     def _read_marks(self, program: Program) -> None:
         marks.refuse_omissions(program)
@@ -80,11 +92,8 @@ class PlaceOps(Pass):
 
     def _tell_of_idle_ipus(self, program: Program, is_automatic: bool) -> None:
         used = len({op.settings.ipu for op in program.ops()} - {None})
-        advice = (
-            "A loop is placed whole, so write layers out rather than scan them."
-            if is_automatic and not self.cuts
-            else "Make more stages, or lower ipus_per_replica."
-        )
+        is_free = is_automatic and not self.cuts
+        advice = _UNROLL if is_free else "Make more stages, or lower ipus_per_replica."
         if 0 < used < self.ipus:
             program.note(
                 f"Only {used} of the {self.ipus} IPUs of a replica have work: the model has too "
