@@ -36,9 +36,10 @@ class Plan:
     def fits(self) -> bool:
         return self.report.fits and self.report.fits_streaming_memory
 
-    def rank(self) -> tuple[float, int, int]:
-        """A key that sorts the fastest first, and of those the simplest."""
-        return self.report.seconds, len(self.options.changed()), self.report.peak_tile_bytes
+    def rank(self) -> tuple[float, int, int, int]:
+        """A key that sorts the fastest first, and of those the smallest and simplest."""
+        report = self.report
+        return report.seconds, self.ipus, len(self.options.changed()), report.peak_tile_bytes
 
     def __repr__(self) -> str:
         time, memory = format_seconds(self.report.seconds), self.report.peak_tile_bytes

@@ -23,7 +23,7 @@ Progress = bool | Callable[[str], object]
 # A report takes time in proportion to its steps. By default a search makes as many as would have
 # this many steps in all, were they as short as the first. A pipelined one has about twice as many.
 _STEPS_IN_ALL = 50_000
-_FEWEST_TRIALS, _MOST_TRIALS = 3, 120
+_FEWEST_TRIALS, _AMPLE_TRIALS, _MOST_TRIALS = 3, 20, 120
 # Beyond the budget, this many trials may go to finding anything at all that fits.
 _RESCUE_TRIALS = 6
 _PROBED_MICRO_BATCH = 4
@@ -52,6 +52,8 @@ class Search:
         self._open = np.ones(len(self._space), dtype=bool)
 
         room: float = self.problem.target.bytes_per_tile
+        if budget >= _AMPLE_TRIALS and not self.problem.kept:
+            self._try(self.problem.base)  # so that no plan is worse than doing nothing
         self._explore(room, budget - budget // 4)
         self._rescue()
         self._move_cuts(min(budget - len(self._tried), max(1, budget // 12)))
@@ -114,6 +116,10 @@ class Search:
                 if any(getattr(outcome.options, k) != v for k, v in problem.kept.items()):
                     self._tried[repr(outcome.options)] = Error("It changes an option that is set.")
                 space.keep(space["ipus_per_replica"] >= len(outcome.report.ipus))
+                if outcome.report.stages and "ipus_per_replica" not in problem.kept:
+                    # IPUs beyond a model's own stages would stand idle.
+                    stages = max(depth, outcome.report.stages[-1].stage + 1)
+                    space.keep(space["ipus_per_replica"] <= stages)
                 if size != small:
                     space.keep(space["micro_batch"] == size)
                 if not len(space):

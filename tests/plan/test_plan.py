@@ -98,6 +98,24 @@ def test_stages_that_the_user_marks_are_kept():
     assert all(p.report.fits and not p.options.stage_cuts for p in plans)
 
 
+def test_no_plan_has_more_ipus_than_the_model_has_stages():
+    def loss(weights, x):
+        for stage, w in enumerate(weights):
+            with ipusim.stage(stage):
+                x = jax.nn.relu(x @ w)
+        return x.mean()
+
+    square = jax.ShapeDtypeStruct((8, 8), "float32")
+    plans = plan(([square] * 2, square), loss, ipus=4, trials=10)
+    assert max(each.options.ipus_per_replica for each in plans) == 2
+
+
+def test_the_default_options_are_among_those_tried():
+    lines = []
+    plan(mlp_shapes(batch=64, layers=1), ipus=4, trials=20, progress=lines.append)
+    assert any(line.endswith(" Options()") for line in lines)
+
+
 def test_when_nothing_fits_the_constraint_is_named():
     chip = dataclasses.replace(SMALL_CHIP, streaming_bytes=0)
     with pytest.raises(
