@@ -11,6 +11,7 @@ from ipusim.ir.errors import Error, IpusimWarning
 __all__ = ["main"]
 
 _FAILED, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
+_JAX_NOTE = "JAX_TRACEBACK_FILTERING"  # about a traceback that is not shown
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -33,7 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         is_ours = isinstance(error, Error)
         if arguments and (arguments.traceback or (arguments.name == "exec" and not is_ours)):
             raise
-        message = "\n".join([str(error), *getattr(error, "__notes__", ())])
+        notes = (note for note in getattr(error, "__notes__", ()) if _JAX_NOTE not in note)
+        message = "\n".join([str(error), *notes])
         if not is_ours:
             first = message.strip().partition("\n")[0]
             message = f"{type(error).__name__}: {first} (--traceback shows where)"

@@ -28,9 +28,14 @@ def _list(text: str) -> tuple[Any, ...]:
     return tuple(_number(part.strip()) for part in text.split(",") if part.strip())
 
 
-def _switches(text: str) -> dict[str, Any]:
+def _settings(text: str) -> dict[str, str]:
     pairs = (str(part).partition("=") for part in _list(text))
-    return {name: {"on": True, "off": False}.get(state, state) for name, _, state in pairs}
+    return {name: state for name, _, state in pairs}
+
+
+def _switches(text: str) -> dict[str, Any]:
+    states = {"on": True, "off": False}
+    return {name: states.get(state, state) for name, state in _settings(text).items()}
 
 
 # The fields that are not one number, word or switch: how each is written, and its reader.
@@ -39,6 +44,7 @@ _COMPOUND: dict[str, tuple[str, Callable[[str], Any]]] = {
     "stage_cuts": ("FRACTION,...", _list),
     "matmul_serialization": ("AXIS,FACTOR", _list),
     "pattern_switches": ("PATTERN=on|off,...", _switches),
+    "overlap_streams": ("STREAM=MODE,...", _settings),
     "merge_updates": ("none|all|BYTES", _number),
     "dump_dir": ("FOLDER", str),
     "cache_dir": ("FOLDER", str),
@@ -76,6 +82,8 @@ def as_flags(options: Options) -> str:
             words.append(flag(name if value else f"no_{name}"))
         elif name == "pattern_switches":
             words += [flag(name), ",".join(f"{k}={'on' if on else 'off'}" for k, on in value)]
+        elif name == "overlap_streams":
+            words += [flag(name), ",".join(map("=".join, value))]
         else:
             words += [flag(name), ",".join(map(str, value if type(value) is tuple else [value]))]
     return " ".join(words)

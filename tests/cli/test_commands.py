@@ -155,6 +155,7 @@ def test_flags_stand_for_options():
         matmul_serialization=("output_channels", 4),
         available_memory_proportion=0.2,
         merge_updates=1000,
+        overlap_streams={"inputs/x": "inner_loop", "result/y": "all_loops"},
     )
     arguments = parse(["ir", "m.onnx", *flags.as_flags(options).split()])
     assert ipusim.Options(**flags.given_options(arguments)) == options
