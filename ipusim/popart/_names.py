@@ -6,6 +6,7 @@ GRADIENT = GRADIENT_PREFIX
 ACCUMULATOR = "Accum___"
 STEP = "Step___"
 UPDATED = "UpdatedVar___"
+RESTORED = "Restored___"
 LOSS_SCALING = "lossScaling_"
 RANDOM_SEED = "randomSeed___"
 SLOTS = {"accl": "Accl___", "accl1": "Accl1___", "accl2": "Accl2___", "accl3": "Accl3___"}
@@ -62,7 +63,7 @@ def reservedStashedPrefix() -> str:
 
 
 def reservedRestoredPrefix() -> str:
-    return "Restored___"
+    return RESTORED
 
 
 def reservedLossScalingPrefix() -> str:

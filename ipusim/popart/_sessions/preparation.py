@@ -62,7 +62,13 @@ def prepare(
     if trains and patterns.SoftmaxGradDirect:
         nodes = with_fused_softmax(nodes, asked)
     surroundings = Surroundings(options.replicas, given.groupNormStridedChannelGrouping)
-    wanted = [*anchors, *asked, *(objective or ())[:1]]
+    # What a pipeline restores for the backward pass is what it stashed in the forward pass.
+    restored = {
+        id: id.removeprefix(_names.RESTORED)
+        for id in anchors
+        if id.startswith(_names.RESTORED) and trains and given.enablePipelining
+    }
+    wanted = [*anchors, *asked, *restored.values(), *(objective or ())[:1]]
     is_constant = bool(given.constantWeights) and not trains
     forward = Forward(
         model, nodes, wanted, placement.settings_of, surroundings, trains, is_constant
@@ -80,6 +86,9 @@ def prepare(
         }
     elif given.enableStochasticRounding:
         _count_steps(Emitter(forward.program.main))
+    for id, stashed in restored.items():
+        if stashed in forward.tensors:
+            tensors[id], specs[id] = forward.tensors[stashed], specs[stashed]
     for id in anchors:
         if id not in tensors:
             raise popart_exception(

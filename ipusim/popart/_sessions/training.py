@@ -214,12 +214,27 @@ class Training:
                 (weights, state),
             )
         leaves = jax.tree.leaves(self._names), jax.tree.leaves((next_state, next_scale))
-        if "dampening" in state.hyperparams:  # SGD's compound scalars, which can be anchored
-            rate = state.hyperparams["learning_rate"] * (1 - state.hyperparams["dampening"])
-            new[_names.reservedDefaultScaledLearningRate0Prefix() + "FLOAT"] = rate / scale.scale
-            decay = 1 - rate * state.hyperparams["weight_decay"]
-            new[_names.reservedDefaultWeightDecayScaleFactor0Prefix() + "FLOAT"] = decay
+        new[_SCALE + "16"] = scale.scale.astype(np.float16)
+        if "dampening" in state.hyperparams:
+            new |= _sgd_intermediates(state, unscaled, scale.scale)
         return new | dict(zip(*leaves, strict=True))
+
+
+def _sgd_intermediates(state: Any, gradients: Mapping[str, Any], scale: Any) -> dict[str, Any]:
+    """What PopART's SGD computes on the way, so that it can be anchored."""
+    found = {}
+    for id in ("", *gradients):
+        own = {**state.hyperparams, **state.per_weight.get(id, {})}
+        kept = 1 - own["dampening"]
+        rate = own["learning_rate"] * kept
+        if not id or id in state.per_weight:
+            suffix = _hyper_name(id, "") + ("" if id else "FLOAT")
+            found["scaledLearningRate0" + suffix] = rate / scale
+            found["weightDecayScaleFactor0" + suffix] = 1 - rate * own["weight_decay"]
+        if (before := (state.accl or {}).get(id)) is not None:
+            velocity = before + kept * own["velocity_scaling"] * gradients[id]
+            found[_names.reservedAcclToUpdatePrefix() + id] = velocity.astype(before.dtype)
+    return found
 
 
 def _loss_tensor(forward: Forward, loss: str) -> Tensor:
