@@ -48,10 +48,16 @@ class PopartEvaluator(Evaluator):
             return [_extreme(proto, narrow(inputs))]
         elif kind == "Dropout" and not 0 <= (ratio := _attribute(proto, "ratio", 0.5)) < 1:
             raise NodeError(f"{describe_node(proto)}: its ratio {ratio:g} is not in [0, 1)")
+        elif kind in ("Softmax", "LogSoftmax") and self._has_rows_of_one(proto, inputs[0]):
+            return [super().apply(proto, [inputs[0][..., None]], frame)[0][..., 0]]
         elif kind == "Resize" and self._samples_as_pytorch(proto):
             plain = _with(proto, attributes=[])
             return [_nearest(inputs[0], super().apply(plain, inputs, frame)[0].shape)]
         return super().apply(proto, inputs, frame)
+
+    def _has_rows_of_one(self, proto: onnx.NodeProto, x: Value) -> bool:
+        """Before opset 11 a softmax may flatten from beyond the last axis, as for a vector."""
+        return self.opsets[""] < 11 and _attribute(proto, "axis", 1) == x.ndim
 
     def _samples_as_pytorch(self, proto: onnx.NodeProto) -> bool:
         rounding = _attribute(proto, "nearest_mode", "pytorch" if self.opsets[""] < 11 else "")

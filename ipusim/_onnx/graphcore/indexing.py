@@ -16,6 +16,8 @@ from ipusim._onnx.values import Tensor, ints, is_integer, normalize_axis
 from ipusim._scatter_reduce import scatter_reduce
 from ipusim.ir.errors import Error
 
+_SCATTER_TYPES = ("float32", "float16", "int32", "uint32")
+
 graphcore("Reshape", static=["shape"], folds=True)(shapes.reshape)
 graphcore("Slice", folds=True)(shapes.slice_tensor)
 graphcore("DepthToSpace")(shapes.depth_to_space)
@@ -107,6 +109,17 @@ def scatter(
         raise Error(f"axis_size must be at least 1, not {axis_size}")
     if enable_index_broadcast not in (0, 1):
         raise Error(f"enable_index_broadcast is 0 or 1, not {enable_index_broadcast}")
+    if enable_index_broadcast and indices.shape == (1,) != data.shape:
+        raise Error(
+            f"a single index for data of shape {list(data.shape)} counts as a partial broadcast. "
+            "Give the indices the shape of the data"
+        )
+    needs_start = initial is None and reduction in ("max", "min", "mul")
+    if needs_start and data.dtype.name not in _SCATTER_TYPES:
+        raise Error(
+            f"without initial values, {reduction} takes one of {', '.join(_SCATTER_TYPES)}, and "
+            f"not {data.dtype}"
+        )
     return scatter_reduce(
         data,
         indices,

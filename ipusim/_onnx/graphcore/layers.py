@@ -23,6 +23,10 @@ def group_normalization(
     batch, channels = x.shape[:2]
     if num_groups < 1 or channels % num_groups:
         raise Error(f"{channels} channels do not divide into {num_groups} groups")
+    if not scale.size == bias.size == channels:
+        raise Error(
+            f"{channels} channels need as many scales and biases, not {scale.size} and {bias.size}"
+        )
     split, within = (num_groups, channels // num_groups), 2
     if surroundings().strided_groups:
         split, within = split[::-1], 1

@@ -78,6 +78,10 @@ def ctc_loss(
     """`log_probabilities` is [time, batch, classes]. The mean is per target symbol."""
     if log_probabilities.ndim != 3 or targets.ndim != 2:
         raise Error("it takes log probabilities of rank 3 and targets of rank 2")
+    if not all(is_integer(each.dtype) for each in (targets, input_lengths, target_lengths)):
+        raise Error("its targets and both lengths must be integers")
+    if not 0 <= blank < (classes := log_probabilities.shape[2]):
+        raise Error(f"blank must be one of the {classes} classes, not {blank}")
     symbols, steps, lengths = (
         jnp.asarray(each).astype(np.int32) for each in (targets, input_lengths, target_lengths)
     )
