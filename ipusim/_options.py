@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from ipusim.ir.errors import Error, suggest
 from ipusim.ir.transforms.patterns import PATTERNS
+from ipusim.lowering.tiles.op_plan import Choices
 
 CHECKPOINTS = ("imported", "forward", "backward", "loops", "final")
 OFFLOADABLE = ("weights", "optimizer_state", "accumulators", "activations")
@@ -102,6 +103,15 @@ def resolve(options: Options | Mapping[str, Any] | None) -> Options:
     if options is None or isinstance(options, Mapping):
         return Options(**(options or {}))
     raise Error(f"`options` takes an ipusim.Options, not {options!r}.")
+
+
+def planning_choices(options: Options) -> Choices:
+    """The options that the tile planners read."""
+    return Choices(
+        partials=options.partials,
+        available_memory_proportion=options.available_memory_proportion,
+        input_layout=options.input_layout,
+    )
 
 
 def _refuse(name: str, value: Any, wanted: str) -> typing.NoReturn:

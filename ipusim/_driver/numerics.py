@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ipusim._options import Options
+from ipusim._options import Options, planning_choices
 from ipusim.ir.editing import clone_program
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
@@ -17,7 +17,6 @@ from ipusim.ir.transforms.narrowing import Narrow
 from ipusim.ir.transforms.rounding import RoundResults, SeedRounding
 from ipusim.ir.transforms.vectorise_indices import VectoriseIndices
 from ipusim.ir.verifier import verify
-from ipusim.lowering.tiles.op_plan import Choices
 from ipusim.lowering.tiles.targets import Target
 from ipusim.lowering.xla.execute import Results
 from ipusim.lowering.xla.numerics.faults import Checked, Fault, unwrap
@@ -87,9 +86,7 @@ def emulate(program: Program, options: Options, target: Target) -> Emulated:
 def _rounding_passes(program: Program, options: Options, target: Target) -> list[Pass]:
     on_host = options.numerics == "host" and options.half_overflow == "saturate"
     overflow = "inf" if on_host else options.half_overflow
-    choices = Choices(
-        partials=options.partials, available_memory_proportion=options.available_memory_proportion
-    )
+    choices = planning_choices(options)
     # A check has to see an overflow, which saturating partials would hide.
     in_partials = "inf" if options.floating_point_checks else overflow
     partials = HalfPartials(target, choices, in_partials, tiled=options.execution == "tiled")

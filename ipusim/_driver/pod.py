@@ -1,6 +1,6 @@
 """The passes that spread a program over IPUs and streaming memory, by their place in the list."""
 
-from ipusim._options import OFFLOADABLE, Options
+from ipusim._options import OFFLOADABLE, Options, planning_choices
 from ipusim.ir.errors import Error
 from ipusim.ir.graph import Op
 from ipusim.ir.passes import Pass
@@ -11,7 +11,6 @@ from ipusim.ir.transforms.merge_exchanges import MergeExchanges, MergeIpuCopies
 from ipusim.ir.transforms.pipelining import Pipeline, SplitAccumulators, rolled
 from ipusim.ir.transforms.placement import Costs, FollowPlacement, PlaceOps
 from ipusim.ir.transforms.streaming import NumberPhases, Offload, RequireStreamingMemory
-from ipusim.lowering.tiles.op_plan import Choices
 from ipusim.lowering.tiles.planner import plan_op
 from ipusim.lowering.tiles.targets import Target
 
@@ -81,9 +80,7 @@ def _offloaded(options: Options) -> tuple[str, ...]:
 
 
 def _costs(options: Options, target: Target) -> Costs:
-    choices = Choices(
-        partials=options.partials, available_memory_proportion=options.available_memory_proportion
-    )
+    choices = planning_choices(options)
 
     def cycles(op: Op) -> int:
         return plan_op(op, [None] * len(op.inputs), target, choices).cycles

@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from ipusim._options import Options
+from ipusim._options import Options, planning_choices
 from ipusim.ir.editing import clone_program
 from ipusim.ir.graph import Op
 from ipusim.ir.program import Program
 from ipusim.lowering.tiles.coverage import PLANNED_KINDS
-from ipusim.lowering.tiles.op_plan import Choices, OpPlan
+from ipusim.lowering.tiles.op_plan import OpPlan
 from ipusim.lowering.tiles.rules.tile_programs import check_tiles
 from ipusim.lowering.tiles.targets import Target
 from ipusim.lowering.tiles.walk import plan_ops, plan_program
@@ -28,7 +28,9 @@ def with_clock(program: Program, options: Options, target: Target) -> Program:
         check_tiles(op, target)
     if any(op.kind == "tile_clock" for op in by_hand):
         program = clone_program(program)
-        planned = plan_program(program, target, _choices(options), io_tiles=options.io_tiles)
+        planned = plan_program(
+            program, target, planning_choices(options), io_tiles=options.io_tiles
+        )
         count_cycles(program, planned)
     return program
 
@@ -59,7 +61,7 @@ def run(
 
 def _plans(program: Program, costed: Program, options: Options, target: Target) -> dict[Op, OpPlan]:
     """IPU numerics widen the types of ops, which must not change how they are cut over tiles."""
-    plans = plan_ops(costed, target, _choices(options), io_tiles=options.io_tiles)
+    plans = plan_ops(costed, target, planning_choices(options), io_tiles=options.io_tiles)
     if program is costed:
         return plans
     originals: dict[Any, list[Op]] = {}
@@ -72,11 +74,3 @@ def _plans(program: Program, costed: Program, options: Options, target: Target) 
 def _likeness(op: Op) -> Any:
     attrs = {k: v for k, v in op.attrs.items() if k != "dtype"} if op.kind in PLANNED_KINDS else {}
     return op.kind, op.origin, tuple(x.shape for x in op.inputs), frozenset(attrs.items())
-
-
-def _choices(options: Options) -> Choices:
-    return Choices(
-        partials=options.partials,
-        available_memory_proportion=options.available_memory_proportion,
-        input_layout=options.input_layout,
-    )

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ipusim._options import Options
+from ipusim._options import Options, planning_choices
 from ipusim._report import timeline
 from ipusim._report.fixes import find_fixes
 from ipusim._report.ipus import describe_ipus
@@ -17,7 +17,6 @@ from ipusim._report.units import format_bytes
 from ipusim.ir.graph import Origin
 from ipusim.ir.program import Program
 from ipusim.lowering.tiles.coverage import whole_ops_notes
-from ipusim.lowering.tiles.op_plan import Choices
 from ipusim.lowering.tiles.targets import Target
 from ipusim.lowering.tiles.walk import TileProgram, plan_program
 from ipusim.lowering.tiles.walk.graphs import WHILE_TRIPS
@@ -32,11 +31,7 @@ def build_report(
     report_with: Callable[[Options], Report] | None = None,
 ) -> Report:
     """`report_with` reports on the same source under other options, to predict what fixes do."""
-    choices = Choices(
-        partials=options.partials,
-        available_memory_proportion=options.available_memory_proportion,
-        input_layout=options.input_layout,
-    )
+    choices = planning_choices(options)
     tiles = plan_program(
         program, target, choices, io_tiles=options.io_tiles, ipus=options.ipus_per_replica
     )
