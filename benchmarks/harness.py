@@ -26,8 +26,8 @@ def medians(*contenders, rounds=9):
     for _ in range(rounds):
         shuffler.shuffle(order)
         for which in order:
-            # Thread pools spin for a while after their work, which would slow the next contender.
-            time.sleep(0.02)
+            # ONNX Runtime keeps a core busy for 50 ms after its work, which would slow the next.
+            time.sleep(0.1)
             times[which].append(sum(seconds(contenders[which]) for _ in range(repeats)) / repeats)
     return [statistics.median(each) for each in times]
 

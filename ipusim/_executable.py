@@ -36,13 +36,7 @@ class Executable:
         self._prepared = Prepared(program, target, options)
         self._replicas = options.replicas
         self._lock = threading.Lock()
-        self._run = dispatcher(jax.jit(self._traced_run, donate_argnums=0), options)
-        # A run reuses the host memory of what it updates, unless a failed check could lose it.
-        may_fail = options.floating_point_checks or any(
-            op.kind == "pow2_scale" for op in program.ops()
-        )
-        is_plain = options.replicas == 1 and options.execution == "fused" and not may_fail
-        self._donated = [x.name for x in self._prepared.program.main.updates] if is_plain else []
+        self._run = dispatcher(jax.jit(self._traced_run), options)
         slots = options.device_iterations * options.accumulation
         self._streams = {
             x.name: self._host_spec(x.name, slots, x.spec)
@@ -66,16 +60,13 @@ class Executable:
             raise Error(f"The program has no input {name!r}. {suggest(name, self._streams)}")
         arrays = {name: _checked(name, given.get(name), s) for name, s in self._streams.items()}
         with self._lock:
-            kept = dict(self._state)
-            donated = {name: kept.pop(name) for name in self._donated}
-            outputs, state = self._run(donated, kept, arrays)
-            self._state = {**kept, **state}
+            outputs, state = self._run(self._state, arrays)
+            self._state = {**self._state, **state}
         return {name: np.array(x) for name, x in outputs.items()}
 
     def read(self, name: str) -> np.ndarray:
         """A copy of a variable or a remote buffer."""
-        with self._lock:
-            return np.array(self._stored(name))
+        return np.array(self._stored(name))
 
     def write(self, name: str, value: Any) -> None:
         old = self._stored(name)
@@ -109,15 +100,13 @@ class Executable:
         value = np.zeros((), dtype) if data is None else data
         self._state[name] = jax.device_put(np.broadcast_to(value, shape).copy())
 
-    def _traced_run(
-        self, donated: dict[str, Any], state: dict[str, Any], inputs: dict[str, Any]
-    ) -> Any:
+    def _traced_run(self, state: dict[str, Any], inputs: dict[str, Any]) -> Any:
         prepared = self._prepared
         prepared.announce()
         for name, x in inputs.items():
             if self._is_separate(name) and self._slots(name) > 1:
                 inputs[name] = jnp.swapaxes(x, 0, 1)
-        outputs, new_state = prepared.run({**donated, **state, **inputs})
+        outputs, new_state = prepared.run({**state, **inputs})
         fault = outputs.pop(FAULT_OUTPUT, None)
         for name in outputs.keys() - set(prepared.program.output_names):
             x = jnp.swapaxes(outputs[name], 0, 1) if self._replicas > 1 else outputs[name]
