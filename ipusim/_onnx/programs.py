@@ -5,7 +5,7 @@ import ctypes
 import functools
 import itertools
 import threading
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -29,7 +29,6 @@ from ipusim._options import Options
 from ipusim._tracing.arguments import Arguments
 from ipusim.ir.errors import Error
 from ipusim.lowering.tiles.targets import Target
-from ipusim.lowering.xla import compat
 
 _KEPT_PROGRAMS = 32
 _LARGE_BYTES = 2**24
@@ -127,10 +126,7 @@ class Programs:
         )
         shapes = jax.tree.map(_abstract, (weights, data, self._seed(0)))
         in_64_bits = device_dtype(np.int64) == np.int64
-        kinds = Counter(node.op_type for node in self._model.graph.node)
-        convolves = kinds["Conv"] > kinds["MatMul"] + kinds["Gemm"]
-        tuning = {"compiler_options": compat.options_for_convolutions()} if convolves else {}
-        return _trace(describe, shapes, self._target, in_64_bits, self._options, tuning)
+        return _trace(describe, shapes, self._target, in_64_bits, self._options)
 
     def _device_weight(self, name: str) -> jax.Array:
         if name not in self._on_device:
@@ -151,12 +147,11 @@ def _trace(
     target: Target,
     in_64_bits: bool,
     options: Options,
-    tuning: Mapping[str, Any],
 ) -> _Program:
     parts = BatchSplit.of(options).parts
     function = describe(parts > 1)
     analyse = functools.partial(_analyse, target, options)
-    compiled = CompiledFunction(function.model, target, options, analyse, {}, tuning)
+    compiled = CompiledFunction(function.model, target, options, analyse, {}, {})
     try:
         prepared = compiled.inspect(*shapes)
     except NodeError as error:
@@ -170,7 +165,7 @@ def _trace(
     def retrace(other: Options) -> Prepared:
         """A function is made for one way to split the batch, so other options need their own."""
         with jax.enable_x64(in_64_bits):
-            return _trace(describe, shapes, target, in_64_bits, other, tuning).prepared
+            return _trace(describe, shapes, target, in_64_bits, other).prepared
 
     prepared.retrace = retrace
     return _Program(function, compiled, prepared, weights=list(shapes[0]), inputs=list(shapes[1]))

@@ -44,18 +44,6 @@ def coordinator_store() -> Any:
     return global_state.client
 
 
-@functools.cache
-def options_for_convolutions() -> dict[str, Any]:
-    """Compiler options that leave convolutions to Eigen, which shares one among the cores better
-    than XLA's default library. Empty where XLA has no such switch."""
-    options = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT"}
-    try:
-        jax.jit(lambda: 0).lower().compile(options)
-    except (jax.errors.JaxRuntimeError, ValueError):
-        return {}
-    return options if jax.default_backend() == "cpu" else {}
-
-
 def is_unset(parameter: object) -> bool:
     """True for an equation's parameter that asks for nothing: None, or a sharding over no mesh."""
     return parameter is None or (
