@@ -36,7 +36,10 @@ def small_program(name="x"):
 
 def test_a_saved_program_runs_as_the_original():
     program, inputs = small_program(), {"x": normal(2, 4)}
-    for text in (to_json(program), (Path(__file__).parent / "program_v1.json").read_bytes()):
+    for text in (
+        to_json(program),
+        (Path(__file__).parents[1] / "stored/program_v1.json").read_bytes(),
+    ):
         original, loaded = ipusim.compile(program), ipusim.compile(from_json(text))
         assert_trees_close(loaded.run(inputs), original.run(inputs), 0)
         assert_trees_close(loaded.read("w"), original.read("w"), 0)

@@ -1,0 +1,33 @@
+"""Files that a release wrote still open. Add a file for each new version; never rewrite one."""
+
+from pathlib import Path
+
+import numpy as np
+import optax
+
+import ipusim
+
+HERE = Path(__file__).parent
+PARAMS, BATCH = {"w": np.float32([1, 2])}, np.float32([[3, 4]])
+
+
+def trainer():
+    optimizer, options = optax.sgd(0.5, momentum=0.9), ipusim.Options(seed=7)
+    return ipusim.Trainer(lambda params, x: (x @ params["w"]).mean(), optimizer, options=options)
+
+
+def test_a_checkpoint_after_one_step():
+    state = trainer().restore(HERE / "checkpoint_v1.safetensors", PARAMS)
+    assert (state.step, state.seed, state.params["w"].tolist()) == (1, 7, [-0.5, 0])
+    assert state.optimizer_state[0].trace["w"].tolist() == [3, 4]
+
+
+def test_a_report():
+    report = ipusim.Report.load(HERE / "report_v1.json")
+    assert report.fits and report.target.tiles == 4 and report.name == "negate"
+    assert report.cycles == sum(report.cycles_by("op").values()) > 0
+
+
+def test_a_target():
+    target = ipusim.target(HERE / "target_v1.toml")
+    assert (target.tiles, target.bytes_per_tile) == (4, 638_976)
