@@ -240,7 +240,9 @@ class TrainingStep:
             given[name] = split.deal(to_ir(x), shared=name not in source.batch_axes)
         if self._objective.micro_batch_weight:
             wide = np.promote_types(self._loss.dtype, _FLOAT)
-            given[_SHARE] = split.deal(self._shares(batch).astype(wide))
+            whole = jax.tree.unflatten(self._batch_tree, batch)
+            shares = micro_batch_shares(self._objective, split, whole)
+            given[_SHARE] = split.deal(shares.astype(wide))
         outputs, written = self.prepared.run(given)
         shapes = dict(zip(source.output_names, source.main.outputs, strict=True))
 
@@ -262,11 +264,6 @@ class TrainingStep:
             {name: fetch(name) for name in self._anchors},
         )
         return checked(result, outputs.get(FAULT_OUTPUT))
-
-    def _shares(self, batch: Sequence[Any]) -> jax.Array:
-        return micro_batch_shares(
-            self._objective, self._split, jax.tree.unflatten(self._batch_tree, batch)
-        )
 
 
 def in_parts(batch: Any, split: BatchSplit) -> Any:

@@ -8,7 +8,6 @@ import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from ipusim.ir.dependencies import effects
 from ipusim.ir.editing import Emitter, clone, map_subgraphs, rewrite
 from ipusim.ir.errors import GraphError
 from ipusim.ir.graph import Graph, Op, Section, Settings, Tensor, is_differentiable
@@ -189,7 +188,7 @@ def _make_repeatable(graph: Graph, forward: Sequence[Op]) -> None:
                 f"Cannot differentiate through {op}, which would load twice. "
                 "Load outside the subgraph, and pass the value in."
             )
-    rewrite(graph, lambda _, op: op.outputs if op.kind == "host_load" and effects(op) else None)
+    rewrite(graph, lambda _, op: op.outputs if op.kind == "host_load" else None)
     prune(graph)
 
 
