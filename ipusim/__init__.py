@@ -17,26 +17,26 @@ if TYPE_CHECKING:
     from ipusim import popart as popart
     from ipusim import popxl as popxl
     from ipusim import tiles as tiles
-    from ipusim._custom_op import custom_op as custom_op
-    from ipusim._executable import Executable as Executable
-    from ipusim._executable import compile as compile
-    from ipusim._jit import jit as jit
-    from ipusim._onnx import Model as Model
-    from ipusim._onnx import load as load
-    from ipusim._options import Options as Options
+    from ipusim._tracing.custom_op import custom_op as custom_op
+    from ipusim._frontends.builder.executable import Executable as Executable
+    from ipusim._frontends.builder.executable import compile as compile
+    from ipusim._frontends.jax.jit import jit as jit
+    from ipusim._frontends.onnx import Model as Model
+    from ipusim._frontends.onnx import load as load
+    from ipusim._core.options import Options as Options
     from ipusim._plan import NoPlanError as NoPlanError
     from ipusim._plan import Plan as Plan
     from ipusim._plan import plan as plan
-    from ipusim._pmap import pmap as pmap
+    from ipusim._frontends.jax.pmap import pmap as pmap
     from ipusim._report import Report as Report
-    from ipusim._scatter_reduce import scatter_reduce as scatter_reduce
+    from ipusim._operators.scatter_reduce import scatter_reduce as scatter_reduce
     from ipusim._tracing.scopes import name as name
     from ipusim._tracing.scopes import stage as stage
     from ipusim._tracing.settings import settings as settings
-    from ipusim._training.objective import TrainState as TrainState
-    from ipusim._training.trainer import Trainer as Trainer
-    from ipusim._training.trainer import gradient_of as gradient_of
-    from ipusim._training.verify import VerificationError as VerificationError
+    from ipusim._frontends.jax.objective import TrainState as TrainState
+    from ipusim._frontends.jax.trainer import Trainer as Trainer
+    from ipusim._frontends.jax.trainer import gradient_of as gradient_of
+    from ipusim._frontends.jax.verify import VerificationError as VerificationError
     from ipusim.ir.errors import Error as Error
     from ipusim.ir.errors import GraphError as GraphError
     from ipusim.ir.errors import IpusimWarning as IpusimWarning
@@ -59,20 +59,20 @@ _MODULES = (
     "tiles",
 )
 _HOMES = {
-    "_custom_op": ("custom_op",),
-    "_executable": ("Executable", "compile"),
-    "_jit": ("jit",),
-    "_onnx": ("Model", "load"),
-    "_options": ("Options",),
+    "_tracing.custom_op": ("custom_op",),
+    "_frontends.builder.executable": ("Executable", "compile"),
+    "_frontends.jax.jit": ("jit",),
+    "_frontends.onnx": ("Model", "load"),
+    "_core.options": ("Options",),
     "_plan": ("NoPlanError", "Plan", "plan"),
-    "_pmap": ("pmap",),
+    "_frontends.jax.pmap": ("pmap",),
     "_report": ("Report",),
-    "_scatter_reduce": ("scatter_reduce",),
+    "_operators.scatter_reduce": ("scatter_reduce",),
     "_tracing.scopes": ("name", "stage"),
     "_tracing.settings": ("settings",),
-    "_training.objective": ("TrainState",),
-    "_training.trainer": ("Trainer", "gradient_of"),
-    "_training.verify": ("VerificationError",),
+    "_frontends.jax.objective": ("TrainState",),
+    "_frontends.jax.trainer": ("Trainer", "gradient_of"),
+    "_frontends.jax.verify": ("VerificationError",),
     "ir.errors": ("Error", "GraphError", "IpusimWarning", "OutOfMemoryError"),
     "ir.program": ("Anchor",),
     "lowering.tiles.targets": ("Target", "target"),

@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 from onnx.backend.base import BackendRep, namedtupledict
 
-from ipusim._onnx.model import Model, load
-from ipusim._onnx.reading import Source
+from ipusim._frontends.onnx.model import Model, load
+from ipusim._frontends.onnx.reading import Source
 from ipusim.ir.errors import Error, suggest
 
 __all__ = ["PreparedModel", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]

@@ -6,12 +6,12 @@ The names below are public. The modules that they come from are not.
 from ipusim.ir.builder import Builder
 from ipusim.ir.editing import Emitter, rewrite
 from ipusim.ir.graph import Graph, Kind, Op, Origin, Section, Settings, Spec, Tensor
-from ipusim.ir.graphviz import to_dot
-from ipusim.ir.json_format import from_json, to_json
+from ipusim.ir.formats.graphviz import to_dot
+from ipusim.ir.formats.json_format import from_json, to_json
 from ipusim.ir.passes import Pass, PassManager
 from ipusim.ir.program import Anchor, Buffer, Program
 from ipusim.ir.scheduler import schedule
-from ipusim.ir.transforms.sharding import Offset, Reduce, ShardingPlan, Split, shard
+from ipusim.ir.transforms.memory.sharding import Offset, Reduce, ShardingPlan, Split, shard
 from ipusim.ir.verifier import verify
 
 __all__ = [

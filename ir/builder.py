@@ -19,7 +19,7 @@ from ipusim.ir.editing import Emitter, clone_program
 from ipusim.ir.errors import GraphError, suggest
 from ipusim.ir.graph import Graph, Kind, Op, Origin, Settings, Spec, Tensor, constant
 from ipusim.ir.program import Anchor, Buffer, Program
-from ipusim.ir.transforms.resolve_aliases import ResolveAliases
+from ipusim.ir.transforms.simplify.resolve_aliases import ResolveAliases
 from ipusim.ir.verifier import verify
 
 Operand = Tensor | np.ndarray | float  # host values become constants

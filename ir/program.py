@@ -101,6 +101,6 @@ class Program:
             self.notes.append(message)
 
     def __str__(self) -> str:
-        from ipusim.ir.printer import format_program  # the printer needs this module
+        from ipusim.ir.formats.text import format_program  # the printer needs this module
 
         return format_program(self)

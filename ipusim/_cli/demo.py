@@ -6,7 +6,7 @@ import numpy as np
 import optax
 
 import ipusim
-from ipusim._options import Options
+from ipusim._core.options import Options
 from ipusim._report import Report
 from ipusim.lowering.tiles.targets import Target
 

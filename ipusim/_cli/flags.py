@@ -7,7 +7,7 @@ import typing
 from collections.abc import Callable
 from typing import Any
 
-from ipusim._options import OFFLOADABLE, Options
+from ipusim._core.options import OFFLOADABLE, Options
 from ipusim.ir.errors import Error
 
 _PREFIX = "option_"

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from ipusim._options import Options
+from ipusim._core.options import Options
 from ipusim._report import Report
 from ipusim._report.units import format_bytes, format_number, format_seconds, format_table
 from ipusim.ir.errors import Error

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ipusim._options import OFFLOADABLE, Options
+from ipusim._core.options import OFFLOADABLE, Options
 from ipusim.lowering.tiles.targets import Target
 
 # The values to try of each option that does not depend on the batch or on the machine.

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ipusim._options import Options, planning_choices
+from ipusim._core.options import Options, planning_choices
 from ipusim._report import timeline
 from ipusim._report.fixes import find_fixes
 from ipusim._report.ipus import describe_ipus

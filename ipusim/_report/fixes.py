@@ -10,7 +10,7 @@ from ipusim._report.parts import Fix
 from ipusim.ir.errors import Error
 
 if TYPE_CHECKING:
-    from ipusim._options import Options
+    from ipusim._core.options import Options
     from ipusim._report.report import Report
 
 _WORTH_A_MENTION = 0.99  # of the peak as it is

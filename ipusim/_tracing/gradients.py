@@ -11,9 +11,9 @@ from ipusim._tracing.importer import trace_flat
 from ipusim.ir.editing import Emitter, rewrite
 from ipusim.ir.errors import GraphError
 from ipusim.ir.graph import Graph, Op, Tensor
-from ipusim.ir.transforms.autodiff import Mask
-from ipusim.ir.transforms.merge_duplicates import signature
-from ipusim.ir.transforms.prune import prune
+from ipusim.ir.transforms.training.autodiff import Mask
+from ipusim.ir.transforms.simplify.merge_duplicates import signature
+from ipusim.ir.transforms.simplify.prune import prune
 from ipusim.lowering.xla.convolution import convolve
 from ipusim.lowering.xla.evaluate import Evaluator
 

@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ipusim._options import Options
+from ipusim._core.options import Options
 from ipusim._tracing.scopes import annotate
 from ipusim.ir.errors import Error, suggest
 

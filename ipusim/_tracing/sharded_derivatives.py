@@ -13,9 +13,9 @@ from ipusim._tracing.gradients import vjp_rule
 from ipusim.ir.errors import GraphError
 from ipusim.ir.graph import Graph, Op, is_differentiable
 from ipusim.ir.program import Program
-from ipusim.ir.transforms.drop_derivatives import DropDerivatives
-from ipusim.ir.transforms.sharding.following import Follower
-from ipusim.ir.transforms.sharding.forms import SUM, Cut, Split, flows
+from ipusim.ir.transforms.training.drop_derivatives import DropDerivatives
+from ipusim.ir.transforms.memory.sharding.following import Follower
+from ipusim.ir.transforms.memory.sharding.forms import SUM, Cut, Split, flows
 from ipusim.lowering.xla.evaluate import Evaluator
 
 

@@ -4,7 +4,7 @@ from ipusim.popart._building.ai_graphcore import CollectiveOperator, InitType, S
 from ipusim.popart._building.builder import Builder
 from ipusim.popart._building.transformer import GraphTransformer
 from ipusim.popart._data_flow import AnchorReturnType, AnchorReturnTypeId, DataFlow
-from ipusim.popart._devices import (
+from ipusim._graphcore.devices import (
     DeviceConnectionType,
     DeviceInfo,
     DeviceManager,
@@ -12,7 +12,7 @@ from ipusim.popart._devices import (
     DeviceType,
     SyncPattern,
 )
-from ipusim.popart._exceptions import (
+from ipusim._graphcore.errors import (
     OutOfMemoryException,
     popart_exception,
     popart_internal_exception,
@@ -70,7 +70,7 @@ from ipusim.popart._optimizers import (
     WeightDecayMode,
 )
 from ipusim.popart._patterns import Patterns, PatternsLevel
-from ipusim.popart._placement import (
+from ipusim._graphcore.placement import (
     CommGroup,
     CommGroupType,
     ExchangeStrategy,
@@ -84,7 +84,7 @@ from ipusim.popart._placement import (
     VariableRetrievalMode,
     VariableSettings,
 )
-from ipusim.popart._session_options import (
+from ipusim._graphcore.session_options import (
     AccumulateOuterFragmentSchedule,
     AccumulateOuterFragmentSettings,
     AutodiffSettings,

@@ -6,8 +6,8 @@ from typing import Any
 
 from ipusim.ir.errors import suggest
 from ipusim.ir.program import Anchor
-from ipusim.popart._exceptions import BadType, popart_exception
-from ipusim.popart._placement import ExchangeStrategy, TileSet
+from ipusim._graphcore.errors import BadType, popart_exception
+from ipusim._graphcore.placement import ExchangeStrategy, TileSet
 
 AnchorReturnTypeId = enum.Enum("AnchorReturnTypeId", "Final EveryN All Sum", start=0)
 _BY_LOWER_CASE = {kind.name.lower(): kind for kind in AnchorReturnTypeId}

@@ -7,8 +7,8 @@ from typing import Any
 
 import onnx
 
-from ipusim.popart._exceptions import popart_exception
-from ipusim.popart._placement import (
+from ipusim._graphcore.errors import popart_exception
+from ipusim._graphcore.placement import (
     CommGroup,
     CommGroupType,
     ExchangeStrategy,
@@ -18,7 +18,7 @@ from ipusim.popart._placement import (
     VariableRetrievalMode,
     VariableSettings,
 )
-from ipusim.popart._session_options import partials_type
+from ipusim._graphcore.session_options import partials_type
 
 RecomputeType = enum.Enum("RecomputeType", "Undefined Checkpoint Recompute Recomputed", start=0)
 

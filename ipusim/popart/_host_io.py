@@ -8,7 +8,7 @@ import numpy as np
 
 from ipusim.ir.errors import suggest
 from ipusim.ir.graph import Shape
-from ipusim.popart._exceptions import popart_exception
+from ipusim._graphcore.errors import popart_exception
 
 Layout = tuple[int, Shape]  # how many micro-batches an array holds, and the shape of each
 

@@ -4,7 +4,7 @@ import logging
 import warnings
 
 from ipusim.ir.errors import IpusimWarning, suggest
-from ipusim.popart._exceptions import popart_exception
+from ipusim._graphcore.errors import popart_exception
 
 _LEVELS = {
     "TRACE": logging.DEBUG - 1,

@@ -10,8 +10,8 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from ipusim._files import PathLike, atomic_path
-from ipusim._onnx.reading import load_proto
-from ipusim.popart._exceptions import as_popart_errors, popart_exception
+from ipusim._frontends.onnx.reading import load_proto
+from ipusim._graphcore.errors import as_popart_errors, popart_exception
 
 _SAVED_EXTERNALLY: dict[str, Path] = {}
 

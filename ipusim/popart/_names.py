@@ -1,6 +1,6 @@
 """The prefixes that, before a tensor's id, name the tensors derived from it."""
 
-from ipusim.ir.transforms.autodiff import GRADIENT_PREFIX
+from ipusim.ir.transforms.training.autodiff import GRADIENT_PREFIX
 
 GRADIENT = GRADIENT_PREFIX
 ACCUMULATOR = "Accum___"

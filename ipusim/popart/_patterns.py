@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 from ipusim.ir.errors import suggest
-from ipusim.popart._exceptions import popart_exception
+from ipusim._graphcore.errors import popart_exception
 
 PatternsLevel = enum.Enum("PatternsLevel", "NoPatterns Minimal Default All", start=0)
 

@@ -8,13 +8,13 @@ import numpy as np
 import onnx
 from jax import lax
 
-from ipusim._onnx import protos
-from ipusim._onnx.errors import NodeError, describe_node
-from ipusim._onnx.evaluator import Evaluator
-from ipusim._onnx.graphcore.slopes import largest, magnitude, with_whole_ties
-from ipusim._onnx.node import Frame
-from ipusim._onnx.registry import canonical_domain, find_operator, find_schema
-from ipusim._onnx.values import (
+from ipusim._operators import protos
+from ipusim._operators.errors import NodeError, describe_node
+from ipusim._operators.evaluator import Evaluator
+from ipusim._operators.graphcore.slopes import largest, magnitude, with_whole_ties
+from ipusim._operators.node import Frame
+from ipusim._operators.registry import canonical_domain, find_operator, find_schema
+from ipusim._operators.values import (
     Value,
     device_dtype,
     is_float,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from ipusim.popart._exceptions import BadType, BadValue, popart_exception
+from ipusim._graphcore.errors import BadType, BadValue, popart_exception
 from ipusim.popxl._tensor import Tensor
 from ipusim.popxl.context import get_current_graph
 

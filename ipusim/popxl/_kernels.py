@@ -20,9 +20,9 @@ from ipusim._tracing.gradients import vjp_rule
 from ipusim._tracing.importer import trace_flat
 from ipusim.ir.errors import Error
 from ipusim.ir.graph import Spec
-from ipusim.ir.transforms.autodiff import Mask, backward
-from ipusim.ir.transforms.prune import prune
-from ipusim.popart._exceptions import popart_exception
+from ipusim.ir.transforms.training.autodiff import Mask, backward
+from ipusim.ir.transforms.simplify.prune import prune
+from ipusim._graphcore.errors import popart_exception
 from ipusim.popxl import dtypes
 from ipusim.popxl._checks import check_operands
 from ipusim.popxl._nodes import GradientRequest, GradientRule, Leaf

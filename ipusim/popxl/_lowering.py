@@ -10,8 +10,8 @@ import numpy as np
 
 from ipusim import ir
 from ipusim.ir.graph import constant
-from ipusim.ir.transforms.resolve_aliases import written_inputs
-from ipusim.popart._exceptions import popart_exception
+from ipusim.ir.transforms.simplify.resolve_aliases import written_inputs
+from ipusim._graphcore.errors import popart_exception
 from ipusim.popxl._nodes import Call, Conditional, Leaf, Node, Repeat
 from ipusim.popxl._tensor import Tensor
 from ipusim.popxl.graph import Graph

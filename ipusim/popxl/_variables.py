@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ipusim.popart._exceptions import BadType, BadValue
+from ipusim._graphcore.errors import BadType, BadValue
 from ipusim.popart._internal.ir import TensorType
 from ipusim.popxl import dtypes
 from ipusim.popxl._tensor import Shape, Tensor, TensorSpec

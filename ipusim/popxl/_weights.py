@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ipusim._executable import Executable
-from ipusim.popart._exceptions import BadState, popart_exception
+from ipusim._frontends.builder.executable import Executable
+from ipusim._graphcore.errors import BadState, popart_exception
 from ipusim.popxl._variables import Variable
 from ipusim.popxl.utils import _to_device, _to_host
 

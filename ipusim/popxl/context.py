@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from ipusim.ir.graph import Origin, Settings
-from ipusim.popart._exceptions import BadState, BadType, BadValue
+from ipusim._graphcore.errors import BadState, BadType, BadValue
 
 if TYPE_CHECKING:
     from ipusim.popxl._nodes import Node

@@ -9,7 +9,7 @@ import numpy as np
 
 from ipusim.ir.errors import suggest
 from ipusim.ir.ops.numerics import FP8_FORMATS
-from ipusim.popart._exceptions import BadType, BadValue
+from ipusim._graphcore.errors import BadType, BadValue
 
 __all__ = [
     "bool",

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from ipusim.ir.ops.numerics import LOG2_SCALES
-from ipusim.popart._exceptions import BadState
+from ipusim._graphcore.errors import BadState
 from ipusim.popxl import dtypes
 
 __all__ = [

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from ipusim.popart._exceptions import BadState, BadType, BadValue, popart_exception
+from ipusim._graphcore.errors import BadState, BadType, BadValue, popart_exception
 from ipusim.popxl._tensor import Tensor
 from ipusim.popxl._variables import Constant, Variable
 from ipusim.popxl.context import get_current_context

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ipusim.popart._exceptions import Unsupported
+from ipusim._graphcore.errors import Unsupported
 
 __all__ = ["Module"]
 

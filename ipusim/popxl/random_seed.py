@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ipusim.popart._exceptions import BadValue
+from ipusim._graphcore.errors import BadValue
 
 __all__ = ["create_seeds", "two_uint32_to_uint64", "uint64_to_two_uint32"]
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 
 from ipusim.ir.program import Buffer
-from ipusim.popart._exceptions import BadValue
+from ipusim._graphcore.errors import BadValue
 from ipusim.popxl import dtypes
 from ipusim.popxl._tensor import Tensor, TensorSpec
 from ipusim.popxl.context import get_ir

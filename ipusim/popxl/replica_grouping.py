@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ipusim.ir.ops.exchange import Groups
-from ipusim.popart._exceptions import BadState, BadType, BadValue, Unsupported
+from ipusim._graphcore.errors import BadState, BadType, BadValue, Unsupported
 
 if TYPE_CHECKING:
     from ipusim.popxl.ir import Ir

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any, Self
 import jax
 import numpy as np
 
-from ipusim._executable import Executable
-from ipusim._options import resolve
+from ipusim._frontends.builder.executable import Executable
+from ipusim._core.options import resolve
 from ipusim.ir.errors import Error
 from ipusim.ir.program import Program
 from ipusim.lowering.tiles import targets
 from ipusim.lowering.tiles.targets import Target
-from ipusim.popart._devices import IPU_VERSIONS, DeviceInfo, DeviceType
-from ipusim.popart._exceptions import (
+from ipusim._graphcore.devices import IPU_VERSIONS, DeviceInfo, DeviceType
+from ipusim._graphcore.errors import (
     BadState,
     BadType,
     BadValue,
@@ -25,7 +25,7 @@ from ipusim.popart._exceptions import (
     as_popart_errors,
     popart_exception,
 )
-from ipusim.popart._session_options import explicit_options
+from ipusim._graphcore.session_options import explicit_options
 from ipusim.popxl import dtypes
 from ipusim.popxl._lowering import ipu_count, lower
 from ipusim.popxl._tensor import Tensor
@@ -36,7 +36,7 @@ from ipusim.popxl.streams import DeviceToHostStream, HostToDeviceStream
 from ipusim.popxl.utils import _to_device, _to_host, downcast_np_dtypes, to_numpy
 
 if TYPE_CHECKING:
-    from ipusim._driver.prepared import Prepared
+    from ipusim._core.prepared import Prepared
     from ipusim._report import Report
 
 __all__ = ["Session", "d2hStreamBufferMaps", "h2dStreamBufferMaps"]

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Self
 
 from ipusim.ir.program import Buffer
-from ipusim.popart._exceptions import Unsupported
+from ipusim._graphcore.errors import Unsupported
 from ipusim.popart._internal.ir import TensorType
 from ipusim.popxl import dtypes
 from ipusim.popxl._tensor import Tensor, TensorSpec

@@ -3,7 +3,7 @@
 import enum
 from dataclasses import dataclass
 
-from ipusim.popart._placement import ReplicatedTensorSharding, TensorStorage, TileSet
+from ipusim._graphcore.placement import ReplicatedTensorSharding, TensorStorage, TileSet
 
 __all__ = [
     "ExecutionContext",

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ipusim.popart._exceptions import BadState, BadType, BadValue
+from ipusim._graphcore.errors import BadState, BadType, BadValue
 from ipusim.popxl import dtypes
 from ipusim.popxl.fp8_utils import host_pow2scale_cast_from_fp8, host_pow2scale_cast_to_fp8
 

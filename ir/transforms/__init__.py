@@ -1,1 +1,1 @@
-"""Rewrites of the IR, one file a transform."""
+"""Rewrites of the IR, grouped by purpose. `ipusim._core.passes` puts them in order."""

@@ -11,8 +11,8 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from ipusim.ir.program import Buffer, Program
-from ipusim.lowering.xla.batch_blocks import in_batch_blocks
-from ipusim.lowering.xla.channels_last import with_channels_last
+from ipusim.lowering.xla.host_passes.batch_blocks import in_batch_blocks
+from ipusim.lowering.xla.host_passes.channels_last import with_channels_last
 from ipusim.lowering.xla.collectives import DEVICE_AXIS, FOLD_AXIS, Replicas
 from ipusim.lowering.xla.devices import on_every_device, replica_mesh
 from ipusim.lowering.xla.evaluate import Evaluator

@@ -139,7 +139,7 @@ def test_a_damaged_cache_entry_is_a_miss(tmp_path, monkeypatch):
     whole = entry.read_text()
     entry.write_text(whole.replace('"flops": ', '"flops": 1'))
     assert report() == first and entry.read_text() == whole
-    monkeypatch.setattr("ipusim._driver.prepared.build_report", None)
+    monkeypatch.setattr("ipusim._core.prepared.build_report", None)
     assert report() == first
 
 
@@ -179,6 +179,6 @@ def test_limits(monkeypatch):
     huge = ipusim.jit(lambda x: jnp.outer(x, x), options=Options(when_out_of_memory="ignore"))
     with pytest.raises(ipusim.Error, match="past the limit"):
         huge(np.ones(2**22, np.float32))
-    monkeypatch.setattr("ipusim._driver.limits.MAX_NESTING", 3)
+    monkeypatch.setattr("ipusim._core.limits.MAX_NESTING", 3)
     with pytest.raises(ipusim.Error, match="nest 4 deep"):
         ipusim.jit(lambda x: nested(x, 4))(1.0)

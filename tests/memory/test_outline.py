@@ -9,7 +9,7 @@ import pytest
 import ipusim
 from ipusim.ir import Builder, verify
 from ipusim.ir.editing import clone_program
-from ipusim.ir.transforms.outline import Outline
+from ipusim.ir.transforms.memory.outline import Outline
 from tests.checks import assert_trees_close, normal
 from tests.memory.networks import network, ops_of, options, trained, trainer
 

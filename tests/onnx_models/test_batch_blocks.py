@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from ipusim.lowering.xla import batch_blocks
+from ipusim.lowering.xla.host_passes import batch_blocks
 from ipusim.lowering.xla.execute import execute
 from tests.checks import normal
 from tests.onnx_models.models import load, parse, runtime_outputs

@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 import pytest
 
-from ipusim._onnx.evaluator import Evaluator, call_operator
-from ipusim._onnx.registry import operator
+from ipusim._operators.evaluator import Evaluator, call_operator
+from ipusim._operators.registry import operator
 from tests.checks import normal
 from tests.onnx_models.models import parse
 

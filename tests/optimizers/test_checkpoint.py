@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from ipusim import _checkpoint as checkpoint
+from ipusim._frontends.jax import checkpoint
 from ipusim.ir.errors import Error
 from ipusim.optimizers import Adam
 
@@ -127,7 +127,7 @@ def test_fuzzed_files_restore_exactly_or_raise(saved):
 SAVE_FOR_EVER = """
 import itertools, sys
 import numpy as np
-from ipusim._checkpoint import save
+from ipusim._frontends.jax.checkpoint import save
 for step in itertools.count():
     save({"w": np.full(2_000_000, step, np.int32)}, sys.argv[1], {"step": step})
 """

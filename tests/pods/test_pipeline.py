@@ -6,7 +6,7 @@ import pytest
 
 import ipusim
 from ipusim.ir import Builder
-from ipusim.ir.transforms.pipelining import rolling
+from ipusim.lowering.xla.host_passes import rolling
 from tests.checks import assert_trees_close, normal
 from tests.pods.models import (
     BATCH,

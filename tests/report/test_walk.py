@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from ipusim._options import Options
+from ipusim._core.options import Options
 from ipusim._report import build_report
 from ipusim.ir import Buffer, Builder
 from ipusim.lowering.tiles.targets import target

@@ -9,7 +9,7 @@ import pytest
 import ipusim
 from ipusim._tracing.importer import trace
 from ipusim.ir import Program, verify
-from ipusim.ir.transforms.vectorise_indices import VectoriseIndices
+from ipusim.ir.transforms.simplify.vectorise_indices import VectoriseIndices
 from ipusim.lowering.xla.scatter_reduce import buckets
 
 SRC = np.random.default_rng(0).normal(size=(6, 4)).astype(np.float32)

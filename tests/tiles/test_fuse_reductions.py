@@ -3,7 +3,7 @@ import numpy as np
 from ipusim.ir.editing import Emitter
 from ipusim.ir.graph import Graph, Kind, Spec
 from ipusim.ir.program import Program
-from ipusim.ir.transforms.fuse_reductions import FuseReductions
+from ipusim.ir.transforms.simplify.fuse_reductions import FuseReductions
 from ipusim.ir.verifier import verify
 
 HALF = np.dtype("float16")

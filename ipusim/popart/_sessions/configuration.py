@@ -6,17 +6,17 @@ from typing import Any
 
 import onnx
 
-from ipusim._onnx import protos
-from ipusim._onnx.errors import describe_node
-from ipusim._options import Options
+from ipusim._operators import protos
+from ipusim._operators.errors import describe_node
+from ipusim._core.options import Options
 from ipusim.ir.errors import IpusimWarning
 from ipusim.popart import _hints, _names
 from ipusim.popart._data_flow import DataFlow
-from ipusim.popart._devices import DeviceInfo, DeviceType
-from ipusim.popart._exceptions import popart_exception
+from ipusim._graphcore.devices import DeviceInfo, DeviceType
+from ipusim._graphcore.errors import popart_exception
 from ipusim.popart._patterns import Patterns
-from ipusim.popart._placement import ExchangeStrategy, ReplicatedTensorSharding, TensorStorage
-from ipusim.popart._session_options import (
+from ipusim._graphcore.placement import ExchangeStrategy, ReplicatedTensorSharding, TensorStorage
+from ipusim._graphcore.session_options import (
     MergeVarUpdateType,
     ReductionType,
     SessionOptions,

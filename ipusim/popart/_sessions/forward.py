@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 import onnx
 
-from ipusim._onnx import protos
-from ipusim._onnx.errors import node_name
-from ipusim._onnx.graphcore.domain import DOMAIN, Surroundings, surrounded_by
-from ipusim._onnx.node import SMALL
-from ipusim._onnx.operators.random import may_draw
-from ipusim._onnx.values import Value, is_float, narrow, on_host
+from ipusim._operators import protos
+from ipusim._operators.errors import node_name
+from ipusim._operators.graphcore.domain import DOMAIN, Surroundings, surrounded_by
+from ipusim._operators.node import SMALL
+from ipusim._operators.standard.random import may_draw
+from ipusim._operators.values import Value, is_float, narrow, on_host
 from ipusim._tracing import scopes
 from ipusim._tracing.importer import trace
 from ipusim._tracing.values import abstract

@@ -5,22 +5,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ipusim._driver.prepared import Prepared
-from ipusim._onnx.graphcore.domain import Surroundings
-from ipusim._onnx.values import device_dtype
+from ipusim._core.prepared import Prepared
+from ipusim._operators.graphcore.domain import Surroundings
+from ipusim._operators.values import device_dtype
 from ipusim._tracing.importer import distinguish_names
 from ipusim.ir.editing import Emitter
 from ipusim.ir.errors import suggest
 from ipusim.ir.graph import Kind, Spec, constant
 from ipusim.popart import _names
 from ipusim.popart._data_flow import DataFlow
-from ipusim.popart._devices import DeviceInfo
-from ipusim.popart._exceptions import (
+from ipusim._graphcore.devices import DeviceInfo
+from ipusim._graphcore.errors import (
     popart_exception,
 )
 from ipusim.popart._optimizers import Optimizer
 from ipusim.popart._patterns import Patterns
-from ipusim.popart._session_options import SessionOptions
+from ipusim._graphcore.session_options import SessionOptions
 from ipusim.popart._sessions import configuration
 from ipusim.popart._sessions.forward import Forward, with_fused_softmax
 from ipusim.popart._sessions.model import Model

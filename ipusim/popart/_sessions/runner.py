@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ipusim._driver.prepared import Prepared, dispatcher
-from ipusim._onnx.values import narrow
+from ipusim._core.prepared import Prepared, dispatcher
+from ipusim._operators.values import narrow
 from ipusim.ir.graph import Kind, Spec
-from ipusim.ir.transforms.checks import FAULT_OUTPUT
+from ipusim.lowering.xla.host_passes.checks import FAULT_OUTPUT
 from ipusim.lowering.xla.numerics.faults import checked
 
 

@@ -10,17 +10,17 @@ import jax
 import numpy as np
 
 from ipusim._files import PathLike
-from ipusim._onnx import protos
-from ipusim._onnx.errors import node_name
-from ipusim._onnx.graphcore.effects import ABORTED
-from ipusim._onnx.values import convert
+from ipusim._operators import protos
+from ipusim._operators.errors import node_name
+from ipusim._operators.graphcore.effects import ABORTED
+from ipusim._operators.values import convert
 from ipusim._report import Report
 from ipusim.ir.errors import IpusimWarning, suggest
 from ipusim.ir.graph import Spec
 from ipusim.popart import _names
 from ipusim.popart._data_flow import DataFlow
-from ipusim.popart._devices import DeviceInfo, DeviceType
-from ipusim.popart._exceptions import (
+from ipusim._graphcore.devices import DeviceInfo, DeviceType
+from ipusim._graphcore.errors import (
     BadType,
     as_popart_errors,
     popart_exception,
@@ -30,7 +30,7 @@ from ipusim.popart._host_io import IStepIO, PyWeightsIO
 from ipusim.popart._model_files import write_bytes
 from ipusim.popart._optimizers import Optimizer
 from ipusim.popart._patterns import Patterns
-from ipusim.popart._session_options import SessionOptions, SyntheticDataMode
+from ipusim._graphcore.session_options import SessionOptions, SyntheticDataMode
 from ipusim.popart._sessions import configuration, ir_json
 from ipusim.popart._sessions.ir_json import IrSerializationFormat
 from ipusim.popart._sessions.model import Model, read_arrays

@@ -9,18 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipusim import optimizers
-from ipusim._onnx import protos
-from ipusim._onnx.errors import describe_node
+from ipusim._operators import protos
+from ipusim._operators.errors import describe_node
 from ipusim._tracing.importer import trace
 from ipusim._tracing.values import abstract
 from ipusim.ir.editing import Emitter
 from ipusim.ir.graph import Graph, Kind, Origin, Section, Spec, Tensor, constant, is_float
 from ipusim.ir.ops.exchange import all_replicas
-from ipusim.ir.transforms.autodiff import dependents
+from ipusim.ir.transforms.training.autodiff import dependents
 from ipusim.popart import _names
-from ipusim.popart._exceptions import popart_exception
+from ipusim._graphcore.errors import popart_exception
 from ipusim.popart._optimizers import Adam, Optimizer
-from ipusim.popart._session_options import MeanReductionStrategy, ReductionType, SessionOptions
+from ipusim._graphcore.session_options import MeanReductionStrategy, ReductionType, SessionOptions
 from ipusim.popart._sessions.forward import Forward
 from ipusim.popart._sessions.model import Model
 

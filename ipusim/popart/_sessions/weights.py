@@ -6,7 +6,7 @@ import numpy as np
 
 from ipusim.ir.errors import suggest
 from ipusim.popart import _names
-from ipusim.popart._exceptions import popart_exception
+from ipusim._graphcore.errors import popart_exception
 from ipusim.popart._sessions.model import Grouping, Model
 from ipusim.popart._sessions.runner import Runner
 from ipusim.popart._sessions.training import Training

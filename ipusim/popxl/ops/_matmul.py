@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ipusim import fp8
-from ipusim.popart._exceptions import BadType, BadValue
+from ipusim._graphcore.errors import BadType, BadValue
 from ipusim.popxl import dtypes
 from ipusim.popxl._checks import check_one_dtype, check_operands
 from ipusim.popxl._kernels import compute

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from ipusim.popart._exceptions import BadValue
+from ipusim._graphcore.errors import BadValue
 from ipusim.popxl._checks import check_operands, one_of
 from ipusim.popxl._kernels import compute
 from ipusim.popxl._nodes import GradientRequest

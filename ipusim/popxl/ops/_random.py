@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ipusim.popart._exceptions import BadValue
+from ipusim._graphcore.errors import BadValue
 from ipusim.popxl import dtypes
 from ipusim.popxl._checks import check_operands
 from ipusim.popxl._kernels import compute, compute_all

@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ipusim.popart._exceptions import BadType, BadValue
+from ipusim._graphcore.errors import BadType, BadValue
 from ipusim.popxl._checks import check_operands
 from ipusim.popxl._kernels import compute, compute_all
 from ipusim.popxl._tensor import Tensor

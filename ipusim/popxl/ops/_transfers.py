@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ipusim import ir
-from ipusim.popart._exceptions import BadType, BadValue, Unsupported, popart_exception
+from ipusim._graphcore.errors import BadType, BadValue, Unsupported, popart_exception
 from ipusim.popxl import dtypes
 from ipusim.popxl._checks import check_operands, one_of
 from ipusim.popxl._nodes import GradientRule, Leaf, Transfer, emitted

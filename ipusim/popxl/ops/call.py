@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ipusim.popart._exceptions import BadIndex, BadType, BadValue
+from ipusim._graphcore.errors import BadIndex, BadType, BadValue
 from ipusim.popxl._checks import check_in_graph
 from ipusim.popxl._nodes import Call, Repeat
 from ipusim.popxl._tensor import Tensor

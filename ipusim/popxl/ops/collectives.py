@@ -10,14 +10,14 @@ from ipusim import ir
 from ipusim.ir.editing import with_entry
 from ipusim.ir.graph import constant
 from ipusim.ir.ops.exchange import COLLECTIVE_REDUCTIONS, all_replicas
-from ipusim.popart._exceptions import (
+from ipusim._graphcore.errors import (
     BadType,
     BadValue,
     Unsupported,
     as_popart_errors,
     popart_exception,
 )
-from ipusim.popart._placement import CommGroup, CommGroupType
+from ipusim._graphcore.placement import CommGroup, CommGroupType
 from ipusim.popxl._checks import check_in_graph, check_operands, one_of
 from ipusim.popxl._nodes import GradientRequest, GradientRule, Leaf, emitted
 from ipusim.popxl._tensor import Place, Tensor, TensorSpec

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ipusim.popart._exceptions import BadIndex, BadValue, Unsupported, popart_exception
+from ipusim._graphcore.errors import BadIndex, BadValue, Unsupported, popart_exception
 from ipusim.popxl._checks import check_operands
 from ipusim.popxl._nodes import Conditional
 from ipusim.popxl._tensor import Tensor

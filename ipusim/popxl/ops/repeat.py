@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ipusim.popart._exceptions import BadValue
+from ipusim._graphcore.errors import BadValue
 from ipusim.popxl import dtypes
 from ipusim.popxl._nodes import Repeat
 from ipusim.popxl._tensor import Tensor, graph_input, graph_output

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ipusim.popart._exceptions import BadValue, popart_exception
+from ipusim._graphcore.errors import BadValue, popart_exception
 from ipusim.popxl._checks import check_operands
 from ipusim.popxl._kernels import compute, overwrite
 from ipusim.popxl._tensor import Tensor

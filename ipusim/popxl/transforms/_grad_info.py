@@ -6,7 +6,7 @@ import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ipusim.popart._exceptions import BadType
+from ipusim._graphcore.errors import BadType
 from ipusim.popxl._tensor import Tensor
 from ipusim.popxl.graph import Graph
 from ipusim.popxl.ops.call import CallSiteInfo

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ipusim.popart._exceptions import popart_exception
+from ipusim._graphcore.errors import popart_exception
 from ipusim.popxl._checks import check_in_graph
 from ipusim.popxl._tensor import Tensor
 from ipusim.popxl.graph import Graph

@@ -1,6 +1,6 @@
 """Sums of many operands, as adds."""
 
-from ipusim.popart._exceptions import BadType
+from ipusim._graphcore.errors import BadType
 from ipusim.popxl.graph import Graph
 
 __all__ = ["decompose_sum"]

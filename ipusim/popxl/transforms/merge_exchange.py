@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from ipusim.popart._exceptions import BadState
+from ipusim._graphcore.errors import BadState
 from ipusim.popxl._nodes import Node, Transfer
 from ipusim.popxl.context import get_current_graph, in_sequence, io_tiles
 

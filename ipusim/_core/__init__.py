@@ -1,0 +1,1 @@
+"""What every front end stands on: options, the table of passes, the runner and the step."""

@@ -1,0 +1,1 @@
+"""The front end of programs that are built op by op."""

@@ -1,0 +1,1 @@
+"""The JAX front end: `jit`, `pmap` and `Trainer`."""

@@ -1,0 +1,142 @@
+"""`ipusim.jit`: `jax.jit`, by way of the IR."""
+
+import functools
+import itertools
+import types
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from ipusim._core.collector import paused_collector
+from ipusim._core.prepared import Prepared, dispatcher
+from ipusim._core.traced_call import TracedCall
+from ipusim._core.options import Options, resolve
+from ipusim._tracing.arguments import Arguments, as_tuple
+from ipusim.ir.errors import Error, suggest
+from ipusim.lowering.tiles import targets
+from ipusim.lowering.tiles.targets import Target
+from ipusim.lowering.xla.numerics.faults import unwrap
+
+if TYPE_CHECKING:
+    from ipusim._report import Report
+
+_PASSED_ON = ("in_shardings", "out_shardings", "keep_unused", "device", "backend", "inline")
+
+
+@jax.tree_util.register_static
+class _Ticket(int):
+    """The number of a traced signature. JAX keeps what a trace returns long after the function
+    has gone, so a trace returns this and not the program."""
+
+
+class CompiledFunction:
+    """A function that runs on the emulator. It is traced once for each signature, as in JAX."""
+
+    def __init__(
+        self,
+        fun: Callable[..., Any],
+        target: Target,
+        options: Options,
+        analyse: Callable[[Arguments], Any],
+        static: Mapping[str, Any],
+        jit_arguments: Mapping[str, Any],
+        mapped: bool = False,
+    ) -> None:
+        """`analyse` gives an object with `.arguments`, `.prepared` and `.run(leaves)`."""
+        functools.update_wrapper(self, fun, updated=())
+        self.target, self.options = target, options
+
+        calls: dict[int, Any] = {}
+        self._calls, tickets = calls, itertools.count()
+
+        def trace(*args: Any, **kwargs: Any) -> _Ticket:
+            ticket = _Ticket(next(tickets))
+            with paused_collector():
+                calls[ticket] = analyse(Arguments(fun, args, kwargs))
+            return ticket
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            call = calls[self._traces.eval_shape(*args, **kwargs)]
+            return call.run(call.arguments.leaves(args, kwargs))
+
+        # Both go through jax.jit, so that its rules decide what is static and when to retrace.
+        self._traces: Any = jax.jit(functools.update_wrapper(trace, fun, updated=()), **static)
+        run = functools.update_wrapper(run, fun, updated=())
+        self._jitted: Any = jax.jit(run, **static, **jit_arguments)
+        self._call = dispatcher(self._jitted, options, mapped)
+
+    @property
+    def __call__(self) -> Callable[..., Any]:
+        return self._call  # a property, so that a call spends no Python frame here
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def report(self, *args: Any, **kwargs: Any) -> "Report":
+        """Whether a call would fit and how long it would take. Shapes are enough."""
+        return self._prepared(*args, **kwargs).report
+
+    def ir(self, *args: Any, **kwargs: Any) -> str:
+        """The prepared graph of a call, as text."""
+        return self._prepared(*args, **kwargs).text()
+
+    def inspect(self, *args: Any, **kwargs: Any) -> Prepared:
+        """The passes of a call, their times, and the IR at each checkpoint."""
+        return self._prepared(*args, **kwargs)
+
+    def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        return self._jitted.lower(*args, **kwargs)
+
+    def trace(self, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+        return self._jitted.trace(*args, **kwargs)
+
+    def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
+        return unwrap(self._jitted.eval_shape(*args, **kwargs))
+
+    def clear_cache(self) -> None:
+        self._traces.clear_cache()
+        self._jitted.clear_cache()
+        self._calls.clear()
+
+    def _prepared(self, *args: Any, **kwargs: Any) -> Prepared:
+        return self._calls[self._traces.eval_shape(*args, **kwargs)].prepared
+
+
+def jit(
+    fun: Callable[..., Any] | None = None,
+    *,
+    target: str | Target = "gc200",
+    options: Options | None = None,
+    static_argnums: int | Sequence[int] | None = None,
+    static_argnames: str | Iterable[str] | None = None,
+    donate_argnums: int | Sequence[int] | None = None,
+    donate_argnames: str | Iterable[str] | None = None,
+    batch_argnums: int | Sequence[int] | None = None,
+    **jit_arguments: Any,
+) -> Any:
+    """A drop-in for `jax.jit` that runs `fun` on an emulated IPU. It also works as a decorator.
+
+    Donated arguments stay on the device, and so cost no host transfer in the report.
+    `batch_argnums` names the arguments whose leading axis holds samples, for the options that
+    split a batch; by default they are those whose leading axis is as long as the last one's.
+    """
+    machine, chosen = targets.target(target), resolve(options)
+    for name in jit_arguments.keys() - {*_PASSED_ON, "compiler_options"}:
+        known = [*_PASSED_ON, *jit.__kwdefaults__]  # type: ignore[misc]
+        raise Error(f"ipusim.jit has no argument {name!r}. {suggest(name, known)}")
+    static = {"static_argnums": static_argnums, "static_argnames": static_argnames}
+    donation = {"donate_argnums": donate_argnums, "donate_argnames": donate_argnames}
+    donated = (*as_tuple(donate_argnums), *as_tuple(donate_argnames))
+
+    def analyse(arguments: Arguments) -> TracedCall:
+        batch = None if batch_argnums is None else arguments.names_at(as_tuple(batch_argnums))
+        return TracedCall(arguments, machine, chosen, arguments.names_at(donated), batch)
+
+    def compile_function(function: Callable[..., Any]) -> CompiledFunction:
+        if not callable(function):
+            raise Error(f"ipusim.jit takes a function, not {function!r}.")
+        passed_on = {**donation, **jit_arguments}
+        return CompiledFunction(function, machine, chosen, analyse, static, passed_on)
+
+    return compile_function if fun is None else compile_function(fun)

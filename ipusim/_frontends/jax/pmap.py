@@ -1,0 +1,177 @@
+"""`ipusim.pmap`: `jax.pmap`, on any number of emulated replicas."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ipusim._core.derivative import differentiable
+from ipusim._core.prepared import Prepared
+from ipusim._core.traced_call import name_inputs, reused_buffers
+from ipusim._frontends.jax.jit import CompiledFunction
+from ipusim._core.options import Options, resolve
+from ipusim._tracing.arguments import Arguments, as_tuple
+from ipusim._tracing.collectives import ReplicaAxis
+from ipusim._tracing.importer import trace
+from ipusim._tracing.values import from_ir, leaf_names, to_ir
+from ipusim.ir.errors import Error, IpusimWarning
+from ipusim.ir.ops.registry import without
+from ipusim.ir.program import Program
+from ipusim.lowering.xla.host_passes.checks import FAULT_OUTPUT
+from ipusim.lowering.tiles import targets
+from ipusim.lowering.tiles.targets import Target
+from ipusim.lowering.xla.execute import execute
+from ipusim.lowering.xla.numerics.faults import checked
+
+
+class _MappedCall:
+    """One signature of a mapped function: the program of one replica, and its glue."""
+
+    def __init__(
+        self,
+        arguments: Arguments,
+        axes: dict[str, int | None],
+        axis: ReplicaAxis,
+        out_axes: Any,
+        donated: Sequence[str],
+        target: Target,
+        options: Options,
+    ) -> None:
+        self.arguments, self._axes, self._count = arguments, axes, axis.size
+        shapes = [
+            x if (mapped := axes[name]) is None else x.update(shape=without(x.shape, (mapped,)))
+            for name, x in arguments.shapes.items()
+        ]
+        graph, results, self._captured = trace(
+            arguments.call, *shapes, name=arguments.title, axis=axis
+        )
+        self._results, self._tree = jax.tree.flatten(results)
+        self._out_axes = _per_leaf(out_axes, results, "out_axes")
+        self._names = name_inputs(graph, list(axes), donated)
+        graph.updates = reused_buffers(graph)
+        program = Program(graph, leaf_names(results, "result"), replicas=axis.size)
+        program.per_replica = {name for name, position in axes.items() if position is not None}
+        program.batch_is_guessed = True
+        self.prepared = Prepared(program, target, dataclasses.replace(options, replicas=axis.size))
+
+    def run(self, leaves: Sequence[Any]) -> Any:
+        self.prepared.announce()
+        values = [
+            x if (position := self._axes.get(name)) is None else jnp.moveaxis(x, position, 0)
+            for name, x in zip(self._names, map(to_ir, (*leaves, *self._captured)), strict=True)
+        ]
+        outputs, fault = differentiable(self._run, self._as_imported, self.prepared)(*values)
+        results = []
+        for y, aval, position in zip(outputs, self._results, self._out_axes, strict=True):
+            stacked = from_ir(y if self._count > 1 else jnp.asarray(y)[None], aval)
+            results.append(stacked[0] if position is None else jnp.moveaxis(stacked, 0, position))
+        return checked(jax.tree.unflatten(self._tree, results), fault)
+
+    def _run(self, *values: Any) -> tuple[list[Any], Any]:
+        outputs = self.prepared.run(dict(zip(self._names, values, strict=True))).outputs
+        return [outputs[name] for name in self.prepared.source.output_names], outputs.get(
+            FAULT_OUTPUT
+        )
+
+    def _as_imported(self, *values: Any) -> list[Any]:
+        source = self.prepared.source
+        outputs = execute(source, dict(zip(self._names, values, strict=True))).outputs
+        return [outputs[name] for name in source.output_names]
+
+
+def _per_leaf(axes: Any, tree: Any, what: str) -> list[int | None]:
+    """An axis for each leaf, from a prefix of the tree."""
+
+    def is_axis(x: Any) -> bool:
+        return x is None or isinstance(x, int)
+
+    try:
+        prefix: Any = jax.tree.structure(axes, is_leaf=is_axis)
+        entries = jax.tree.leaves(axes, is_leaf=is_axis)
+        subtrees = prefix.flatten_up_to(tree)
+    except (TypeError, ValueError):
+        raise Error(f"{what} {axes!r} is no prefix of {jax.tree.structure(tree)}.") from None
+    if not all(map(is_axis, entries)):
+        raise Error(f"{what} holds integers and None, not {axes!r}.")
+    return [
+        axis for axis, below in zip(entries, subtrees, strict=True) for _ in jax.tree.leaves(below)
+    ]
+
+
+def _mapped_axes(arguments: Arguments, in_axes: Any) -> dict[str, int | None]:
+    by_argument = isinstance(in_axes, list | tuple)
+    if by_argument and len(in_axes) != arguments.count:
+        raise Error(f"in_axes has {len(in_axes)} entries for {arguments.count} arguments.")
+    axes: dict[str, int | None] = {}
+    for key, tree in arguments.trees().items():
+        given = 0 if isinstance(key, str) else in_axes[key] if by_argument else in_axes
+        for name, axis in zip(arguments.names[key], _per_leaf(given, tree, "in_axes"), strict=True):
+            shape = arguments.shapes[name].shape
+            if axis is not None and not -len(shape) <= axis < len(shape):
+                raise Error(
+                    f"{name}, of shape {shape}, has no axis {axis} to map. Use in_axes=None for it."
+                )
+            axes[name] = None if axis is None else axis % len(shape)
+    return axes
+
+
+def _replica_count(
+    arguments: Arguments, axes: dict[str, int | None], axis_size: int | None, options: Options
+) -> int:
+    sizes = {name: arguments.shapes[name].shape[a] for name, a in axes.items() if a is not None}
+    sizes.update({"axis_size": axis_size} if axis_size is not None else {})
+    sizes.update({"options.replicas": options.replicas} if options.replicas > 1 else {})
+    if len(set(sizes.values())) != 1 or 0 in sizes.values():
+        listing = ", ".join(f"{name} gives {size}" for name, size in sizes.items())
+        raise Error(
+            f"pmap needs one number of replicas, above 0, but {listing or 'nothing is mapped'}."
+        )
+    return next(iter(sizes.values()))
+
+
+def pmap(
+    fun: Callable[..., Any],
+    axis_name: Hashable = None,
+    *,
+    target: str | Target = "gc200",
+    options: Options | None = None,
+    in_axes: Any = 0,
+    out_axes: Any = 0,
+    static_broadcasted_argnums: int | Iterable[int] = (),
+    devices: Sequence[Any] | None = None,
+    backend: str | None = None,
+    axis_size: int | None = None,
+    donate_argnums: int | Iterable[int] = (),
+) -> CompiledFunction:
+    """A drop-in for `jax.pmap`, with one replica for each entry of the mapped axis.
+
+    There may be more replicas than JAX has devices.
+    """
+    machine, chosen = targets.target(target), resolve(options)
+    if not callable(fun):
+        raise Error(f"ipusim.pmap takes a function, not {fun!r}.")
+    if chosen.accumulation * chosen.device_iterations > 1:
+        raise Error(
+            "pmap does not split a replica's batch, so it takes no accumulation or "
+            "device_iterations. Use ipusim.Trainer, or lax.scan in the function."
+        )
+    if devices is not None or backend is not None:
+        message = "`devices` and `backend` have no effect: replicas spread over all JAX's devices."
+        warnings.warn(message, IpusimWarning, stacklevel=2)
+    donated = as_tuple(donate_argnums)
+
+    def analyse(arguments: Arguments) -> _MappedCall:
+        axes = _mapped_axes(arguments, in_axes)
+        count = _replica_count(arguments, axes, axis_size, chosen)
+        axis = ReplicaAxis("ipusim_unnamed" if axis_name is None else axis_name, count)
+        return _MappedCall(
+            arguments, axes, axis, out_axes, arguments.names_at(donated), machine, chosen
+        )
+
+    static = {"static_argnums": as_tuple(static_broadcasted_argnums)}
+    return CompiledFunction(
+        fun, machine, chosen, analyse, static, {"donate_argnums": donated}, mapped=True
+    )

@@ -1,0 +1,1 @@
+"""What Graphcore's APIs share: devices, errors and session options."""

@@ -1,0 +1,1 @@
+"""Operators as `jax.numpy` functions, written once for every front end."""

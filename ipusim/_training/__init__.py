@@ -1,1 +1,0 @@
-"""`Trainer`: a loss function and an optimizer as one program."""

@@ -1,0 +1,1 @@
+"""Passes that spread a program over IPUs, tile sets and replicas."""

@@ -1,0 +1,47 @@
+"""Joins collectives of one kind that do not wait for each other into one exchange."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from ipusim.ir.dependencies import predecessors, sorted_ops
+from ipusim.ir.editing import redirect
+from ipusim.ir.graph import Graph, Op
+from ipusim.ir.ops import Family, family
+from ipusim.ir.passes import Pass
+from ipusim.ir.program import Program
+from ipusim.ir.transforms.simplify.merge_duplicates import signature
+
+
+@dataclass(frozen=True)
+class MergeCollectives(Pass):
+    def run(self, program: Program) -> None:
+        if not any(_is_collective(op) for op in program.ops()):
+            program.note("merge_collectives has no effect: the program has no collective.")
+        for graph in program.graphs():
+            _merge(graph)
+
+
+def _is_collective(op: Op) -> bool:
+    return family(op.kind) is Family.COLLECTIVE and bool(op.inputs)
+
+
+def _merge(graph: Graph) -> None:
+    # Two collectives with equally long chains of collectives before them are independent.
+    depth: dict[Op, int] = {}
+    hosts: dict[Hashable, Op] = {}
+    absorbed: dict[Op, tuple[Op, ...]] = {}
+    for op, earlier in predecessors(graph).items():
+        depth[op] = max((depth[other] for other in earlier), default=0) + _is_collective(op)
+        if _is_collective(op):
+            s = op.settings
+            place = s.ipu, s.stage, s.phase, s.tile_set, s.section, s.recomputed
+            host = hosts.setdefault((depth[op], signature(op), place), op)
+            if host is not op:
+                host.inputs += op.inputs
+                host.outputs += op.outputs
+                host.after += op.after
+                absorbed[op] = (host,)
+    graph.ops = [op for op in graph.ops if op not in absorbed]
+    for op in graph.ops:
+        op.after = redirect(op.after, absorbed)
+    graph.ops = sorted_ops(graph)

@@ -1,0 +1,140 @@
+"""Replicated tensor sharding: each replica keeps and updates one part of the optimizer's state.
+
+The all-reduce of a gradient becomes a reduce-scatter. From there, elementwise ops run on flat
+shards, a reduction of a whole tensor combines the replicas' parts, and whatever else needs a
+whole tensor gathers it. So any optimizer stays right, and the new weights are gathered last.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ipusim.ir.editing import Emitter, rewrite
+from ipusim.ir.graph import Kind, Op, Section, Shape, Tensor, constant, is_float
+from ipusim.ir.ops import Family, family
+from ipusim.ir.ops.exchange import all_replicas
+from ipusim.ir.passes import Pass
+from ipusim.ir.program import Program
+from ipusim.ir.transforms.simplify.prune import prune
+
+# What padding must hold so as not to change a reduction.
+_NEUTRAL = {"add": 0, "square_add": 0, "mul": 1, "max": -np.inf, "min": np.inf, "and": 1, "or": 0}
+
+
+@dataclass(frozen=True)
+class ShardOptimizerState(Pass):
+    def run(self, program: Program) -> None:
+        if program.replicas == 1:
+            program.note("shard_optimizer_state has no effect with one replica.")
+        elif not any(op.settings.section is Section.UPDATE for op in program.main.ops):
+            program.note("shard_optimizer_state has no effect: only a Trainer has such state.")
+        else:
+            _Sharder(program).run()
+
+
+class _Sharder:
+    def __init__(self, program: Program) -> None:
+        self._program, self._count = program, program.replicas
+        self._groups = all_replicas(program.replicas)
+        self._shards: dict[Tensor, Tensor] = {}  # of the whole tensors that were gathered from one
+        self._slices: dict[Tensor, Tensor] = {}  # of those that every replica holds anyway
+        self._state: dict[Tensor, Tensor] = {}
+
+    def run(self) -> None:
+        program, graph = self._program, self._program.main
+        readers = graph.consumers()
+        for variable in graph.updates:
+            is_state = program.roles.get(variable.name) == "optimizer_state"
+            sections = {op.settings.section for op in readers.get(variable, ())}
+            is_own = variable.name in program.per_replica or variable in graph.results
+            if (
+                is_state
+                and not is_own
+                and variable.size >= self._count
+                and sections <= {Section.UPDATE}
+            ):
+                size = self._part(variable)
+                self._state[variable] = Tensor(
+                    (size,), variable.dtype, variable.name, Kind.VARIABLE
+                )
+                program.sharded[variable.name] = variable.shape
+        graph.inputs = [self._state.get(x, x) for x in graph.inputs]
+        rewrite(graph, self._shard)
+        e, makers = Emitter(graph), graph.producers()
+        for variable, shard in self._state.items():
+            new = graph.updates.pop(variable)
+            with e.like(makers.get(new), section=Section.UPDATE):
+                graph.updates[shard] = self._shard_of(e, new, new.shape)
+        prune(graph)
+
+    def _shard(self, e: Emitter, op: Op) -> Sequence[Tensor] | None:
+        if op.settings.section is not Section.UPDATE:
+            return None
+        op.inputs = [
+            self._whole(e, self._state[x], x.shape) if x in self._state else x for x in op.inputs
+        ]
+        if op.kind == "all_reduce" and op.attrs["groups"] == self._groups:
+            if min(x.size for x in op.inputs) < self._count:
+                return None
+            parts = e.emit("reduce_scatter", op.inputs, **op.attrs).outputs
+            return [self._whole(e, part, x.shape) for part, x in zip(parts, op.inputs, strict=True)]
+        if not any(x in self._shards for x in op.inputs):
+            return None
+        x = op.inputs[0]
+        if op.kind in ("reshape", "identity"):
+            return [self._whole(e, self._shards[x], op.output.shape)]
+        if family(op.kind) is Family.ELEMENTWISE:
+            shape = op.output.shape
+            operands = [
+                self._shard_of(e, x, shape) if x.size > 1 else e.reshape(x, ()) for x in op.inputs
+            ]
+            return [self._whole(e, e.op(op.kind, *operands, **op.attrs), shape)]
+        if (
+            op.kind == "reduce"
+            and op.output.size == 1
+            and op.attrs["op"] in _NEUTRAL
+            and (is_float(x.dtype) or x.dtype == bool)
+        ):
+            return [e.reshape(self._reduce(e, x, op.attrs["op"]), op.output.shape)]
+        return None
+
+    def _reduce(self, e: Emitter, x: Tensor, combine: str) -> Tensor:
+        shard = self._shards[x]
+        if x.size % self._count:
+            index = np.dtype(np.int32)
+            places = e.op(
+                "add", e.op("iota", shape=shard.shape, dtype=index, axis=0), self._start(e, x)
+            )
+            is_data = e.op("lt", places, constant(x.size, index))
+            shard = e.op("select", is_data, constant(_NEUTRAL[combine], x.dtype), shard)
+        own = e.op("reduce", shard, axes=(0,), op=combine)
+        return e.op("all_reduce", own, groups=self._groups, op=combine.removeprefix("square_"))
+
+    def _part(self, x: Tensor) -> int:
+        return -(-x.size // self._count)
+
+    def _start(self, e: Emitter, x: Tensor) -> Tensor:
+        return e.op("mul", e.op("replica_index"), constant(self._part(x), np.int32))
+
+    def _whole(self, e: Emitter, shard: Tensor, shape: Shape) -> Tensor:
+        """The gathered tensor. Nothing is gathered if all its readers take the shard instead."""
+        flat = e.reshape(
+            e.op("all_gather", shard, groups=self._groups), (shard.size * self._count,)
+        )
+        whole = e.op("reshape", e.slice_axis(flat, 0, 0, int(np.prod(shape))), shape=shape)
+        self._shards[whole] = shard
+        return whole
+
+    def _shard_of(self, e: Emitter, x: Tensor, shape: Shape) -> Tensor:
+        """This replica's part of `x`, stretched to `shape`."""
+        if x.shape != shape:
+            x = e.op("broadcast", x, shape=shape, axes=tuple(range(x.rank)))
+        if x in self._shards:
+            return self._shards[x]
+        if x not in self._slices:
+            flat = e.reshape(x, (x.size,))
+            if padding := -x.size % self._count:
+                flat = e.op("pad", flat, constant(0, x.dtype), padding=((0, padding, 0),))
+            self._slices[x] = e.op("dynamic_slice", flat, self._start(e, x), sizes=(self._part(x),))
+        return self._slices[x]

@@ -1,0 +1,1 @@
+"""Passes that make a program fit the memory of its tiles."""

@@ -1,0 +1,75 @@
+"""Streaming memory: tensors live off the chip, and visit the tiles while ops need them."""
+
+from dataclasses import dataclass
+
+from ipusim.ir.errors import GraphError
+from ipusim.ir.graph import Kind, Section, Tensor
+from ipusim.ir.passes import Pass
+from ipusim.ir.program import Program
+from ipusim.ir.transforms.memory.streaming.buffers import is_worth_moving
+from ipusim.ir.transforms.memory.streaming.phases import NumberPhases
+from ipusim.ir.transforms.memory.streaming.temporaries import offload_accumulators, offload_activations
+from ipusim.ir.transforms.memory.streaming.variables import offload_variables
+
+__all__ = ["NumberPhases", "Offload", "RequireStreamingMemory"]
+
+_WHY_NONE = {
+    "weights": "the program has no weights that stay on the device",
+    "optimizer_state": "the program has no optimizer state larger than a scalar",
+    "accumulators": "only training with accumulation has any",
+    "activations": "none waits for a backward pass",
+}
+
+
+@dataclass(frozen=True)
+class Offload(Pass):
+    """Runs between autodiff and the main loops. Scalars stay on the chip."""
+
+    kinds: tuple[str, ...]
+    micro_batches: int = 1
+    steps: int = 1
+    pipeline: bool = False  # which keeps its activations in stashes, and offloads those itself
+    is_implied: bool = False  # the user did not name these kinds, so need not hear of absent ones
+
+    def run(self, program: Program) -> None:
+        found = {kind: self._variables(program, kind) for kind in self.kinds}
+        acted = {kind for kind in self.kinds if found[kind]}
+        accumulates = "accumulators" in self.kinds and self.micro_batches > 1
+        if accumulates and offload_accumulators(program.main):
+            acted.add("accumulators")
+        if acted & {"weights", "optimizer_state"}:
+            offload_variables(program.main, dict.fromkeys(x for xs in found.values() for x in xs))
+        if "activations" in self.kinds and self._activations(program):
+            acted.add("activations")
+        for kind in self.kinds:
+            if kind not in acted and not self.is_implied:
+                program.note(f"Offloading {kind} has no effect: {_WHY_NONE[kind]}.")
+
+    def _activations(self, program: Program) -> bool:
+        if self.pipeline:
+            return any(op.settings.section is Section.BACKWARD for op in program.ops())
+        return offload_activations(program)
+
+    def _variables(self, program: Program, role: str) -> list[Tensor]:
+        inputs = [x for x in program.main.inputs if is_worth_moving(x)]
+        held = [x for x in inputs if x.kind is Kind.VARIABLE]
+        if not held and program.batch_axes and self.micro_batches * self.steps == 1:
+            # A plain function is sent everything with each call. Its weights hold no samples.
+            changing = {*program.batch_axes, *program.per_replica}
+            held = [x for x in inputs if x.name not in changing]
+        return [x for x in held if program.roles.get(x.name, "weights") == role]
+
+
+@dataclass(frozen=True)
+class RequireStreamingMemory(Pass):
+    """For a target that has none."""
+
+    target: str
+
+    def run(self, program: Program) -> None:
+        for op in program.ops():
+            if "buffer" in op.attrs and op.attrs["buffer"].space == "remote":
+                raise GraphError(
+                    f"{op} uses streaming memory, and {self.target} has none. Keep "
+                    f'{op.attrs["buffer"].name!r} on the chip, or use a target such as "gc200".'
+                )

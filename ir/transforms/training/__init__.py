@@ -1,0 +1,1 @@
+"""Passes that make a whole step of one micro-batch: gradients, updates and the main loops."""

@@ -1,0 +1,147 @@
+"""Folds a pipeline's fill and flush back into its loop, in the copy that XLA compiles.
+
+An IPU holds a stage's code once however often it is called, but XLA compiles every call afresh:
+seven times over for four stages. The folded loop runs the same calls on the same operands in the
+same ticks, each under a condition. That is checked op by op, and if it fails nothing is folded.
+"""
+
+from collections import deque
+from collections.abc import Hashable
+
+import numpy as np
+
+from ipusim.ir.editing import Emitter, clone_program, extract, rewrite
+from ipusim.ir.graph import Graph, Op, Tensor, constant
+from ipusim.ir.program import Program
+from ipusim.ir.transforms.distribute.pipelining.schedule import STEADY_STATE
+
+LEAST_SAVED_OPS = 400  # fewer compile in a moment, and run faster without conditions
+_INDEX = np.dtype(np.int32)
+
+
+def rolled(program: Program) -> Program:
+    """The program itself, or an equal one that compiles faster."""
+    if not any(_saved_ops(graph) >= LEAST_SAVED_OPS for graph in program.graphs()):
+        return program
+    program = clone_program(program)
+    graphs = program.graphs()
+    for graph in graphs:
+        rewrite(graph, lambda _, op: op.inputs if op.kind in ("ipu_copy", "tile_copy") else None)
+    for graph in graphs:
+        if loop := _steady_loop(graph):
+            _Roller(graph, loop).run()
+    return program
+
+
+def _steady_loop(graph: Graph) -> Op | None:
+    loops = (op for op in graph.ops if op.kind == "loop")
+    return next((op for op in loops if op.attrs["body"].name == STEADY_STATE), None)
+
+
+def _saved_ops(graph: Graph) -> int:
+    calls = [op for op in graph.ops if op.kind == "call"] if _steady_loop(graph) else []
+    return sum(len(below.ops) for op in calls for below in op.attrs["body"].graphs())
+
+
+def _key(op: Op) -> Hashable:
+    """What a tick's op has in common with its twins in other ticks."""
+    return op.kind, op.attrs.get("body") or op.attrs.get("buffer") or op, op.settings.priority
+
+
+class _Roller:
+    """An op of the folded loop runs in a window of ticks, and otherwise leaves things be."""
+
+    def __init__(self, graph: Graph, loop: Op) -> None:
+        self._graph, self._loop = graph, loop
+        self._body: Graph = loop.attrs["body"]
+        carried = loop.attrs["carried"]
+        self._state, self._whole = self._body.inputs[:carried], loop.inputs[carried:]
+        self._previous = dict(zip(self._body.outputs, self._state, strict=True))
+        self._first: dict[Tensor, Tensor | None] = dict.fromkeys(self._state)
+
+        position = graph.ops.index(loop)
+        self._fill, self._flush = map(self._twins, (graph.ops[:position], graph.ops[position:]))
+        start = max(map(len, self._fill.values()))
+        self._steady = range(start, start + loop.attrs["count"])
+        self._windows = {
+            op: range(start - len(self._fill[op]), self._steady.stop + len(self._flush[op]))
+            for op in self._body.ops
+        }
+        self._ticks = max(window.stop for window in self._windows.values())
+
+    def run(self) -> None:
+        graph, loop = self._graph, self._loop
+        if not all(y in self._previous for op in self._body.ops for y in op.outputs):
+            return
+        filled = self._replay(self._state, range(self._steady.start), self._fill)
+        last = self._replay(loop.outputs, range(self._steady.stop, self._ticks), self._flush)
+        if filled is None or last is None or not all(map(self._is_given, filled, loop.inputs)):
+            return
+        removed = {op for twins in (*self._fill.values(), *self._flush.values()) for op in twins}
+        kept = [op for op in graph.ops if op not in removed]
+        read = {*graph.results, *(x for op in kept if op is not loop for x in op.inputs)}
+        made = {y for op in (loop, *removed) for y in op.outputs}
+        if not read & made <= set(last) or not made.isdisjoint(self._first.values()):
+            return
+
+        position = kept.index(loop)
+        graph.ops = kept[:position]
+        e = Emitter(graph)
+        first = [given or e.full(x.spec) for x, given in self._first.items()]
+        ticks = e.op("iota", shape=(self._ticks,), dtype=_INDEX, axis=0)
+        attrs = {**loop.attrs, "body": self._guarded(), "count": self._ticks, "sliced": 1}
+        folded = e.emit("loop", [*first, ticks, *self._whole], **attrs)
+        for x, index in {x: index for index, x in enumerate(last)}.items():
+            folded.outputs[index] = x
+        graph.ops += kept[position + 1 :]
+        for op in graph.ops:
+            op.after = ()
+
+    def _twins(self, ops: list[Op]) -> dict[Op, list[Op]]:
+        found: dict[Hashable, list[Op]] = {}
+        for op in ops:
+            found.setdefault(_key(op), []).append(op)
+        return {op: found.get(_key(op), []) for op in self._body.ops}
+
+    def _is_given(self, value: Tensor, actual: Tensor) -> bool:
+        """Whether an op that reads `value` in the folded loop gets what its twin got.
+
+        A carried value that nothing has written yet starts as whatever its first reader needs.
+        """
+        if value in self._first:
+            first = self._first[value] = self._first[value] or actual
+            return first is actual
+        return value is actual
+
+    def _replay(
+        self, state: list[Tensor], ticks: range, twins: dict[Op, list[Op]]
+    ) -> list[Tensor] | None:
+        """The carried values after these ticks, or None if the twins do something else."""
+        waiting = {op: deque(ops) for op, ops in twins.items()}
+        for tick in ticks:
+            values = dict(zip(self._body.inputs, [*state, *self._whole], strict=True))
+            for op in self._body.ops:
+                results = [values[self._previous[y]] for y in op.outputs]
+                if tick in self._windows[op]:
+                    twin = waiting[op].popleft()
+                    operands = [values.get(x, x) for x in op.inputs]
+                    if not all(map(self._is_given, operands, twin.inputs)):
+                        return None
+                    results = twin.outputs
+                values.update(zip(op.outputs, results, strict=True))
+            state = [values.get(x, x) for x in self._body.outputs]
+        return state
+
+    def _guarded(self) -> Graph:
+        e = Emitter(Graph("ticks", list(self._body.inputs), self._body.outputs))
+        tick = Tensor((), _INDEX)
+        e.graph.inputs.insert(len(self._state), tick)
+        for op, window in self._windows.items():
+            start, stop = constant(window.start, _INDEX), constant(window.stop, _INDEX)
+            is_active = e.op("and", e.op("ge", tick, start), e.op("lt", tick, stop))
+            unchanged = [self._previous[y] for y in op.outputs]
+            operands = list(dict.fromkeys([*op.inputs, *unchanged]))
+            idle = extract("idle", [], operands, unchanged)
+            active = extract("active", [op], operands, op.outputs)
+            e.emit("if", [is_active, *operands], branches=(idle, active)).outputs = op.outputs
+        return e.graph
