@@ -7,6 +7,8 @@ neither loads JAX nor changes any of its settings.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ipusim._version import __version__ as __version__
+
 if TYPE_CHECKING:
     from ipusim import compat as compat
     from ipusim import fp8 as fp8
@@ -17,35 +19,34 @@ if TYPE_CHECKING:
     from ipusim import popart as popart
     from ipusim import popxl as popxl
     from ipusim import tiles as tiles
-    from ipusim._tracing.custom_op import custom_op as custom_op
+    from ipusim._core.options import Options as Options
     from ipusim._frontends.builder.executable import Executable as Executable
     from ipusim._frontends.builder.executable import compile as compile
     from ipusim._frontends.jax.jit import jit as jit
-    from ipusim._frontends.onnx import Model as Model
-    from ipusim._frontends.onnx import load as load
-    from ipusim._core.options import Options as Options
-    from ipusim._plan import NoPlanError as NoPlanError
-    from ipusim._plan import Plan as Plan
-    from ipusim._plan import plan as plan
-    from ipusim._frontends.jax.pmap import pmap as pmap
-    from ipusim._report import Report as Report
-    from ipusim._operators.scatter_reduce import scatter_reduce as scatter_reduce
-    from ipusim._tracing.scopes import name as name
-    from ipusim._tracing.scopes import stage as stage
-    from ipusim._tracing.settings import settings as settings
     from ipusim._frontends.jax.objective import TrainState as TrainState
+    from ipusim._frontends.jax.pmap import pmap as pmap
     from ipusim._frontends.jax.trainer import Trainer as Trainer
     from ipusim._frontends.jax.trainer import gradient_of as gradient_of
     from ipusim._frontends.jax.verify import VerificationError as VerificationError
+    from ipusim._frontends.onnx import Model as Model
+    from ipusim._frontends.onnx import load as load
+    from ipusim._operators.scatter_reduce import scatter_reduce as scatter_reduce
+    from ipusim._plan import NoPlanError as NoPlanError
+    from ipusim._plan import Plan as Plan
+    from ipusim._plan import plan as plan
+    from ipusim._report import Report as Report
+    from ipusim._tracing.custom_op import custom_op as custom_op
+    from ipusim._tracing.scopes import name as name
+    from ipusim._tracing.scopes import stage as stage
+    from ipusim._tracing.settings import settings as settings
     from ipusim.ir.errors import Error as Error
     from ipusim.ir.errors import GraphError as GraphError
     from ipusim.ir.errors import IpusimWarning as IpusimWarning
     from ipusim.ir.errors import OutOfMemoryError as OutOfMemoryError
-    from ipusim.ir.program import Anchor as Anchor
+    from ipusim.ir.ports import Anchor as Anchor
     from ipusim.lowering.tiles.targets import Target as Target
     from ipusim.lowering.tiles.targets import target as target
 
-__version__ = "0.1.0"
 
 _MODULES = (
     "compat",
@@ -74,7 +75,7 @@ _HOMES = {
     "_frontends.jax.trainer": ("Trainer", "gradient_of"),
     "_frontends.jax.verify": ("VerificationError",),
     "ir.errors": ("Error", "GraphError", "IpusimWarning", "OutOfMemoryError"),
-    "ir.program": ("Anchor",),
+    "ir.ports": ("Anchor",),
     "lowering.tiles.targets": ("Target", "target"),
 }
 _HOME_OF = {each: home for home, names in _HOMES.items() for each in names}

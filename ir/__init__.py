@@ -3,15 +3,18 @@
 The names below are public. The modules that they come from are not.
 """
 
+from ipusim.ir.axes import Reduce
 from ipusim.ir.builder import Builder
 from ipusim.ir.editing import Emitter, rewrite
-from ipusim.ir.graph import Graph, Kind, Op, Origin, Section, Settings, Spec, Tensor
 from ipusim.ir.formats.graphviz import to_dot
 from ipusim.ir.formats.json_format import from_json, to_json
+from ipusim.ir.graph import Graph, Kind, Op, Origin, Purpose, Section, Settings, Spec, Tensor
 from ipusim.ir.passes import Pass, PassManager
-from ipusim.ir.program import Anchor, Buffer, Program
+from ipusim.ir.ports import Anchor, Buffer, Port, Residence, Role
+from ipusim.ir.program import Program
 from ipusim.ir.scheduler import schedule
-from ipusim.ir.transforms.memory.sharding import Offset, Reduce, ShardingPlan, Split, shard
+from ipusim.ir.traits import Trait
+from ipusim.ir.transforms.memory.sharding import Offset, ShardingPlan, Split, shard
 from ipusim.ir.verifier import verify
 
 __all__ = [
@@ -26,14 +29,19 @@ __all__ = [
     "Origin",
     "Pass",
     "PassManager",
+    "Port",
     "Program",
+    "Purpose",
     "Reduce",
+    "Residence",
+    "Role",
     "Section",
     "Settings",
     "ShardingPlan",
     "Spec",
     "Split",
     "Tensor",
+    "Trait",
     "from_json",
     "rewrite",
     "schedule",

@@ -13,12 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from ipusim.ir import ops
 from ipusim.ir.dependencies import sorted_ops
 from ipusim.ir.editing import Emitter, clone_program
 from ipusim.ir.errors import GraphError, suggest
 from ipusim.ir.graph import Graph, Kind, Op, Origin, Settings, Spec, Tensor, constant
-from ipusim.ir.program import Anchor, Buffer, Program
+from ipusim.ir.ops.elementwise import Elementwise
+from ipusim.ir.ops.registry import definition
+from ipusim.ir.ports import Anchor, Buffer, Port, Role
+from ipusim.ir.program import Program
 from ipusim.ir.transforms.simplify.resolve_aliases import ResolveAliases
 from ipusim.ir.verifier import verify
 
@@ -42,8 +44,7 @@ class Builder:
         self._emitter = Emitter(self.graph)
         self._output_names: list[str] = []
         self._anchors: dict[str, Anchor] = {}
-        self._batch_axes: dict[str, int] = {}
-        self._per_replica: set[str] = set()
+        self._ports: dict[str, Port] = {}
         self._variants: dict[tuple[int, ...], Graph] = {}
 
     def stream(
@@ -59,10 +60,8 @@ class Builder:
 
         `batch_axis` is the axis that holds its samples.
         """
-        if not broadcast:
-            self._per_replica.add(name)
-        if batch_axis is not None:
-            self._batch_axes[name] = batch_axis
+        role = None if batch_axis is None else Role.BATCH
+        self._ports[name] = Port(role, batch_axis, per_replica=not broadcast)
         return self._emitter.parameter(_spec(shape, dtype), name, Kind.STREAM)
 
     def variable(
@@ -73,8 +72,7 @@ class Builder:
         Replicas must keep it equal, unless it is `per_replica`: `value` then has a row for each.
         """
         data = _narrowed(value, dtype)
-        if per_replica:
-            self._per_replica.add(name)
+        self._ports[name] = Port(per_replica=per_replica)
         spec = Spec(data.shape[1:] if per_replica else data.shape, data.dtype)
         tensor = self._emitter.parameter(spec, name, Kind.VARIABLE)
         tensor.data = data
@@ -120,7 +118,7 @@ class Builder:
         """Add an op and return it. Elementwise operands broadcast as NumPy's do."""
         self._emitter.origin = self.origin or caller_origin()
         tensors = self._tensors(operands)
-        if ops.family(kind) is ops.Family.ELEMENTWISE:
+        if issubclass(definition(kind), Elementwise):
             rank = max((x.rank for x in tensors), default=0)
             shapes = [x.shape and (1,) * (rank - x.rank) + x.shape for x in tensors]
             tensors = list(map(self._emitter.reshape, tensors, shapes))
@@ -256,12 +254,11 @@ class Builder:
 
         Without `check_order`, a write and a use that have no order run as they were added.
         """
-        program = Program(self.graph, self._output_names, self._anchors)
-        program.batch_axes = self._batch_axes
-        buffers = Counter(buffer.name for buffer in program.buffers())
-        for name in (name for name, count in buffers.items() if count > 1):
-            raise GraphError(f"Different buffers are named {name!r}. Give each its own name.")
-        program.per_replica = self._per_replica | buffers.keys()
+        program = Program(self.graph, self._output_names, self._anchors, ports=dict(self._ports))
+        for name, count in Counter(buffer.name for buffer in program.buffers()).items():
+            if count > 1:
+                raise GraphError(f"Different buffers are named {name!r}. Give each its own name.")
+            program.ports[name] = dataclasses.replace(program.port(name), per_replica=True)
         for graph in program.graphs():
             graph.ops[:] = sorted_ops(graph)
         verify(program)

@@ -7,20 +7,6 @@ from typing import Any
 from ipusim.ir.errors import GraphError
 from ipusim.ir.graph import Graph, Op
 
-_NONE: frozenset[Hashable] = frozenset()
-
-
-def effects(op: Op) -> frozenset[Hashable]:
-    """What an op touches besides its operands. Ops that share a resource keep their order."""
-    attrs = op.attrs
-    if "buffer" in attrs:
-        return frozenset([attrs["buffer"]])
-    if attrs.get("effects"):
-        return frozenset(["outside world"])
-    if subgraphs := op.subgraphs:
-        return _NONE.union(*(effects(inner) for graph in subgraphs for inner in graph.ops))
-    return _NONE
-
 
 def predecessors(graph: Graph) -> dict[Op, list[Op]]:
     """For each op, those that have to run before it, once each."""
@@ -31,12 +17,17 @@ def predecessors(graph: Graph) -> dict[Op, list[Op]]:
         earlier = [producers[tensor] for tensor in op.inputs if tensor in producers]
         earlier += op.after
         # Sorted, because the order of a set of strings differs between processes.
-        for resource in sorted(effects(op), key=str):
+        for resource in sorted(op.resources, key=str):
             if resource in last_user:
                 earlier.append(last_user[resource])
             last_user[resource] = op
         found[op] = list(dict.fromkeys(earlier))
     return found
+
+
+def constrained(graph: Graph) -> set[Op]:
+    """The ops at either end of an ordering constraint."""
+    return {op for later in graph.ops if later.after for op in (later, *later.after)}
 
 
 def successors(before: dict[Op, list[Op]]) -> dict[Op, list[Op]]:

@@ -1,15 +1,17 @@
 """How passes edit graphs: emit checked ops, copy graphs, and replace ops one at a time."""
 
 import contextlib
+import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ipusim.ir import ops
 from ipusim.ir.errors import GraphError
 from ipusim.ir.graph import Graph, Kind, Op, Origin, Settings, Shape, Spec, Tensor, constant
+from ipusim.ir.ops.control import Control, Parts
+from ipusim.ir.ops.registry import definition, infer
 from ipusim.ir.program import Program
 
 
@@ -22,20 +24,24 @@ class Emitter:
         self.origin = Origin()
 
     def emit(self, kind: str, inputs: Sequence[Tensor], **attrs: Any) -> Op:
-        attrs = {**ops.definition(kind).defaults, **attrs}
+        attrs = {**definition(kind).defaults, **attrs}
+        op = Op(kind, list(inputs), [], attrs, self.settings, self.origin)
         try:
-            results = ops.infer(kind, inputs, attrs)
+            op.outputs = [Tensor(shape, dtype) for shape, dtype in infer(op)]
         except GraphError as error:
             where = f" (at {self.origin})" if str(self.origin) else ""
             raise GraphError(f"{error}{where}") from None
-        outputs = [Tensor(shape, dtype) for shape, dtype in results]
-        op = Op(kind, list(inputs), outputs, attrs, self.settings, self.origin)
         self.graph.ops.append(op)
         return op
 
     def op(self, kind: str, *inputs: Tensor, **attrs: Any) -> Tensor:
         """Emit an op with one result, and return that."""
         return self.emit(kind, inputs, **attrs).output
+
+    def loop(self, body: Graph, operands: Parts[Tensor], **attrs: Any) -> Op:
+        """The parts of `operands` replace those that `attrs` give, which may be another loop's."""
+        attrs.update(body=body, carried=len(operands.carried), sliced=len(operands.scanned))
+        return self.emit("loop", [x for part in operands for x in part], **attrs)
 
     @contextlib.contextmanager
     def like(self, op: Op | None = None, **changes: Any) -> Iterator[None]:
@@ -55,6 +61,10 @@ class Emitter:
         tensor = Tensor(spec.shape, spec.dtype, name, kind)
         self.graph.inputs.append(tensor)
         return tensor
+
+    def parameter_like(self, x: Tensor) -> Tensor:
+        self.graph.inputs.append(x.twin())
+        return self.graph.inputs[-1]
 
     def full(self, spec: Spec, value: Any = 0) -> Tensor:
         scalar = constant(value, spec.dtype)
@@ -86,7 +96,7 @@ class Emitter:
         """
         copies: dict[Op, Op] = {}
         for op in originals:
-            outputs = [Tensor(tensor.shape, tensor.dtype) for tensor in op.outputs]
+            outputs = [Tensor(y.shape, y.dtype, purpose=y.purpose) for y in op.outputs]
             inputs = [mapping.get(tensor, tensor) for tensor in op.inputs]
             after = tuple(copies[earlier] for earlier in op.after if earlier in copies)
             copy = Op(op.kind, inputs, outputs, dict(op.attrs), op.settings, op.origin, after)
@@ -163,8 +173,9 @@ def rewrite(graph: Graph, rule: Rule) -> bool:
         for old, result in zip(op.outputs, results, strict=True):
             if result is not old:
                 substitutes[old] = result
-                if result in fresh and not result.name:
-                    result.name = old.name
+                if result in fresh:
+                    result.name = result.name or old.name
+                    result.purpose = result.purpose or old.purpose
     substitute_results(graph, substitutes)
     return bool(successors)
 
@@ -179,12 +190,18 @@ def substitute_results(graph: Graph, substitutes: Mapping[Tensor, Tensor]) -> No
     graph.updates = {v: substitutes.get(new, new) for v, new in graph.updates.items()}
 
 
+def replace_input(graph: Graph, x: Tensor, kind: str) -> None:
+    """Have a first op of `kind`, which takes no operands, make what was an input."""
+    graph.inputs.remove(x)
+    graph.ops.insert(0, Op(kind, [], [x], dict(definition(kind).defaults)))
+
+
 def extract(
     name: str, body: Sequence[Op], inputs: Sequence[Tensor], outputs: Sequence[Tensor]
 ) -> Graph:
     """A new graph that holds copies of `body`, from `inputs` to `outputs`."""
     emitter = Emitter(Graph(name))
-    mapping = {tensor: emitter.parameter(tensor.spec, tensor.name) for tensor in inputs}
+    mapping = {tensor: emitter.parameter_like(tensor) for tensor in inputs}
     emitter.copy_ops(body, mapping)
     for op in body:
         for tensor in op.outputs:
@@ -217,22 +234,20 @@ def clone(graph: Graph) -> Graph:
         for op, twin in counterparts.items():
             twin.after = tuple(counterparts[earlier] for earlier in op.after)
             twin.in_place = op.in_place
-            map_subgraphs(twin, copies.__getitem__)
+            if isinstance(twin, Control):
+                twin.map_subgraphs(copies.__getitem__)
         copies[original] = copy
     return copies[graph]
 
 
-def map_subgraphs(op: Op, change: Callable[[Graph], Graph]) -> None:
-    for key in ("body", "condition"):
-        if op.attrs.get(key):
-            op.attrs[key] = change(op.attrs[key])
-    if "branches" in op.attrs:
-        op.attrs["branches"] = tuple(map(change, op.attrs["branches"]))
+def unshared(graph: Graph) -> Graph:
+    """A copy of a subgraph that one op may change. It shares the graphs below it."""
+    return extract(graph.name, graph.ops, graph.inputs, graph.outputs)
 
 
 def clone_program(program: Program) -> Program:
-    fields = {field.name: getattr(program, field.name) for field in dataclasses.fields(program)}
-    copies: dict[str, Any] = {
-        k: v.copy() for k, v in fields.items() if isinstance(v, list | dict | set)
-    }
-    return dataclasses.replace(program, main=clone(program.main), **copies)
+    twin = copy.copy(program)
+    twin.main, twin.output_names = clone(program.main), list(program.output_names)
+    twin.anchors, twin.ports = dict(program.anchors), dict(program.ports)
+    twin.notes = list(program.notes)
+    return twin

@@ -7,12 +7,17 @@ Nothing derived is stored: producers and consumers are worked out when a pass as
 from __future__ import annotations
 
 import enum
+import inspect
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
+
+from ipusim.ir.axes import Axis
+from ipusim.ir.traits import Trait
 
 Shape = tuple[int, ...]
 
@@ -34,6 +39,15 @@ class Kind(enum.StrEnum):
     ACTIVATION = "activation"  # the result of an op, or an input of a subgraph
 
 
+class Purpose(enum.StrEnum):
+    """Why a pass made a tensor."""
+
+    GRADIENT = enum.auto()
+    ACCUMULATOR = enum.auto()  # a running sum over micro-batches or steps
+    RECOMPUTED = enum.auto()  # a second copy of a forward result
+    STASH = enum.auto()  # where a pipeline keeps a tensor of several micro-batches
+
+
 @dataclass(eq=False, slots=True)
 class Tensor:
     """A value. Its name is optional, and unique in its graph when it has one."""
@@ -43,6 +57,7 @@ class Tensor:
     name: str = ""
     kind: Kind = Kind.ACTIVATION
     data: np.ndarray | None = None  # a constant's value, or a variable's first value
+    purpose: Purpose | None = None
 
     @property
     def spec(self) -> Spec:
@@ -63,6 +78,10 @@ class Tensor:
     @property
     def is_constant(self) -> bool:
         return self.kind is Kind.CONSTANT
+
+    def twin(self) -> Tensor:
+        """A new activation that stands for this tensor in another graph."""
+        return Tensor(self.shape, self.dtype, self.name, purpose=self.purpose)
 
     def __repr__(self) -> str:
         return f"<{self.kind} {self.name + ' ' if self.name else ''}{self.spec}>"
@@ -127,10 +146,8 @@ class Origin:
         return place or self.module
 
 
-@dataclass(eq=False, slots=True)
-class Op:
-    """One operation. `ir.ops` defines the kinds and their attributes, which are hashable."""
-
+@dataclass(eq=False, repr=False)
+class _OpFields:
     kind: str
     inputs: list[Tensor]
     outputs: list[Tensor]
@@ -140,25 +157,104 @@ class Op:
     after: tuple[Op, ...] = ()  # ordering constraints: ops of the same graph that run first
     in_place: tuple[tuple[int, int], ...] = ()  # (output, input) positions that share a buffer
 
+
+class Op(_OpFields):
+    """One operation. It is always an instance of the class that `ir.ops` defines for its `kind`.
+
+    The annotated names of such a class are the kind's attributes. Their values are hashable, and
+    lie in `attrs`. The methods below are what a kind may say of itself; left as they are, they
+    make generic code leave the op alone.
+    """
+
+    attributes: ClassVar[frozenset[str]] = frozenset()
+    defaults: ClassVar[dict[str, Any]] = {}
+    is_wrapper: ClassVar[bool] = False  # it also has the attributes of another op
+
+    def __init_subclass__(cls) -> None:
+        names = inspect.get_annotations(cls)
+        cls.attributes = cls.attributes.union(names)
+        cls.defaults = cls.defaults | {name: vars(cls)[name] for name in names if name in vars(cls)}
+        for name in names:
+            setattr(cls, name, _attribute(name, cls.defaults.get(name)))
+
+    @property
+    def kind(self) -> str:
+        return self._kind
+
+    @kind.setter
+    def kind(self, kind: str) -> None:
+        self._kind = kind
+        self.__class__, self._traits = KINDS.get(kind, _UNKNOWN)
+
+    @property
+    def traits(self) -> frozenset[Trait]:
+        return self._traits
+
+    def has(self, trait: Trait) -> bool:
+        return trait in self.traits
+
     @property
     def output(self) -> Tensor:
         (only,) = self.outputs
         return only
 
     @property
+    def title(self) -> str:
+        """What a user would call it."""
+        return self.kind
+
+    @property
     def subgraphs(self) -> tuple[Graph, ...]:
-        attrs = self.attrs
-        if "body" in attrs:
-            condition = attrs.get("condition")
-            return (attrs["body"], condition) if condition else (attrs["body"],)
-        return attrs.get("branches", ())
+        return ()
+
+    @property
+    def resources(self) -> frozenset[Hashable]:
+        """What its effects touch. Ops that share a resource keep their order."""
+        return _OUTSIDE_WORLD if Trait.EFFECT in self.traits else frozenset()
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether it may run again, or in parts, and change nothing but the time."""
+        return self.traits.isdisjoint(_RUN_ONCE) and not self.resources
+
+    def infer(self, *operands: Any, **_: Any) -> Spec | Sequence[Spec]:
+        """The shape rule: from the operands' specs to the results'."""
+        raise NotImplementedError
+
+    def fold(self, *operands: Any, **_: Any) -> np.ndarray | None:
+        """The result for constant operands, in NumPy, if that is sure to equal a run's."""
+        return None
+
+    def split_axes(self) -> Iterable[Axis]:
+        """The axes along which it can be cut without changing what it computes."""
+        return ()
+
+    def resized(self, operands: Sequence[Spec], results: Sequence[Spec]) -> dict[str, Any]:
+        """The attributes that spell out a shape, for a shard with these operands and results."""
+        return {}
+
+    def overwritable(self) -> list[tuple[int, int]]:
+        """The (result, operand) positions that could share a buffer, for all that the op cares."""
+        return []
 
     def __str__(self) -> str:
-        name = self.attrs["name"] if self.kind == "opaque" else self.kind
-        return f"{name} at {self.origin}" if str(self.origin) else name
+        return f"{self.title} at {self.origin}" if str(self.origin) else self.title
 
     def __repr__(self) -> str:
         return f"<op {self}>"
+
+
+def _attribute(name: str, default: Any) -> property:
+    def write(op: Op, value: Any) -> None:
+        op.attrs[name] = value
+
+    return property(lambda op: op.attrs.get(name, default), write)
+
+
+KINDS: dict[str, tuple[type[Op], frozenset[Trait]]] = {}  # `ir.ops` fills it
+_UNKNOWN = Op, frozenset([Trait.EFFECT])
+_OUTSIDE_WORLD: frozenset[Hashable] = frozenset(["outside world"])
+_RUN_ONCE = frozenset([Trait.EXCHANGE, Trait.COLLECTIVE, Trait.MARKER])
 
 
 @dataclass(eq=False, slots=True)
@@ -193,6 +289,10 @@ class Graph:
             for tensor in dict.fromkeys(op.inputs):
                 readers.setdefault(tensor, []).append(op)
         return readers
+
+    def reads(self) -> Counter[Tensor]:
+        """How often each tensor is an operand or a result."""
+        return Counter([*self.results, *(tensor for op in self.ops for tensor in op.inputs)])
 
     def graphs(self) -> list[Graph]:
         """This graph and all below it, once each, callees before their callers."""

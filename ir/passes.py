@@ -4,6 +4,7 @@ import abc
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from ipusim.ir.errors import Error, GraphError
 from ipusim.ir.program import Program
@@ -11,7 +12,14 @@ from ipusim.ir.verifier import verify
 
 
 class Pass(abc.ABC):
-    """A rewrite of a program, in place."""
+    """A rewrite of a program, in place.
+
+    Of the passes in the same list, it must come after those that `follows` names, and before
+    those that `precedes` names. Where one runs several times, one such run is enough.
+    """
+
+    follows: ClassVar[tuple[str, ...]] = ()
+    precedes: ClassVar[tuple[str, ...]] = ()
 
     @abc.abstractmethod
     def run(self, program: Program) -> None: ...
@@ -57,6 +65,9 @@ class PassManager:
     # Called with the program that a pass failed on. What it returns is added to the error.
     on_failure: Callable[[Program], str] | None = None
 
+    def __post_init__(self) -> None:
+        check_order(self.passes)
+
     def run(self, program: Program) -> list[tuple[str, float]]:
         """Rewrite `program`, and return the wall seconds that each pass took."""
         timings: list[tuple[str, float]] = []
@@ -88,3 +99,21 @@ class PassManager:
 
     def __str__(self) -> str:
         return "\n".join(map(repr, self.passes))
+
+
+def check_order(passes: Sequence[Pass]) -> None:
+    names = [step.name for step in passes]
+    for position, step in enumerate(passes):
+        if not isinstance(step, Pass):  # any object with `run` and `name` will do
+            continue
+        sides = (
+            ("after", step.follows, names[:position]),
+            ("before", step.precedes, names[position:]),
+        )
+        for side, others, found in sides:
+            for other in others:
+                if other in names and other not in found:
+                    raise GraphError(
+                        f"Pass {step.name} must run {side} {other}. Move it there in the list, or "
+                        "give it at another checkpoint."
+                    )

@@ -9,9 +9,8 @@ from collections.abc import Callable
 
 from ipusim.ir.dependencies import predecessors, sorted_ops, successors
 from ipusim.ir.graph import Graph, Op, Tensor
-from ipusim.ir.ops import Family, family
-
-_LOADS = ("host_load", "remote_load")
+from ipusim.ir.ops.exchange import HostLoad, RemoteLoad
+from ipusim.ir.traits import Trait
 
 
 def schedule(graph: Graph) -> None:
@@ -23,7 +22,7 @@ def schedule(graph: Graph) -> None:
 
     def waits_for_demand(op: Op) -> bool:
         has_no_operand = all(memory.owner(tensor) is None for tensor in op.inputs)
-        return op.settings.recomputed or op.kind in _LOADS or has_no_operand
+        return op.settings.recomputed or isinstance(op, HostLoad | RemoteLoad) or has_no_operand
 
     candidates = [
         graph.ops,
@@ -50,7 +49,7 @@ class _Memory:
         for op in graph.ops:
             owners = (self.owner(tensor) for tensor in op.inputs)
             self.reads[op] = list(dict.fromkeys(owner for owner in owners if owner is not None))
-            if family(op.kind) is Family.VIEW:
+            if op.has(Trait.VIEW):
                 self._owners[op.output] = self.owner(op.inputs[0])
                 self.made[op] = 0
             else:

@@ -2,10 +2,11 @@
 
 from collections import Counter
 
-from ipusim.ir import ops
 from ipusim.ir.dependencies import sorted_ops
 from ipusim.ir.errors import GraphError
 from ipusim.ir.graph import Graph, Kind, Op, Tensor
+from ipusim.ir.ops.exchange import Grouped, Permute
+from ipusim.ir.ops.registry import infer
 from ipusim.ir.program import Program
 
 
@@ -29,13 +30,12 @@ def verify_groups(program: Program) -> None:
     """Raise a `GraphError` if a collective does not match the program's number of replicas."""
     count = program.replicas
     for op in program.ops():
-        if "groups" in op.attrs and ops.family(op.kind) is ops.Family.COLLECTIVE:
-            if sum(map(len, op.attrs["groups"])) != count:
-                raise GraphError(
-                    f"The groups {op.attrs['groups']} of {op} do not divide the {count} replicas. "
-                    "Put each replica in exactly one group, with all groups of one size."
-                )
-        elif op.kind == "permute" and not all(0 <= r < count for p in op.attrs["pairs"] for r in p):
+        if isinstance(op, Grouped) and sum(map(len, op.groups)) != count:
+            raise GraphError(
+                f"The groups {op.groups} of {op} do not divide the {count} replicas. "
+                "Put each replica in exactly one group, with all groups of one size."
+            )
+        if isinstance(op, Permute) and not all(0 <= r < count for p in op.pairs for r in p):
             raise GraphError(f"{op} names a replica that is not one of the {count}.")
 
 
@@ -81,7 +81,7 @@ def _verify_graph(graph: Graph) -> None:
 
 def _verify_types(op: Op) -> None:
     try:
-        expected = list(ops.infer(op.kind, op.inputs, op.attrs))
+        expected = list(infer(op))
     except GraphError as error:
         raise GraphError(f"{error} (in {op})") from None
     if expected != [tensor.spec for tensor in op.outputs]:

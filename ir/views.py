@@ -3,11 +3,11 @@
 import numpy as np
 
 from ipusim.ir.graph import Graph, Op, Tensor
-from ipusim.ir.ops import Family, family
+from ipusim.ir.traits import Trait
 
 
 def is_view(op: Op) -> bool:
-    return family(op.kind) is Family.VIEW
+    return op.has(Trait.VIEW)
 
 
 def view_bases(graph: Graph) -> dict[Tensor, Tensor]:

@@ -1,12 +1,10 @@
 """How one global batch becomes the micro-batches of every step and replica."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from ipusim._core.options import Options
 from ipusim.ir.errors import Error
@@ -38,22 +36,6 @@ class BatchSplit:
             weak = getattr(x, "weak_type", False)
             shapes.append(jax.ShapeDtypeStruct(shape, x.dtype, weak_type=weak))
         return shapes
-
-    def deal(self, x: Any, shared: bool = False) -> Any:
-        """A global batch as the program's streams take it: by replica, then by slot."""
-        if self.parts == 1:
-            return x
-        slots = self.steps * self.micro_batches
-        if shared:
-            dealt = jnp.broadcast_to(x, (slots, self.replicas, *x.shape))
-        else:
-            dealt = jnp.reshape(x, (slots, self.replicas, x.shape[0] // self.parts, *x.shape[1:]))
-        return jnp.swapaxes(dealt, 0, 1)
-
-    def collect(self, x: Any, shape: tuple[int, ...]) -> Any:
-        """An output whose tensor has `shape`, with leading axes of slots and replicas."""
-        slots = math.prod(x.shape[: x.ndim - len(shape)]) // self.replicas
-        return jnp.swapaxes(jnp.reshape(x, (self.replicas, slots, *shape)), 0, 1)
 
     def _remainder_message(self, name: str, size: int) -> str:
         names = ("device_iterations", "accumulation", "replicas")

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ipusim import __version__
-from ipusim._files import PathLike, write_text
 from ipusim._core.options import Options
+from ipusim._files import PathLike, write_text
 from ipusim._report import Report
+from ipusim._version import __version__
 from ipusim.ir.errors import Error
 from ipusim.ir.formats.json_format import encode
 from ipusim.ir.program import Program

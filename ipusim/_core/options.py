@@ -4,11 +4,12 @@ import dataclasses
 import numbers
 import os
 import typing
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ipusim.ir.errors import Error, suggest
+from ipusim.ir.errors import Error, IpusimWarning, suggest
 from ipusim.ir.transforms.simplify.patterns import PATTERNS
 from ipusim.lowering.tiles.op_plan import Choices
 
@@ -103,6 +104,21 @@ def resolve(options: Options | Mapping[str, Any] | None) -> Options:
     if options is None or isinstance(options, Mapping):
         return Options(**(options or {}))
     raise Error(f"`options` takes an ipusim.Options, not {options!r}.")
+
+
+def overridden(
+    fields: Mapping[str, Any], given: Options | Mapping[str, Any] | None, fixed: Collection[str]
+) -> Options:
+    """The `fields` that a session's own settings stand for, with what the user has `given`.
+
+    The `fixed` ones shape the session's arrays, and so stay as they are.
+    """
+    own = dict(given) if isinstance(given, Mapping) else resolve(given).changed()
+    for name in fixed:
+        if own.pop(name, fields[name]) != fields[name]:
+            message = f"Option {name} has no effect here: the session has made it {fields[name]}."
+            warnings.warn(message, IpusimWarning, stacklevel=4)
+    return Options(**{**fields, **own})
 
 
 def planning_choices(options: Options) -> Choices:

@@ -1,62 +1,189 @@
-"""The list of passes that a set of options stands for."""
+"""The tables that turn options into passes. Each row says when its pass runs."""
 
+import functools
 from typing import Any
 
-from ipusim._core import memory, numerics, pod
-from ipusim._core.options import Options
+from ipusim._core.conflicts import offloaded, overlaps, refuse_conflicts
+from ipusim._core.idle_options import FOR_HALVES, NoteIdleNumerics, NoteIdleSharding
+from ipusim._core.options import Options, planning_choices
 from ipusim._tracing.gradients import vjp_rule
+from ipusim._tracing.sharded_derivatives import sharded_derivative
+from ipusim.ir.graph import Op
+from ipusim.ir.ops.numerics import Pow2Scale
+from ipusim.ir.ops.tile_programs import TileClock
 from ipusim.ir.passes import Checkpoint, Custom, Pass
-from ipusim.ir.transforms.training.autodiff import Autodiff
-from ipusim.ir.transforms.training.drop_derivatives import DropDerivatives
-from ipusim.ir.transforms.simplify.fold_constants import FoldConstants
-from ipusim.ir.transforms.simplify.fuse_reductions import FuseReductions
-from ipusim.ir.transforms.training.main_loops import MainLoops
+from ipusim.ir.program import Program
+from ipusim.ir.transforms.distribute.io_tiles import UseIoTiles
+from ipusim.ir.transforms.distribute.ipu_copies import InsertIpuCopies
 from ipusim.ir.transforms.distribute.merge_collectives import MergeCollectives
+from ipusim.ir.transforms.distribute.merge_exchanges import MergeExchanges, MergeIpuCopies
+from ipusim.ir.transforms.distribute.pipelining import Pipeline, SplitAccumulators
+from ipusim.ir.transforms.distribute.placement import Costs, FollowPlacement, PlaceOps
+from ipusim.ir.transforms.distribute.shard_optimizer_state import ShardOptimizerState
+from ipusim.ir.transforms.memory.batch_serialization import SerializeBatch
+from ipusim.ir.transforms.memory.in_place import InPlace
+from ipusim.ir.transforms.memory.matmul_serialization import SerializeMatmuls
+from ipusim.ir.transforms.memory.outline import Outline
+from ipusim.ir.transforms.memory.recompute import Recompute
+from ipusim.ir.transforms.memory.schedule import Schedule
+from ipusim.ir.transforms.memory.streaming import Offload, RequireStreamingMemory
+from ipusim.ir.transforms.memory.streaming.phases import NumberPhases
+from ipusim.ir.transforms.simplify.fold_constants import FoldConstants
+from ipusim.ir.transforms.simplify.fp8_support import RequireFp8
+from ipusim.ir.transforms.simplify.fuse_reductions import FuseReductions
 from ipusim.ir.transforms.simplify.merge_duplicates import MergeDuplicates
+from ipusim.ir.transforms.simplify.narrowing import Narrow
 from ipusim.ir.transforms.simplify.patterns import ApplyPatterns, patterns_at
 from ipusim.ir.transforms.simplify.prune import Prune
-from ipusim.ir.transforms.memory.schedule import Schedule
-from ipusim.ir.transforms.distribute.shard_optimizer_state import ShardOptimizerState
+from ipusim.ir.transforms.simplify.trim_loops import TrimLoops
+from ipusim.ir.transforms.simplify.vectorise_indices import VectoriseIndices
+from ipusim.ir.transforms.training.autodiff import Autodiff
+from ipusim.ir.transforms.training.drop_derivatives import DropDerivatives
+from ipusim.ir.transforms.training.dynamic_gradients import AccumulateDynamicGradients
+from ipusim.ir.transforms.training.main_loops import MainLoops
+from ipusim.ir.transforms.training.merge_updates import MergeUpdates
 from ipusim.ir.transforms.training.synthetic_data import SyntheticData
+from ipusim.lowering.tiles.planner import plan_op
 from ipusim.lowering.tiles.targets import Target
+from ipusim.lowering.tiles.walk import plan_program
+from ipusim.lowering.xla.host_passes.attention import ReorderAttention
+from ipusim.lowering.xla.host_passes.batch_blocks import BatchBlocks
+from ipusim.lowering.xla.host_passes.channels_last import ChannelsLast
+from ipusim.lowering.xla.host_passes.checks import AddChecks
+from ipusim.lowering.xla.host_passes.clock import CountCycles
+from ipusim.lowering.xla.host_passes.constants import StoreConstants
+from ipusim.lowering.xla.host_passes.inlining import InlineCalls
+from ipusim.lowering.xla.host_passes.partials import HalfPartials
+from ipusim.lowering.xla.host_passes.rolling import RollPipeline
+from ipusim.lowering.xla.host_passes.rounding import RoundResults, SeedRounding
+
+Table = list[tuple[object, Pass]]
 
 
 def passes_for(options: Options, target: Target) -> list[Pass]:
-    def checkpoint(label: str) -> list[Pass]:
-        pairs: Any = options.passes  # Options has made pairs of whatever it was given
-        own = [step for where, step in pairs if where == label]
-        return [*(s if isinstance(s, Pass) else Custom(s) for s in own), Checkpoint(label)]
+    """The passes whose result is costed."""
+    refuse_conflicts(options, target)
+    o = options
+    ipus, phases, accumulates = o.ipus_per_replica, o.execution_phases, o.accumulation > 1
+    is_divided = ipus > 1 or o.pipeline or phases > 1
+    for_halves = tuple(name for name in o.changed() if name in FOR_HALVES)
+    context = o.batch_serialization_context
+    serializes = context if o.batch_serialization > 1 else None
+    serialize_batch = SerializeBatch(o.batch_serialization, o.shard_method, sharded_derivative)
+    kinds = offloaded(o)
+    offload = Offload(kinds, o.accumulation, o.device_iterations, o.pipeline, not o.offload)
+    streams = tuple(dict(o.overlap_streams).items())
+    pipeline = Pipeline(o.pipeline, o.overlap_io, streams, "activations" in o.offload)
+    is_pipelined = o.pipeline or streams or overlaps(o)
+    threshold = o.merge_updates if isinstance(o.merge_updates, int) else None
 
-    data = options.synthetic_data
-    return [
-        *checkpoint("imported"),
-        Prune(),
-        *numerics.before_autodiff(options, target),
-        *pod.before_autodiff(options, target),
-        *memory.before_autodiff(options),
-        *checkpoint("forward"),
-        # Simplifying waits until now, since it would bypass tensors whose gradient is asked for.
-        Autodiff(vjp_rule),
-        DropDerivatives(),
-        FoldConstants(),
-        ApplyPatterns(patterns_at(options.patterns, dict(options.pattern_switches))),
-        MergeDuplicates(),
-        Prune(),
-        FuseReductions(),
-        *checkpoint("backward"),
-        *memory.after_autodiff(options),
-        *([ShardOptimizerState()] if options.shard_optimizer_state else []),
-        *numerics.before_loops(options, target),
-        *([MergeCollectives()] if options.merge_collectives else []),
-        *([SyntheticData(data, options.seed)] if data != "off" else []),
-        *pod.before_loops(options, target),
-        MainLoops(options.device_iterations, options.accumulation),
-        *checkpoint("loops"),
-        *memory.after_loops(options),
-        *pod.after_loops(options, target),
-        Prune(),
-        Schedule(),
-        *pod.after_scheduling(options, target),
-        *memory.after_scheduling(options),
-        *checkpoint("final"),
+    table: Table = [
+        *_checkpoint("imported", o),
+        (True, Prune()),
+        (True, RequireFp8(target.name, target.fp8)),
+        (o.numerics == "ipu", Narrow()),
+        (for_halves, NoteIdleNumerics(for_halves)),
+        (True, VectoriseIndices()),
+        (not target.streaming_bytes, RequireStreamingMemory(target.name)),
+        (True, PlaceOps(ipus, _costs(o, target), o.pipeline, o.stage_cuts, phases)),
+        (serializes == "forward", serialize_batch),
+        (not serializes, NoteIdleSharding(o.shard_method, context, bool(o.matmul_serialization))),
+        (True, SerializeMatmuls(o.matmul_serialization, o.shard_method)),
+        *_checkpoint("forward", o),
+        (True, Autodiff(vjp_rule)),
+        (True, DropDerivatives()),
+        (True, FoldConstants()),
+        (True, ApplyPatterns(patterns_at(o.patterns, dict(o.pattern_switches)))),
+        (True, MergeDuplicates()),
+        (True, Prune()),
+        (True, FuseReductions()),
+        *_checkpoint("backward", o),
+        (True, Recompute(o.recompute)),
+        (True, TrimLoops()),
+        (serializes == "backward", serialize_batch),
+        (o.shard_optimizer_state, ShardOptimizerState()),
+        (o.merge_updates != "none", MergeUpdates(threshold)),
+        (o.merge_collectives, MergeCollectives()),
+        (o.synthetic_data != "off", SyntheticData(o.synthetic_data, o.seed)),
+        (is_divided, FollowPlacement()),
+        (is_divided and accumulates, SplitAccumulators()),
+        (phases > 1, NumberPhases(phases, accumulates)),
+        (kinds, offload),
+        (True, MainLoops(o.device_iterations, o.accumulation)),
+        *_checkpoint("loops", o),
+        (True, AccumulateDynamicGradients()),
+        (is_divided, FollowPlacement()),
+        (is_pipelined, pipeline),
+        (is_pipelined and is_divided, FollowPlacement()),
+        (ipus > 1, InsertIpuCopies()),
+        (True, UseIoTiles(o.io_tiles)),
+        (True, Prune()),
+        (True, Schedule()),
+        (ipus > 1, MergeIpuCopies()),
+        (o.merge_exchanges, MergeExchanges()),
+        (o.outline, Outline()),
+        (o.in_place, InPlace()),
+        *_checkpoint("final", o),
     ]
+    return _chosen(table)
+
+
+def host_passes_for(program: Program, options: Options, target: Target) -> list[Pass]:
+    """The passes for the copy of a prepared program that XLA runs."""
+    is_fused = options.execution == "fused"  # tiled execution goes by the very ops that are costed
+    numerics = numerics_passes_for(program, options, target)
+    plan = functools.partial(
+        plan_program, target=target, choices=planning_choices(options), io_tiles=options.io_tiles
+    )
+    layout: Table = [
+        (not numerics and ReorderAttention.pays_off(program), ReorderAttention()),
+        (ChannelsLast.pays_off(program), ChannelsLast()),
+        (StoreConstants.pays_off(program), StoreConstants()),
+    ]
+    table: Table = [
+        (any(isinstance(op, TileClock) for op in program.ops()), CountCycles(plan)),
+        (is_fused and RollPipeline.pays_off(program), RollPipeline()),
+        *((True, step) for step in numerics),
+        (is_fused and _chosen(layout), InlineCalls()),
+        *((is_fused and pays_off, step) for pays_off, step in layout),
+        (is_fused and BatchBlocks.pays_off(program), BatchBlocks()),
+    ]
+    return _chosen(table)
+
+
+def numerics_passes_for(program: Program, options: Options, target: Target) -> list[Pass]:
+    """The host passes that write out rounding and checks, which cost an IPU nothing."""
+    on_host = options.numerics == "host" and options.half_overflow == "saturate"
+    rounds = not on_host or options.stochastic_rounding
+    overflow = "inf" if on_host else options.half_overflow
+    floats, tiled = options.floating_point_checks, options.execution == "tiled"
+    scales = options.check_fp8_scale and any(isinstance(op, Pow2Scale) for op in program.ops())
+    # A check has to see an overflow, which saturating partials would hide.
+    partials = HalfPartials(target, planning_choices(options), "inf" if floats else overflow, tiled)
+    table: Table = [
+        (rounds or (not tiled and partials.is_asked_for(program)), partials),
+        (rounds, RoundResults(overflow, options.stochastic_rounding)),
+        (options.stochastic_rounding, SeedRounding()),
+        (floats or scales, AddChecks(floats, scales)),
+    ]
+    return _chosen(table)
+
+
+def _chosen(table: Table) -> list[Pass]:
+    return [step for is_wanted, step in table if is_wanted]
+
+
+def _checkpoint(label: str, options: Options) -> Table:
+    """The user's own passes for a checkpoint, and then the checkpoint."""
+    pairs: Any = options.passes  # Options has made pairs of whatever it was given
+    own = [(where == label, s if isinstance(s, Pass) else Custom(s)) for where, s in pairs]
+    return [*own, (True, Checkpoint(label))]
+
+
+def _costs(options: Options, target: Target) -> Costs:
+    choices = planning_choices(options)
+
+    def cycles(op: Op) -> int:
+        return plan_op(op, [None] * len(op.inputs), target, choices).cycles
+
+    return Costs(cycles, target.link_bytes_per_second / target.clock_hz)

@@ -3,35 +3,34 @@
 import dataclasses
 import functools
 import uuid
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from ipusim._core import cache, limits, numerics, pod, tiled
+from ipusim._core import cache, limits
 from ipusim._core.collector import paused_collector
-from ipusim._core.passes import passes_for
-from ipusim._files import PathLike, write_text
 from ipusim._core.options import CHECKPOINTS, Options
+from ipusim._core.passes import host_passes_for, numerics_passes_for, passes_for
+from ipusim._files import PathLike, write_text
 from ipusim._report import Report, build_report
 from ipusim._report.fixes import find_fixes
 from ipusim.ir.editing import clone_program
-from ipusim.ir.errors import Error, IpusimWarning, OutOfMemoryError, suggest
+from ipusim.ir.errors import Error, suggest
 from ipusim.ir.formats.graphviz import to_dot
 from ipusim.ir.formats.json_format import to_json
-from ipusim.ir.passes import Checkpoint, PassManager
+from ipusim.ir.ops.tile_programs import OnTiles
+from ipusim.ir.passes import Checkpoint, Pass, PassManager
+from ipusim.ir.ports import Role
 from ipusim.ir.program import Program
 from ipusim.ir.verifier import verify_groups
+from ipusim.lowering.tiles.rules.tile_programs import check_tiles
 from ipusim.lowering.tiles.targets import Target
-from ipusim.lowering.xla.devices import serialised
-from ipusim.lowering.xla.execute import Results
 
 _FORMATS: dict[str, Callable[[Program], str]] = {"text": str, "json": to_json, "dot": to_dot}
 
 
 class Prepared:
-    """What `inspect` returns. Public: `program`, `passes`, `timings`, `hash`, `report`, `at`,
-    `text` and `save`.
+    """What `inspect` returns. Public: `program`, `passes`, `host_passes`, `timings`, `hash`,
+    `report`, `at`, `text` and `save`.
 
     The passes run at once, on a copy, so that bad input is refused before anything compiles.
     """
@@ -48,8 +47,7 @@ class Prepared:
         self.source, self.target, self.options = source, target, options
         self.retrace = retrace
         limits.check_nesting(source)
-        dump = self._dump if options.dump_dir else None
-        self.passes = PassManager(passes_for(options, target), options.verify_passes, dump)
+        self.passes = self._manager(passes_for(options, target))
         self.program = self._start()
         self.timings = self.passes.run(self.program)
 
@@ -69,7 +67,9 @@ class Prepared:
             raise Error(f"Unknown format {format!r}. {suggest(format, _FORMATS)}")
         program = self.at(checkpoint)
         if checkpoint == "final" and format == "text":
-            program = numerics.emulate(program, self.options, self.target).program
+            program = _copy_after(
+                self._manager(numerics_passes_for(program, self.options, self.target)), program
+            )
         return _FORMATS[format](program)
 
     def save(self, path: PathLike, checkpoint: str = "final") -> None:
@@ -105,28 +105,40 @@ class Prepared:
             self.source, self.target, dataclasses.replace(options, replicas=self.options.replicas)
         )
 
-    def announce(self) -> None:
-        """Tell the user, before the first run, what the passes noted and if it would not fit."""
-        for note in self.program.notes:
-            warnings.warn(note, IpusimWarning, stacklevel=2)
-        policy = self.options.when_out_of_memory
-        if policy != "ignore" and not self.report.fits:
-            if policy == "raise":
-                raise OutOfMemoryError(self.report.overflow_message())
-            warnings.warn(self.report.overflow_message(), IpusimWarning, stacklevel=2)
+    @functools.cached_property
+    def with_checks(self) -> Program:
+        """The prepared program, if need be with the outputs that only the host's checks read."""
+        if not any(map(self._is_check, self.source.output_names)):
+            return self.program
+        program = self._start(with_checks=True)
+        self.passes.run(program)
+        return program
 
-    def run(self, values: Mapping[str, Any]) -> Results:
-        """The lowered program, for `jax.jit` to trace."""
-        options, target = self.options, self.target
-        limits.check_allocations(self.program)
-        timed = pod.for_xla(tiled.with_clock(self.program, options, target), options)
-        return numerics.run(
-            timed, options, target, lambda p: tiled.run(p, values, options, target, self.program)
-        )
+    @functools.cached_property
+    def host_passes(self) -> PassManager:
+        """What is done, for XLA's sake alone, to the copy of the program that runs."""
+        return self._manager(host_passes_for(self.with_checks, self.options, self.target))
 
-    def _start(self) -> Program:
+    @functools.cached_property
+    @paused_collector()
+    def runnable(self) -> Program:
+        for op in self.program.ops():
+            if isinstance(op, OnTiles):
+                check_tiles(op, self.target)
+        return _copy_after(self.host_passes, self.with_checks)
+
+    def _manager(self, passes: list[Pass]) -> PassManager:
+        dump = self._dump if self.options.dump_dir else None
+        return PassManager(passes, self.options.verify_passes, dump)
+
+    def _is_check(self, output: str) -> bool:
+        return self.source.port(output).role == Role.CHECK
+
+    def _start(self, with_checks: bool = False) -> Program:
         program = clone_program(self.source)
         program.replicas = self.options.replicas
+        if not with_checks:
+            program.remove_outputs(self._is_check)
         verify_groups(program)
         return program
 
@@ -140,9 +152,8 @@ class Prepared:
         return f"The IR at that point is in {stem}.txt, .json and .dot."
 
 
-def dispatcher(
-    jitted: Callable[..., Any], options: Options, mapped: bool = False
-) -> Callable[..., Any]:
-    """How to call a jitted function that runs a prepared program."""
-    uses_devices = mapped or options.replicas > 1 or options.execution == "tiled"
-    return numerics.guarded(serialised(jitted) if uses_devices else jitted, options)
+def _copy_after(manager: PassManager, program: Program) -> Program:
+    if manager.passes:
+        program = clone_program(program)
+        manager.run(program)
+    return program

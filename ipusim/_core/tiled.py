@@ -1,50 +1,28 @@
-"""What lies behind `execution="tiled"` and tile programs."""
+"""What lies behind `execution="tiled"`."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from ipusim._core.options import Options, planning_choices
-from ipusim.ir.editing import clone_program
+from ipusim._core.prepared import Prepared
+from ipusim.ir.editing import Rule
 from ipusim.ir.graph import Op
 from ipusim.ir.program import Program
-from ipusim.lowering.tiles.coverage import PLANNED_KINDS
+from ipusim.lowering.tiles.coverage import Planned
 from ipusim.lowering.tiles.op_plan import OpPlan
-from ipusim.lowering.tiles.rules.tile_programs import check_tiles
 from ipusim.lowering.tiles.targets import Target
-from ipusim.lowering.tiles.walk import plan_ops, plan_program
-from ipusim.lowering.xla.execute import Results, execute
+from ipusim.lowering.tiles.walk import plan_ops
 from ipusim.lowering.xla.numerics.rounding import round_to
-from ipusim.lowering.xla.host_passes.clock import count_cycles
 from ipusim.lowering.xla.tiled.rules import tiled_rules
 
 
-def with_clock(program: Program, options: Options, target: Target) -> Program:
-    """The program or, if it reads the cycle counter, a copy that keeps the count."""
-    by_hand = [op for op in program.ops() if "tiles" in op.attrs]
-    for op in by_hand:
-        check_tiles(op, target)
-    if any(op.kind == "tile_clock" for op in by_hand):
-        program = clone_program(program)
-        planned = plan_program(
-            program, target, planning_choices(options), io_tiles=options.io_tiles
-        )
-        count_cycles(program, planned)
-    return program
-
-
-def run(
-    program: Program,
-    values: Mapping[str, Any],
-    options: Options,
-    target: Target,
-    costed: Program | None = None,
-) -> Results:
-    """`costed` is the program that the report reads, if `program` is a copy made for running."""
+def rules_for(prepared: Prepared) -> dict[str, Rule]:
+    """The rules that run ops by their plans, if the options ask for that."""
+    program, options = prepared.runnable, prepared.options
     if options.execution != "tiled":
-        return execute(program, values)
+        return {}
     overflow = options.half_overflow if options.numerics == "ipu" else "inf"
     # A check has to see an overflow, which saturating partials would hide.
     overflow = "inf" if options.floating_point_checks else overflow
@@ -55,8 +33,9 @@ def run(
     # Replicas take the devices for themselves, and so does a mesh around the call.
     free = program.replicas == 1 and jax.sharding.get_abstract_mesh().empty
     devices = jax.local_devices() if free else []
-    plans = _plans(program, costed or program, options, target)
-    return execute(program, values, tiled_rules(plans, devices, to_half))
+    return tiled_rules(
+        _plans(program, prepared.with_checks, options, prepared.target), devices, to_half
+    )
 
 
 def _plans(program: Program, costed: Program, options: Options, target: Target) -> dict[Op, OpPlan]:
@@ -72,5 +51,5 @@ def _plans(program: Program, costed: Program, options: Options, target: Target) 
 
 
 def _likeness(op: Op) -> Any:
-    attrs = {k: v for k, v in op.attrs.items() if k != "dtype"} if op.kind in PLANNED_KINDS else {}
+    attrs = {k: v for k, v in op.attrs.items() if k != "dtype"} if isinstance(op, Planned) else {}
     return op.kind, op.origin, tuple(x.shape for x in op.inputs), frozenset(attrs.items())

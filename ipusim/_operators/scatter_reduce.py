@@ -10,7 +10,7 @@ import numpy as np
 from ipusim.ir.editing import with_entry
 from ipusim.ir.errors import Error, suggest
 from ipusim.ir.graph import Shape
-from ipusim.ir.ops.scatter_reduce import REDUCTIONS
+from ipusim.ir.ops.lookups import SCATTER_REDUCTIONS
 from ipusim.lowering.xla.scatter_reduce.op import scatter_reduce_op
 
 
@@ -41,8 +41,8 @@ def scatter_reduce(
         broadcast_index: if False, `index` has the rank of `src` and may be smaller, and only the
             corner of `src` that it covers is used, as in `torch.scatter`.
     """
-    if reduction not in REDUCTIONS:
-        raise Error(f"Unknown reduction {reduction!r}. {suggest(reduction, REDUCTIONS)}")
+    if reduction not in SCATTER_REDUCTIONS:
+        raise Error(f"Unknown reduction {reduction!r}. {suggest(reduction, SCATTER_REDUCTIONS)}")
     src, index = _checked_data(src, reduction), _checked_index(index)
     axis = _whole_number("axis", axis)
     if not -src.ndim <= axis < src.ndim:

@@ -15,6 +15,7 @@ from ipusim._report.parts import OpCost, StageCost
 from ipusim._report.report import Report
 from ipusim._report.units import format_bytes
 from ipusim.ir.graph import Origin
+from ipusim.ir.ops.control import Loop
 from ipusim.ir.program import Program
 from ipusim.lowering.tiles.coverage import whole_ops_notes
 from ipusim.lowering.tiles.targets import Target
@@ -151,8 +152,8 @@ def _own_notes(report: Report, tiles: TileProgram, options: Options) -> list[str
     steps = [step for routine in tiles.routines for step in routine.steps]
     if options.execution == "tiled":
         notes += whole_ops_notes((step.op, step.plan) for step in steps if step.op)
-    for op in (step.op for step in steps if step.kind == "loop"):
-        if op and op.attrs["count"] is None:
+    for op in (step.op for step in steps):
+        if isinstance(op, Loop) and op.count is None:
             notes.append(
                 f"The trips of the while {op} are not known. It is costed as making {WHILE_TRIPS}."
             )

@@ -11,7 +11,7 @@ HOST, FURTHER_TRIPS = "host transfer", "further trips"
 
 
 def name_of(step: Step) -> str:
-    return str(step.op.attrs["name"]) if step.op and step.kind == "opaque" else step.kind
+    return step.op.title if step.op else step.kind
 
 
 def spans(routines: list[Routine], schedules: dict[Routine, Schedule]) -> tuple[Span, ...]:

@@ -9,6 +9,7 @@ from ipusim.ir.errors import Error
 from ipusim.ir.graph import Tensor
 from ipusim.ir.ops.exchange import Groups, all_replicas
 
+REPLICA_AXIS = "replicas"  # for collectives in a loss function or an optimizer
 _REDUCTIONS = {"psum": "add", "pmax": "max", "pmin": "min"}
 
 

@@ -11,9 +11,12 @@ from ipusim._tracing.importer import trace_flat
 from ipusim.ir.editing import Emitter, rewrite
 from ipusim.ir.errors import GraphError
 from ipusim.ir.graph import Graph, Op, Tensor
-from ipusim.ir.transforms.training.autodiff import Mask
+from ipusim.ir.ops.compute import Conv
+from ipusim.ir.ops.control import Call
+from ipusim.ir.ops.opaque import Opaque
 from ipusim.ir.transforms.simplify.merge_duplicates import signature
 from ipusim.ir.transforms.simplify.prune import prune
+from ipusim.ir.transforms.training.autodiff import Mask
 from ipusim.lowering.xla.convolution import convolve
 from ipusim.lowering.xla.evaluate import Evaluator
 
@@ -29,14 +32,14 @@ class _Request:
 def vjp_rule(op: Op, wanted: Mask, has: Mask) -> Graph:
     """A `LeafRule`. Ops that differ only in their operands' values share one graph."""
     specs = tuple(x.spec for x in op.inputs)
-    derivative = op.attrs.get("derivative")
+    derivative = op.derivative if isinstance(op, Call) else None
     # The cache gets a bare copy, so that it keeps no constant of the op alive.
     operands, results = ([Tensor(*x.spec) for x in xs] for xs in (op.inputs, op.outputs))
     bare = Op(op.kind, operands, results, dict(op.attrs))
     request = _Request((derivative or signature(op), specs), wanted, has, bare)
     try:
         # A user's function may hold on to large arrays, so its rule is not kept.
-        return (_build if derivative or op.kind == "opaque" else _cached)(request)
+        return (_build if derivative or isinstance(op, Opaque) else _cached)(request)
     except (NotImplementedError, ValueError) as error:
         raise GraphError(
             f"Cannot differentiate {op}: {error} Give it a jax.custom_vjp, or put stop_gradient "
@@ -74,7 +77,7 @@ _cached = functools.lru_cache(maxsize=4096)(_build)
 
 
 def _run(op: Op, operands: list[Any]) -> Any:
-    if op.kind != "conv":
+    if not isinstance(op, Conv):
         return Evaluator().apply(op, operands)
     # In the op's own layout, so that its gradients are two convolutions and no transposes.
-    return [convolve(operands[0], operands[1], op.attrs)]
+    return [convolve(operands[0], operands[1], op)]

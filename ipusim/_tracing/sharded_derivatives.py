@@ -10,16 +10,18 @@ from typing import Any
 import jax
 
 from ipusim._tracing.gradients import vjp_rule
+from ipusim.ir.axes import SUM
 from ipusim.ir.errors import GraphError
-from ipusim.ir.graph import Graph, Op, is_differentiable
+from ipusim.ir.graph import Graph, is_differentiable
+from ipusim.ir.ops.control import Call
 from ipusim.ir.program import Program
-from ipusim.ir.transforms.training.drop_derivatives import DropDerivatives
 from ipusim.ir.transforms.memory.sharding.following import Follower
-from ipusim.ir.transforms.memory.sharding.forms import SUM, Cut, Split, flows
+from ipusim.ir.transforms.memory.sharding.forms import Cut, Split, flows
+from ipusim.ir.transforms.training.drop_derivatives import DropDerivatives
 from ipusim.lowering.xla.evaluate import Evaluator
 
 
-def sharded_derivative(follower: Follower, op: Op, cut: Cut) -> Callable[..., Any] | None:
+def sharded_derivative(follower: Follower, op: Call, cut: Cut) -> Callable[..., Any] | None:
     """A `DerivativeRule`. There is none for a rule that mixes samples, such as clipping by norm."""
     wanted = tuple(is_differentiable(x.dtype) for x in op.inputs)
     has = tuple(is_differentiable(y.dtype) for y in op.outputs)

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from ipusim import ir
-from ipusim.ir.graph import constant
-from ipusim.ir.transforms.simplify.resolve_aliases import written_inputs
 from ipusim._graphcore.errors import popart_exception
+from ipusim.ir.graph import constant
+from ipusim.ir.ops.aliases import Block
+from ipusim.ir.transforms.simplify.resolve_aliases import written_inputs
 from ipusim.popxl._nodes import Call, Conditional, Leaf, Node, Repeat
 from ipusim.popxl._tensor import Tensor
 from ipusim.popxl.graph import Graph
@@ -57,8 +58,8 @@ class _Lowering:
             results = self._emit(b, node, [values[x] for x in node.inputs])
             op = ops[node] = b.graph.ops[-1]
             op.settings, op.after = node.settings, tuple(ops[earlier] for earlier in node.after)
-            if isinstance(node, Call) and op.kind == "block":
-                op.attrs["check_order"] = False  # PopXL asks no order of what a call copies back
+            if isinstance(node, Call) and isinstance(op, Block):
+                op.check_order = False  # PopXL asks no order of what a call copies back
             for tensor, result in zip(node.outputs, results, strict=False):
                 values[tensor], result.name = result, tensor.name
         if graph is not graph.main_graph:

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
 import numpy as np
 
 import ipusim.popxl as popxl  # its ops are looked up when used, since they need this module
-from ipusim.ir.graph import Spec
 from ipusim._graphcore.errors import BadState, BadType, BadValue
+from ipusim.ir.graph import Spec
 from ipusim.popart._internal.ir import TensorType
 from ipusim.popxl import dtypes
 from ipusim.popxl.context import get_current_graph

@@ -1,11 +1,11 @@
-"""Moves variables between their host copies and the state of an `Executable`."""
+"""Moves variables between their host copies and the runner."""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from ipusim._frontends.builder.executable import Executable
+from ipusim._core.runner import Runner, checked_array
 from ipusim._graphcore.errors import BadState, popart_exception
 from ipusim.popxl._variables import Variable
 from ipusim.popxl.utils import _to_device, _to_host
@@ -14,17 +14,15 @@ from ipusim.popxl.utils import _to_device, _to_host
 class Weights:
     """On the device every variable has a row for each replica, since replicas may diverge."""
 
-    def __init__(
-        self, executable: Executable, variables: Sequence[Variable], replicas: int
-    ) -> None:
-        self._executable, self._replicas = executable, replicas
+    def __init__(self, runner: Runner, variables: Sequence[Variable], replicas: int) -> None:
+        self._runner, self._replicas = runner, replicas
         self._every_replica: dict[Variable, np.ndarray] = {}
-        source = executable.inspect().source
-        present = {x.name for x in source.main.inputs} | {b.name for b in source.buffers()}
+        for name, spec in runner.variables.items():
+            runner.write(name, np.zeros(*spec))
         self._by_store: dict[str, list[Variable]] = {}
         for variable in variables:
             _check(variable, replicas)
-            if (store := _store(variable)) in present:
+            if (store := _store(variable)) in runner.variables:
                 self._by_store.setdefault(store, []).append(variable)
 
     def upload(self) -> None:
@@ -33,16 +31,16 @@ class Weights:
                 leading = (self._replicas,) if self._replicas > 1 else ()
                 contents = _dealt(variables[0]).reshape(leading + on_chip.shape)
             else:
-                contents = self._executable.read(store)  # other slots keep what they hold
+                contents = self._runner.read(store)  # other slots keep what they hold
                 for variable in variables:
                     self._rows(contents, variable)[...] = _dealt(variable)
-            self._executable.write(store, contents)
+            self._runner.write(store, checked_array(store, contents, self._runner.variables[store]))
         self._every_replica.clear()
         self.mark(in_sync=True)
 
     def download(self) -> None:
         for store, variables in self._by_store.items():
-            contents = self._executable.read(store)
+            contents = self._runner.read(store)
             for variable in variables:
                 self._receive(variable, _joined(variable, self._rows(contents, variable)))
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
-from ipusim.ir.graph import Origin, Settings
 from ipusim._graphcore.errors import BadState, BadType, BadValue
+from ipusim.ir.graph import Origin, Settings
 
 if TYPE_CHECKING:
     from ipusim.popxl._nodes import Node

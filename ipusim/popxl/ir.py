@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 from ipusim._files import PathLike, atomic_path
-from ipusim.ir.errors import IpusimWarning
 from ipusim._graphcore.errors import BadState, BadType, BadValue
 from ipusim._graphcore.session_options import SessionOptions
+from ipusim.ir.errors import IpusimWarning
 from ipusim.popxl._tensor import Tensor, TensorByRef, TensorSpec, graph_input, graph_output
 from ipusim.popxl.graph import Graph
 from ipusim.popxl.module import Module

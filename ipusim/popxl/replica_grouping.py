@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from ipusim.ir.ops.exchange import Groups
 from ipusim._graphcore.errors import BadState, BadType, BadValue, Unsupported
+from ipusim.ir.ops.exchange import Groups
 
 if TYPE_CHECKING:
     from ipusim.popxl.ir import Ir

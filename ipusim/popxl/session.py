@@ -10,12 +10,9 @@ from typing import TYPE_CHECKING, Any, Self
 import jax
 import numpy as np
 
-from ipusim._frontends.builder.executable import Executable
-from ipusim._core.options import resolve
-from ipusim.ir.errors import Error
-from ipusim.ir.program import Program
-from ipusim.lowering.tiles import targets
-from ipusim.lowering.tiles.targets import Target
+from ipusim._core.options import Options, overridden
+from ipusim._core.prepared import Prepared
+from ipusim._core.runner import Runner, checked_array, counting_runs
 from ipusim._graphcore.devices import IPU_VERSIONS, DeviceInfo, DeviceType
 from ipusim._graphcore.errors import (
     BadState,
@@ -26,6 +23,12 @@ from ipusim._graphcore.errors import (
     popart_exception,
 )
 from ipusim._graphcore.session_options import explicit_options
+from ipusim.ir.errors import Error
+from ipusim.ir.ops.exchange import Grouped
+from ipusim.ir.program import Program
+from ipusim.ir.verifier import verify
+from ipusim.lowering.tiles import targets
+from ipusim.lowering.tiles.targets import Target
 from ipusim.popxl import dtypes
 from ipusim.popxl._lowering import ipu_count, lower
 from ipusim.popxl._tensor import Tensor
@@ -36,7 +39,6 @@ from ipusim.popxl.streams import DeviceToHostStream, HostToDeviceStream
 from ipusim.popxl.utils import _to_device, _to_host, downcast_np_dtypes, to_numpy
 
 if TYPE_CHECKING:
-    from ipusim._core.prepared import Prepared
     from ipusim._report import Report
 
 __all__ = ["Session", "d2hStreamBufferMaps", "h2dStreamBufferMaps"]
@@ -56,7 +58,8 @@ class Session:
     Args:
         device_desc: "cpu", "ipu_model", "ipu_hw", a `popart.DeviceInfo`, or an ipusim target
             or its name. All are emulated.
-        options: Fields of `ipusim.Options` that `SessionOptions` lacks, such as `numerics`.
+        options: An `ipusim.Options`, or some of its fields by name, such as `numerics`. What it
+            sets overrides the `SessionOptions`.
     """
 
     def __init__(
@@ -65,25 +68,25 @@ class Session:
         device_desc: str | DeviceInfo | Target = "cpu",
         weights_to_host_on_exit: bool = True,
         *,
-        options: Mapping[str, Any] | None = None,
+        options: Options | Mapping[str, Any] | None = None,
     ) -> None:
         if not isinstance(ir, Ir):
             raise BadType(f"A Session takes a popxl.Ir, not {ir!r}.")
-        _check_io_tiles(ir, options or {})
+
         self._ir, self.weights_to_host_on_exit = ir, weights_to_host_on_exit
         replicas, ipus = ir.replication_factor, ipu_count(ir)
         self._device = _device(device_desc, ir, ipus * replicas)
         self._leading = tuple(n for n in (ir.num_host_transfers, replicas) if n > 1)
         self._inputs, self._outputs = dict(ir._h2d_streams), dict(ir._d2h_streams)
-        fields = {**explicit_options(ir._pb_ir.options), **(options or {})}
         with as_popart_errors():
-            program = lower(ir)
+            fixed = {"replicas": replicas, "ipus_per_replica": ipus}
+            chosen = overridden(explicit_options(ir._pb_ir.options) | fixed, options, fixed)
+            _check_io_tiles(ir, chosen)
+            program = counting_runs(lower(ir), chosen)
             _check_groups(program, replicas)
-            chosen = resolve(fields | {"replicas": replicas, "ipus_per_replica": ipus})
-            self._executable = Executable(program, self._device.target, chosen)
-        self._buffers = {buffer.name for buffer in program.buffers()}
-        self._prints = any(op.attrs.get("effects") for op in program.ops())
-        self._weights = Weights(self._executable, ir.main_graph.variables, replicas)
+            verify(program)
+            self._runner = Runner(Prepared(program, self._device.target, chosen))
+        self._weights = Weights(self._runner, ir.main_graph.variables, replicas)
         self._has_weights = False
         self._attached_on_entry: list[bool] = []
         ir._pb_ir.prepared = True
@@ -102,11 +105,11 @@ class Session:
 
     def report(self) -> Report:
         """The modelled memory and time of one run."""
-        return self._executable.report()
+        return self._runner.prepared.report
 
     def inspect(self) -> Prepared:
         """The prepared program, and the passes that made it."""
-        return self._executable.inspect()
+        return self._runner.prepared
 
     def expected_inputs(self) -> set[HostToDeviceStream]:
         return set(self._inputs)
@@ -125,9 +128,11 @@ class Session:
         if not self._has_weights:
             self.weights_from_host()
         with as_popart_errors():
-            results = self._executable.run({k: x for k, x in arrays.items() if k in self._buffers})
+            streams = self._runner.streams.items()
+            outputs = self._runner.run({k: checked_array(k, arrays.get(k), x) for k, x in streams})
+            results = {name: np.array(x) for name, x in outputs.items()}
         self._weights.mark(in_sync=False)
-        if self._prints:
+        if self._runner.has_effects:
             jax.effects_barrier()
         return {
             s: _to_host(results[s.tensor_id], s.dtype)
@@ -297,8 +302,8 @@ def _require_streams(role: str, given: Mapping[Any, Any], expected: Mapping[Any,
         )
 
 
-def _check_io_tiles(ir: Ir, options: Mapping[str, Any]) -> None:
-    if options.get("io_tiles", ir._pb_ir.options.numIOTiles):
+def _check_io_tiles(ir: Ir, options: Options) -> None:
+    if options.io_tiles:
         return
     for node in (node for node in ir.main_graph._nodes if node.place.tile_set == "io"):
         raise popart_exception(
@@ -309,7 +314,7 @@ def _check_io_tiles(ir: Ir, options: Mapping[str, Any]) -> None:
 
 def _check_groups(program: Program, replicas: int) -> None:
     for op in program.ops():
-        if "groups" in op.attrs and sum(map(len, op.attrs["groups"])) != replicas:
+        if isinstance(op, Grouped) and sum(map(len, op.groups)) != replicas:
             raise popart_exception(
                 f"{op} was made for another number of replicas than {replicas}. "
                 "Set ir.replication_factor before adding collectives."

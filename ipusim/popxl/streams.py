@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Self
 
-from ipusim.ir.program import Buffer
 from ipusim._graphcore.errors import Unsupported
+from ipusim.ir.ports import Buffer
 from ipusim.popart._internal.ir import TensorType
 from ipusim.popxl import dtypes
 from ipusim.popxl._tensor import Tensor, TensorSpec

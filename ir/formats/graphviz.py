@@ -1,7 +1,7 @@
 """Programs in Graphviz's DOT language, one cluster a graph."""
 
-from ipusim.ir.graph import Graph, Section, Tensor
 from ipusim.ir.formats.text import graph_names
+from ipusim.ir.graph import Graph, Section, Tensor
 from ipusim.ir.program import Program
 
 _FILLS = {Section.FORWARD: "#dbe9f6", Section.BACKWARD: "#fde6cf", Section.UPDATE: "#dff0d8"}

@@ -7,24 +7,45 @@ and is costed, but refuses to run.
 import base64
 import dataclasses
 import enum
+import functools
 import json
+import re
 import typing
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import ml_dtypes
+import msgspec
 import numpy as np
 
-from ipusim.ir import ops
 from ipusim.ir.errors import Error
-from ipusim.ir.graph import Graph, Kind, Op, Origin, Section, Settings, Spec, Tensor
-from ipusim.ir.program import Anchor, Buffer, Program
+from ipusim.ir.graph import Graph, Kind, Op, Origin, Purpose, Settings, Shape, Spec, Tensor
+from ipusim.ir.ops.control import Loop
+from ipusim.ir.ops.registry import definition
+from ipusim.ir.ports import Anchor, Buffer, Port
+from ipusim.ir.program import Program
 from ipusim.ir.verifier import verify
 
-FORMAT, VERSION = "ipusim-ir", 1
-_RECORDS: dict[str, Any] = {cls.__name__: cls for cls in (Anchor, Buffer, Origin, Settings)}
-_PROGRAM_FIELDS = [f.name for f in dataclasses.fields(Program) if f.name != "main"]
+FORMAT, VERSION = "ipusim-ir", 2
+_RECORDS: dict[str, Any] = {cls.__name__: cls for cls in (Anchor, Buffer, Origin, Port, Settings)}
+_PROGRAM_FIELDS: dict[str, Any] = {
+    "output_names": list[str],
+    "anchors": dict[str, Anchor],
+    "replicas": int,
+    "ports": dict[str, Port],
+    "batch_is_guessed": bool,
+    "samples": int | None,
+    "notes": list[str],
+    "may_reassociate": bool,
+}
+# Version 1 has these in place of ports.
+_PORT_TABLES: dict[str, Any] = {
+    "per_replica": set[str],
+    "sharded": dict[str, Shape],
+    "batch_axes": dict[str, int],
+    "roles": dict[str, str],
+}
 
 
 @dataclass(frozen=True)
@@ -63,8 +84,7 @@ def encode(program: Program, content: Callable[[np.ndarray], str]) -> dict[str, 
             return {"spec": [x.shape, x.dtype.name]}
         if isinstance(x, tuple | list):
             return [value(item) for item in x]
-        if isinstance(x, set):
-            return sorted(x)
+
         if isinstance(x, dict):
             return {"items": [[key, value(item)] for key, item in x.items()]}
         if type(x).__name__ in _RECORDS:
@@ -90,6 +110,7 @@ def encode(program: Program, content: Callable[[np.ndarray], str]) -> dict[str, 
             "tensors": [
                 {"name": x.name, "kind": x.kind, "shape": x.shape, "dtype": x.dtype.name}
                 | ({} if x.data is None else {"data": content(x.data)})
+                | ({} if x.purpose is None else {"purpose": x.purpose})
                 for x in tensors
             ],
             "inputs": [ids[x] for x in graph.inputs],
@@ -124,17 +145,20 @@ def from_json(text: str | bytes) -> Program:
         data = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
         if data["format"] != FORMAT:
             raise ValueError(f"its format is {data['format']!r}")
-        if data["version"] != VERSION:
+        if data["version"] not in (1, VERSION):
             raise Error(
-                f"This IR has format version {data['version']!r}, and this ipusim reads {VERSION}. "
-                "Upgrade ipusim."
+                f"This IR has format version {data['version']!r}, and this ipusim reads 1 to "
+                f"{VERSION}. Upgrade ipusim."
             )
         program = _Reader().program(data)
+        if data["version"] == 1:
+            _declare_purposes(program)
         verify(program)
     except (
         ArithmeticError,
         AttributeError,
         LookupError,
+        msgspec.ValidationError,
         RecursionError,
         TypeError,
         ValueError,
@@ -144,6 +168,16 @@ def from_json(text: str | bytes) -> Program:
             f"({type(error).__name__}: {error}). Save it again."
         ) from None
     return program
+
+
+def _declare_purposes(program: Program) -> None:
+    """Version 1 told of a pipeline's stashes and steady state by their names alone."""
+    loops = [op for op in program.ops() if isinstance(op, Loop)]
+    for loop in loops:
+        loop.steady = bool(loop.role) and loop.body.name == "steady_state"
+    for x in (x for graph in program.graphs() for x in graph.tensors()):
+        if re.match(r"stash/\d", x.name):
+            x.purpose = Purpose.STASH
 
 
 def _dtype(name: str) -> np.dtype:
@@ -159,32 +193,11 @@ def _shape(sizes: Any) -> tuple[int, ...]:
     return tuple(sizes)
 
 
-def _conforms(value: Any, kind: Any) -> bool:
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin is typing.Literal:
-        return value in arguments
-    if origin in (list, set) or (origin is tuple and arguments[-1] is ...):
-        return isinstance(value, origin) and all(_conforms(x, arguments[0]) for x in value)
-    if origin is tuple:
-        return (
-            isinstance(value, tuple)
-            and len(value) == len(arguments)
-            and all(map(_conforms, value, arguments))
-        )
-    if origin is dict:
-        pairs = value.items() if isinstance(value, dict) else None
-        return pairs is not None and all(all(map(_conforms, pair, arguments)) for pair in pairs)
-    if arguments:
-        return any(_conforms(value, option) for option in arguments)
-    return isinstance(value, int | float if kind is float else kind)
+def _checked(fields: dict[str, Any], types: dict[str, Any]) -> dict[str, Any]:
+    return {name: msgspec.convert(value, types[name]) for name, value in fields.items()}
 
 
-def _record(cls: Any, fields: dict[str, Any]) -> Any:
-    record = cls(**fields)
-    for name, kind in typing.get_type_hints(cls).items():
-        if not _conforms(getattr(record, name), kind):
-            raise ValueError(f"{cls.__name__}.{name} cannot be {getattr(record, name)!r}")
-    return record
+_field_types = functools.cache(typing.get_type_hints)
 
 
 class _Reader:
@@ -195,9 +208,7 @@ class _Reader:
         for entry in data["graphs"]:
             self._graphs.append(self._graph(entry))
         fields = {name: self._value(x) for name, x in data["program"].items()}
-        for name, kind in (("output_names", list), ("notes", list), ("per_replica", set)):
-            fields[name] = kind(fields[name])
-        return _record(Program, {"main": self._graphs[-1], **fields})
+        return Program(self._graphs[-1], **_checked(fields, _PROGRAM_FIELDS | _PORT_TABLES))
 
     def _graph(self, entry: dict[str, Any]) -> Graph:
         tensors = dict(enumerate(map(self._tensor, entry["tensors"])))
@@ -207,9 +218,7 @@ class _Reader:
         for item in entry["ops"]:
             inputs, outputs = ([tensors[i] for i in item[key]] for key in ("inputs", "outputs"))
             attrs = {key: self._value(x) for key, x in item["attrs"].items()}
-            op = Op(
-                item["kind"], inputs, outputs, {**ops.definition(item["kind"]).defaults, **attrs}
-            )
+            op = Op(item["kind"], inputs, outputs, definition(item["kind"]).defaults | attrs)
             op.settings, op.origin = self._value(item["settings"]), self._value(item["origin"])
             op.after = tuple(graph.ops[position] for position in item["after"])
             op.in_place = tuple((int(y), int(x)) for y, x in item["in_place"])
@@ -223,6 +232,7 @@ class _Reader:
         tensor = Tensor(
             _shape(item["shape"]), _dtype(item["dtype"]), str(item["name"]), Kind(item["kind"])
         )
+        tensor.purpose = Purpose(item["purpose"]) if "purpose" in item else None
         if tensor.is_constant or "data" in item:
             flat = np.frombuffer(base64.b64decode(item["data"], validate=True), tensor.dtype)
             is_per_replica = not tensor.is_constant and flat.size != tensor.size
@@ -237,9 +247,7 @@ class _Reader:
         ((tag, content),) = x.items()
         if tag in _RECORDS:
             fields = {name: self._value(item) for name, item in content.items()}
-            if "section" in fields:
-                fields["section"] = Section(fields["section"])
-            return _record(_RECORDS[tag], fields)
+            return _RECORDS[tag](**_checked(fields, _field_types(_RECORDS[tag])))
         readers: dict[str, Callable[[Any], Any]] = {
             "float": float,
             "graph": self._graphs.__getitem__,

@@ -9,12 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ipusim.ir import ops
 from ipusim.ir.graph import Graph, Kind, Op, Settings, Tensor
-from ipusim.ir.program import Program
 
 _PLAIN_NAME = re.compile(r"[A-Za-z_][\w./:-]*")
-_HIDDEN_ATTRIBUTES = ("function", "results", "origins")
+_HIDDEN_ATTRIBUTES = ("function", "results", "origins", "steady")
 _DEFAULT_SETTINGS = dataclasses.asdict(Settings())
 
 
@@ -26,12 +24,6 @@ def graph_names(main: Graph) -> dict[Graph, str]:
         names[graph] = f"{graph.name}.{uses[graph.name]}" if uses[graph.name] else graph.name
         uses[graph.name] += 1
     return names
-
-
-def format_program(program: Program) -> str:
-    header = [f"replicas {program.replicas}"] if program.replicas > 1 else []
-    header += [f"{buffer.space} buffer {buffer}" for buffer in program.buffers()]
-    return "\n".join([*header, format_graph(program.main)])
 
 
 def format_graph(graph: Graph) -> str:
@@ -72,7 +64,7 @@ class _Listing:
         return f"%{tensor.name if plain else json.dumps(tensor.name)}"
 
     def _op(self, op: Op) -> str:
-        defaults = ops.definition(op.kind).defaults
+        defaults = op.defaults
         arguments = [self._tensor(tensor) for tensor in op.inputs]
         arguments += [
             f"{key}={self._attribute(value)}"

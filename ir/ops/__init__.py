@@ -1,18 +1,15 @@
-"""The op kinds, by family. Each is defined by its shape rule; semantics follow `jax.lax`."""
+"""The op kinds, a file a family. Semantics follow `jax.lax`. Importing a module defines its ops."""
 
-from ipusim.ir.ops import compute, control, elementwise, exchange, movement, scatter_reduce
-from ipusim.ir.ops.registry import Family, define, definition, family, infer
-
-__all__ = [
-    "Family",
-    "compute",
-    "control",
-    "define",
-    "definition",
-    "elementwise",
-    "exchange",
-    "family",
-    "infer",
-    "movement",
-    "scatter_reduce",
-]
+from ipusim.ir.ops import (  # noqa: F401
+    aliases,
+    compute,
+    control,
+    elementwise,
+    exchange,
+    lookups,
+    markers,
+    movement,
+    numerics,
+    opaque,
+    tile_programs,
+)

@@ -1,49 +1,88 @@
-"""Ops that the IPU plans whole: reductions, matmul, convolution, pooling, gather and scatter."""
+"""Ops that the IPU plans whole: reductions, matmul, convolution and pooling."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from ipusim.ir.graph import Shape, Spec
-from ipusim.ir.ops.registry import Family, define, require, require_axes, without
+from ipusim.ir.axes import SUM, Axis, Reduce, other_axes
+from ipusim.ir.graph import Op, Shape, Spec, Tensor
+from ipusim.ir.ops.elementwise import UFUNCS
+from ipusim.ir.ops.registry import Combining, define, require, require_axes, untouched_axes, without
+from ipusim.ir.traits import Trait
 
 REDUCTIONS = ("add", "square_add", "mul", "max", "min", "log_add", "and", "or")
 Padding = tuple[tuple[int, int], ...]
 
 
-@define("reduce", Family.COMPUTE)
-def _reduce(x: Spec, *, axes: Shape, op: str = "add") -> Spec:
-    require(op in REDUCTIONS, f"op must be one of {REDUCTIONS}")
-    require_axes(axes, len(x.shape))
-    return Spec(without(x.shape, axes), x.dtype)
+def _kept_axes(x: Tensor, reduced: Shape) -> Iterable[Axis]:
+    return (Axis((old,), new) for new, old in enumerate(other_axes(x.rank, reduced)))
 
 
-@define("arg_reduce", Family.COMPUTE)
-def _arg_reduce(x: Spec, *, axis: int, op: str, dtype: np.dtype) -> Spec:
-    require(op in ("max", "min"), 'op must be "max" or "min"')
-    require_axes((axis,), len(x.shape))
-    return Spec(without(x.shape, (axis,)), np.dtype(dtype))
+@define("reduce", Trait.COMPUTE)
+class Reduction(Combining):
+    axes: Shape
+    op: str = "add"
+
+    def infer(self, x: Spec) -> Spec:
+        require(self.op in REDUCTIONS, f"op must be one of {REDUCTIONS}")
+        require_axes(self.axes, len(x.shape))
+        return Spec(without(x.shape, self.axes), x.dtype)
+
+    def fold(self, x: np.ndarray) -> np.ndarray | None:
+        is_plain = self.op in UFUNCS and x.size and x.itemsize != 2  # halves add up in float
+        return UFUNCS[self.op].reduce(x, self.axes) if is_plain else None
+
+    def split_axes(self) -> Iterable[Axis]:
+        yield from _kept_axes(self.inputs[0], self.axes)
+        if self.op != "log_add":
+            partial = Reduce(self.op.removeprefix("square_"))
+            yield from (Axis((axis,), partial) for axis in self.axes)
 
 
-@define("matmul", Family.COMPUTE)
-def _matmul(
-    lhs: Spec,
-    rhs: Spec,
-    *,
-    contract: tuple[Shape, Shape],
-    batch: tuple[Shape, Shape] = ((), ()),
-    dtype: np.dtype | None = None,
-    precision: Hashable = None,
-) -> Spec:
+@define("arg_reduce", Trait.COMPUTE)
+class ArgReduction(Op):
+    axis: int
+    op: str
+    dtype: np.dtype
+
+    def infer(self, x: Spec) -> Spec:
+        require(self.op in ("max", "min"), 'op must be "max" or "min"')
+        require_axes((self.axis,), len(x.shape))
+        return Spec(without(x.shape, (self.axis,)), np.dtype(self.dtype))
+
+    def split_axes(self) -> Iterable[Axis]:
+        return _kept_axes(self.inputs[0], (self.axis,))
+
+
+@define("matmul", Trait.COMPUTE, Trait.PRODUCT, Trait.ARITHMETIC)
+class Matmul(Op):
     """`lax.dot_general`: the result has the batch axes, then the rest of lhs, then of rhs."""
-    lhs_used, rhs_used = batch[0] + contract[0], batch[1] + contract[1]
-    require_axes(lhs_used, len(lhs.shape))
-    require_axes(rhs_used, len(rhs.shape))
-    paired = [lhs.shape[axis] for axis in lhs_used]
-    require(paired == [rhs.shape[axis] for axis in rhs_used], "paired axes differ in length")
-    shape = (*paired[: len(batch[0])], *without(lhs.shape, lhs_used), *without(rhs.shape, rhs_used))
-    return Spec(shape, lhs.dtype if dtype is None else np.dtype(dtype))
+
+    contract: tuple[Shape, Shape]
+    batch: tuple[Shape, Shape] = ((), ())
+    dtype: np.dtype | None = None
+    precision: Any = None
+
+    def infer(self, lhs: Spec, rhs: Spec) -> Spec:
+        left, right = (self.batch[side] + self.contract[side] for side in (0, 1))
+        require_axes(left, len(lhs.shape))
+        require_axes(right, len(rhs.shape))
+        paired = [lhs.shape[axis] for axis in left]
+        require(paired == [rhs.shape[axis] for axis in right], "paired axes differ in length")
+        free = (*without(lhs.shape, left), *without(rhs.shape, right))
+        shape = (*paired[: len(self.batch[0])], *free)
+        return Spec(shape, lhs.dtype if self.dtype is None else np.dtype(self.dtype))
+
+    def free_axes(self, side: int) -> list[int]:
+        return other_axes(self.inputs[side].rank, self.contract[side], self.batch[side])
+
+    def split_axes(self) -> Iterable[Axis]:
+        kept: list[tuple[int | None, ...]] = list(zip(*self.batch, strict=True))
+        kept += [(axis, None) for axis in self.free_axes(0)]
+        kept += [(None, axis) for axis in self.free_axes(1)]
+        yield from (Axis(places, axis) for axis, places in enumerate(kept))
+        yield from (Axis(places, SUM) for places in zip(*self.contract, strict=True))
 
 
 def window_shape(
@@ -65,126 +104,75 @@ def window_shape(
     return tuple(positions)
 
 
-@define("conv", Family.COMPUTE)
-def _conv(
-    lhs: Spec,
-    rhs: Spec,
-    *,
-    lhs_spec: Shape,
-    rhs_spec: Shape,
-    out_spec: Shape,
-    strides: Shape,
-    padding: Padding,
-    lhs_dilation: Shape,
-    rhs_dilation: Shape,
-    feature_groups: int = 1,
-    batch_groups: int = 1,
-    dtype: np.dtype | None = None,
-    precision: Hashable = None,
-) -> Spec:
+@define("conv", Trait.COMPUTE, Trait.PRODUCT, Trait.ARITHMETIC)
+class Conv(Op):
     """`lax.conv_general_dilated`. A spec gives the positions of two axes, then the spatial ones:
     batch and channel for lhs and the result, output and input channel for rhs."""
-    batch, channels, *field = (lhs.shape[axis] for axis in lhs_spec)
-    filters, depth, *kernel = (rhs.shape[axis] for axis in rhs_spec)
-    require(channels == depth * feature_groups, "input channels do not match the kernel's")
-    require(filters % feature_groups == 0, "the groups do not divide the output channels")
-    positions = window_shape(
-        tuple(field), tuple(kernel), strides, padding, lhs_dilation, rhs_dilation
-    )
-    sizes = dict(zip(out_spec, (batch // batch_groups, filters, *positions), strict=True))
-    shape = tuple(sizes[axis] for axis in sorted(sizes))
-    return Spec(shape, lhs.dtype if dtype is None else np.dtype(dtype))
+
+    lhs_spec: Shape
+    rhs_spec: Shape
+    out_spec: Shape
+    strides: Shape
+    padding: Padding
+    lhs_dilation: Shape
+    rhs_dilation: Shape
+    feature_groups: int = 1
+    batch_groups: int = 1
+    dtype: np.dtype | None = None
+    precision: Any = None
+
+    def infer(self, lhs: Spec, rhs: Spec) -> Spec:
+        batch, channels, *field = (lhs.shape[axis] for axis in self.lhs_spec)
+        filters, depth, *kernel = (rhs.shape[axis] for axis in self.rhs_spec)
+        require(channels == depth * self.feature_groups, "input channels do not match the kernel's")
+        require(filters % self.feature_groups == 0, "the groups do not divide the output channels")
+        geometry = self.strides, self.padding, self.lhs_dilation, self.rhs_dilation
+        positions = window_shape(tuple(field), tuple(kernel), *geometry)
+        sizes = zip(self.out_spec, (batch // self.batch_groups, filters, *positions), strict=True)
+        shape = tuple(size for _, size in sorted(sizes))
+        return Spec(shape, lhs.dtype if self.dtype is None else np.dtype(self.dtype))
+
+    def split_axes(self) -> Iterable[Axis]:
+        lhs, rhs, out = self.lhs_spec, self.rhs_spec, self.out_spec
+        if self.batch_groups == 1:
+            yield Axis((lhs[0], None), out[0])
+        if self.feature_groups == 1:
+            yield Axis((lhs[1], rhs[1]), SUM)  # the samples, when this is a kernel's gradient
+            if self.batch_groups == 1:
+                yield Axis((None, rhs[0]), out[1])
 
 
-@define("pool", Family.COMPUTE)
-def _pool(
-    x: Spec,
-    *,
-    op: str,
-    window: Shape,
-    strides: Shape,
-    padding: Padding,
-    input_dilation: Shape,
-    window_dilation: Shape,
-) -> Spec:
-    require(op in ("add", "max", "min"), 'op must be "add", "max" or "min"')
-    shape = window_shape(x.shape, window, strides, padding, input_dilation, window_dilation)
-    return Spec(shape, x.dtype)
+class Pooling(Op):
+    op: str
+    window: Shape
+    strides: Shape
+    padding: Padding
+
+    def _slides_along(self, axis: int) -> bool:
+        return (self.window[axis], self.strides[axis]) != (1, 1) or any(self.padding[axis])
 
 
-@define("pool_grad", Family.COMPUTE)
-def _pool_grad(
-    gradient: Spec, x: Spec, *, op: str, window: Shape, strides: Shape, padding: Padding
-) -> Spec:
+@define("pool", Trait.COMPUTE)
+class Pool(Pooling, Combining):
+    input_dilation: Shape
+    window_dilation: Shape
+
+    def infer(self, x: Spec) -> Spec:
+        require(self.op in ("add", "max", "min"), 'op must be "add", "max" or "min"')
+        geometry = self.strides, self.padding, self.input_dilation, self.window_dilation
+        return Spec(window_shape(x.shape, self.window, *geometry), x.dtype)
+
+    def split_axes(self) -> Iterable[Axis]:
+        return untouched_axes(self, lambda a: self._slides_along(a) or self.input_dilation[a] != 1)
+
+
+@define("pool_grad", Trait.COMPUTE, Trait.ARITHMETIC)
+class PoolGradient(Pooling):
     """Sends the gradient of each window of a max or min pool to the element that won."""
-    require(op in ("max", "min"), 'op must be "max" or "min"')
-    return x
 
+    def infer(self, gradient: Spec, x: Spec) -> Spec:
+        require(self.op in ("max", "min"), 'op must be "max" or "min"')
+        return x
 
-@define("gather", Family.COMPUTE)
-def _gather(
-    table: Spec,
-    indices: Spec,
-    *,
-    offset_dims: Shape,
-    collapsed_slice_dims: Shape,
-    start_index_map: Shape,
-    slice_sizes: Shape,
-    operand_batching_dims: Shape = (),
-    start_indices_batching_dims: Shape = (),
-    mode: str = "clip",
-    fill_value: Hashable = None,
-    unique_indices: bool = False,
-    indices_are_sorted: bool = False,
-) -> Spec:
-    """`lax.gather`. The mode is "clip", "fill" or "promise_in_bounds"."""
-    require(indices.dtype.kind in "iu", "indices must be integers")
-    require(indices.shape[-1] == len(start_index_map), "the last axis of indices is one index")
-    require(len(slice_sizes) == len(table.shape), "needs one slice size an axis")
-    shape = list(indices.shape[:-1])
-    window = without(slice_sizes, collapsed_slice_dims + operand_batching_dims)
-    for axis, size in zip(offset_dims, window, strict=True):
-        shape.insert(axis, size)
-    return Spec(tuple(shape), table.dtype)
-
-
-@define("scatter", Family.COMPUTE)
-def _scatter(
-    table: Spec,
-    indices: Spec,
-    updates: Spec,
-    *,
-    op: str,
-    update_window_dims: Shape,
-    inserted_window_dims: Shape,
-    scatter_dims_to_operand_dims: Shape,
-    operand_batching_dims: Shape = (),
-    scatter_indices_batching_dims: Shape = (),
-    mode: str = "fill",
-    unique_indices: bool = False,
-    indices_are_sorted: bool = False,
-) -> Spec:
-    """`lax.scatter` and its reducing forms."""
-    require(op in ("set", "add", "sub", "mul", "max", "min"), f"unknown op {op!r}")
-    require(indices.dtype.kind in "iu", "indices must be integers")
-    require(updates.dtype == table.dtype, "updates must have the table's type")
-    lookups = without(updates.shape, update_window_dims)
-    require(lookups == indices.shape[:-1], "needs one update an index")
-    return table
-
-
-@define("opaque", Family.COMPUTE)
-def _opaque(
-    *operands: Spec,
-    name: str,
-    function: Callable[..., Any],
-    results: tuple[Spec, ...],
-    params: tuple[tuple[str, Hashable], ...] = (),
-    effects: bool = False,
-    cycles: int | None = None,
-) -> tuple[Spec, ...]:
-    """Anything else: a JAX function from the operands to a sequence of results.
-
-    `params` are its plain parameters, for printing and costing. `cycles` is its author's estimate.
-    """
-    return results
+    def split_axes(self) -> Iterable[Axis]:
+        return untouched_axes(self, self._slides_along, 2)

@@ -1,104 +1,196 @@
-"""Ops with subgraphs, and the markers that training passes replace."""
+"""Ops with subgraphs, and the names of their parts."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from ipusim.ir.graph import Graph, Origin, Spec, Tensor, is_float
-from ipusim.ir.ops.registry import Family, define, require
+from ipusim.ir.errors import GraphError
+from ipusim.ir.graph import Graph, Op, Origin, Spec, Tensor
+from ipusim.ir.ops.registry import define, require
+from ipusim.ir.traits import Trait
+
+T = TypeVar("T")
+
+
+class Parts(NamedTuple, Generic[T]):
+    """Something for each input of a subgraph, in order."""
+
+    carried: list[T]  # what comes back changed, as the first results
+    scanned: list[T]  # what a trip of a loop sees one row of
+    captured: list[T]  # what is only read, whole
+
+
+class ResultParts(NamedTuple, Generic[T]):
+    """Something for each output of a subgraph, in order."""
+
+    carried: list[T]
+    rest: list[T]  # which a loop stacks
 
 
 def _specs(tensors: Sequence[Tensor]) -> list[Spec]:
     return [tensor.spec for tensor in tensors]
 
 
-def _require_arguments(graph: Graph, arguments: Sequence[Spec]) -> None:
+def results_of(graph: Graph, arguments: Sequence[Spec]) -> list[Spec]:
     if _specs(graph.inputs) != list(arguments):
-        wanted = ", ".join(map(str, _specs(graph.inputs)))
-        require(False, f"graph {graph.name} takes ({wanted})")
+        raise GraphError(f"graph {graph.name} takes ({', '.join(map(str, _specs(graph.inputs)))})")
+    return _specs(graph.outputs)
 
 
-@define("call", Family.CONTROL)
-def _call(
-    *arguments: Spec,
-    body: Graph,
-    derivative: Callable[..., Any] | None = None,
-    origins: tuple[Origin, ...] = (),
-    carried: int = 0,
-) -> list[Spec]:
-    """`derivative` is a JAX function equal to the body, whose gradient rule replaces the body's.
+class Control(Op):
+    """An op whose subgraphs all take the same `arguments`, and whose `bodies` give its results."""
 
-    `origins` says, of an outlined call, what each op of the body stands for here. The first
-    `carried` arguments come back, changed, as the first results, so the body may overwrite them.
-    """
-    _require_arguments(body, arguments)
-    results = _specs(body.outputs)
-    require(results[:carried] == list(arguments[:carried]), "must return what it carries")
-    return results
+    carried = sliced = 0  # how many of the arguments are carried, and how many scanned
 
+    @property
+    def bodies(self) -> tuple[Graph, ...]:
+        return (self.attrs["body"],)
 
-@define("loop", Family.CONTROL)
-def _loop(
-    *operands: Spec,
-    body: Graph,
-    carried: int,
-    count: int | None = None,
-    sliced: int = 0,
-    reverse: bool = False,
-    condition: Graph | None = None,
-    unroll: int = 1,
-    role: str = "",
-) -> list[Spec]:
-    """Runs `body` `count` times, or while `condition`, which takes the same inputs, holds.
+    @property
+    def subgraphs(self) -> tuple[Graph, ...]:
+        return self.bodies
 
-    The operands are the `carried` values, then `sliced` ones, of which each trip sees one entry
-    of the leading axis, then those that every trip sees whole. The body returns the next carried
-    values, then any that the loop stacks. `role` names a loop that a pass made.
-    """
-    require((count is None) != (condition is None), "needs either a count or a condition")
-    require(count is None or count >= 0, "the count must not be negative")
-    state, sequences = operands[:carried], operands[carried : carried + sliced]
-    require(all(x.shape[:1] == (count,) for x in sequences), f"sliced operands need {count} rows")
-    entries = [Spec(x.shape[1:], x.dtype) for x in sequences]
-    arguments = [*state, *entries, *operands[carried + sliced :]]
-    _require_arguments(body, arguments)
-    results = _specs(body.outputs)
-    require(
-        results[:carried] == list(state), "the body must return what it carries, unchanged in type"
-    )
-    if condition is not None:
-        _require_arguments(condition, arguments)
-        require(_specs(condition.outputs) == [((), np.dtype(bool))], "the condition gives one bool")
-        require(len(results) == carried, "a loop with a condition stacks nothing")
-    return [*state, *(Spec((count or 0, *x.shape), x.dtype) for x in results[carried:])]
+    def map_subgraphs(self, change: Callable[[Graph], Graph]) -> None:
+        self.attrs["body"] = change(self.attrs["body"])
+
+    def selection(self, by_operand: Sequence[T]) -> tuple[list[T], list[T]]:
+        """Something for each operand, as that which chooses a subgraph, if any, and the rest."""
+        return [], list(by_operand)
+
+    @property
+    def arguments(self) -> list[Tensor]:
+        return self.selection(self.inputs)[1]
+
+    def parts(self, by_argument: Sequence[T]) -> Parts[T]:
+        values, end = list(by_argument), self.carried + self.sliced
+        return Parts(values[: self.carried], values[self.carried : end], values[end:])
+
+    def result_parts(self, by_result: Sequence[T]) -> ResultParts[T]:
+        return ResultParts(list(by_result[: self.carried]), list(by_result[self.carried :]))
+
+    def carries(self, body: Graph) -> list[tuple[Tensor, Tensor]]:
+        """Each carried input of a body, with its next value."""
+        olds, news = self.parts(body.inputs).carried, self.result_parts(body.outputs).carried
+        return list(zip(olds, news, strict=True))
+
+    @property
+    def resources(self) -> frozenset[Hashable]:
+        inside = (op.resources for graph in self.subgraphs for op in graph.ops)
+        return frozenset().union(*inside)
 
 
-@define("if", Family.CONTROL)
-def _if(which: Spec, *arguments: Spec, branches: tuple[Graph, ...]) -> list[Spec]:
+@define("call", Trait.HOLDS_GRAPHS)
+class Call(Control):
+    body: Graph
+    # A JAX function equal to the body, whose gradient rule replaces the body's.
+    derivative: Callable[..., Any] | None = None
+    origins: tuple[Origin, ...] = ()  # of an outlined call: what each op of the body stands for
+    carried: int = 0  # the body may overwrite these arguments
+
+    def infer(self, *arguments: Spec) -> list[Spec]:
+        results = results_of(self.body, arguments)
+        returns = self.result_parts(results).carried == self.parts(arguments).carried
+        require(returns, "must return what it carries")
+        return results
+
+
+@define("loop", Trait.HOLDS_GRAPHS)
+class Loop(Control):
+    """Runs `body` `count` times, or while `condition`, which takes the same inputs, holds."""
+
+    body: Graph
+    carried: int
+    count: int | None = None
+    sliced: int = 0
+    reverse: bool = False
+    condition: Graph | None = None
+    unroll: int = 1
+    role: str = ""  # names a loop that a pass made
+    steady: bool = False  # it is the steady state of a pipeline, between the fill and the flush
+
+    @property
+    def subgraphs(self) -> tuple[Graph, ...]:
+        return (self.body, self.condition) if self.condition else (self.body,)
+
+    def map_subgraphs(self, change: Callable[[Graph], Graph]) -> None:
+        self.body, self.condition = change(self.body), self.condition and change(self.condition)
+
+    @property
+    def trips(self) -> int:
+        assert self.count is not None
+        return self.count
+
+    @property
+    def operands(self) -> Parts[Tensor]:
+        return self.parts(self.inputs)
+
+    @property
+    def parameters(self) -> Parts[Tensor]:
+        return self.parts(self.body.inputs)
+
+    @property
+    def bindings(self) -> dict[Tensor, Tensor]:
+        """The operand behind each input of the body."""
+        return dict(zip(self.body.inputs, self.inputs, strict=True))
+
+    @property
+    def stacks(self) -> dict[Tensor, Tensor]:
+        """The results that the loop stacks, each with the output of the body that is its row."""
+        pairs = list(zip(self.outputs, self.body.outputs, strict=True))
+        return dict(self.result_parts(pairs).rest)
+
+    def add_stack(self, row: Tensor) -> Tensor:
+        """Also return a tensor of every trip. No other op may share the body."""
+        self.body.outputs.append(row)
+        self.outputs = [*self.outputs, Tensor((self.trips, *row.shape), row.dtype)]
+        return self.outputs[-1]
+
+    def rebind(self, parameters: Parts[Tensor], bindings: Mapping[Tensor, Tensor]) -> None:
+        """Give the body other inputs. No other op may share it."""
+        self.body.inputs = [x for part in parameters for x in part]
+        self.inputs = [bindings[x] for x in self.body.inputs]
+        self.carried, self.sliced = len(parameters.carried), len(parameters.scanned)
+
+    def infer(self, *operands: Spec) -> list[Spec]:
+        count = self.count
+        require((count is None) != (self.condition is None), "needs either a count or a condition")
+        require(count is None or count >= 0, "the count must not be negative")
+        state, stacks, captured = self.parts(operands)
+        require(all(x.shape[:1] == (count,) for x in stacks), f"sliced operands need {count} rows")
+        arguments = [*state, *(Spec(x.shape[1:], x.dtype) for x in stacks), *captured]
+        following, rows = self.result_parts(results_of(self.body, arguments))
+        require(following == state, "the body must return what it carries, unchanged in type")
+        if self.condition is not None:
+            is_test = results_of(self.condition, arguments) == [((), np.dtype(bool))]
+            require(is_test, "the condition gives one bool")
+            require(not rows, "a loop with a condition stacks nothing")
+        return [*state, *(Spec((count or 0, *x.shape), x.dtype) for x in rows)]
+
+    def overwritable(self) -> list[tuple[int, int]]:
+        return [(i, i) for i in range(self.carried)]
+
+
+@define("if", Trait.HOLDS_GRAPHS)
+class Branch(Control):
     """Runs `branches[which]`, so the branch for False comes first. The index is clamped."""
-    require(which.shape == () and which.dtype.kind in "biu", "needs a bool or integer scalar")
-    results = _specs(branches[0].outputs)
-    for branch in branches:
-        _require_arguments(branch, arguments)
-        require(_specs(branch.outputs) == results, "the branches must return the same types")
-    return results
 
+    branches: tuple[Graph, ...]
 
-@define("gradient", Family.MARKER)
-def _gradient(loss: Spec, seed: Spec, *wrt: Spec, required: tuple[int, ...] = ()) -> Sequence[Spec]:
-    """The gradients of `loss`, times `seed`. Where there is no path to the loss they are zero,
-    or an error at the positions in `required`."""
-    require(is_float(loss.dtype) and seed == loss, "the loss and its seed must be floats, alike")
-    return wrt
+    @property
+    def bodies(self) -> tuple[Graph, ...]:
+        return self.branches
 
+    def map_subgraphs(self, change: Callable[[Graph], Graph]) -> None:
+        self.branches = tuple(map(change, self.branches))
 
-@define("accumulate", Family.MARKER)
-def _accumulate(x: Spec, *, dtype: np.dtype | None = None) -> Spec:
-    """The sum of `x` over the micro-batches of a step, for the update section to read."""
-    return Spec(x.shape, x.dtype if dtype is None else np.dtype(dtype))
+    def selection(self, by_operand: Sequence[T]) -> tuple[list[T], list[T]]:
+        return list(by_operand[:1]), list(by_operand[1:])
 
-
-@define("micro_batch_index", Family.MARKER)
-def _micro_batch_index() -> Spec:
-    return Spec((), np.dtype(np.int32))
+    def infer(self, which: Spec, *arguments: Spec) -> list[Spec]:
+        require(which.shape == () and which.dtype.kind in "biu", "needs a bool or integer scalar")
+        results = [results_of(branch, arguments) for branch in self.branches]
+        require(
+            results.count(results[0]) == len(results), "the branches must return the same types"
+        )
+        return results[0]

@@ -4,119 +4,165 @@ Copies and collectives take any number of operands, so that several can merge in
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from ipusim.ir.graph import Spec
-from ipusim.ir.ops.registry import Family, define, require
-from ipusim.ir.program import Buffer
+from ipusim.ir.graph import Op, Spec
+from ipusim.ir.ops.registry import Combining, define, require
+from ipusim.ir.ports import Buffer
+from ipusim.ir.traits import Trait
 
 COLLECTIVE_REDUCTIONS = ("add", "mean", "mul", "min", "max", "and", "or", "square_add")
 Groups = tuple[tuple[int, ...], ...]  # the replicas of each group, in order of rank
 
 
-def _require_slot(x: Spec, buffer: Buffer) -> None:
-    require(x == buffer.spec, f"{buffer.name} holds {buffer.spec}")
+class Transfer(Op):
+    """A load or a store. One of a remote buffer takes the slot as its first operand."""
+
+    buffer: Buffer
+    merged: int | None = None  # transfers with the same label share one exchange
+    overlapped: bool = False  # it runs on the IO tiles while the compute tiles work
+
+    is_store = False
+
+    @property
+    def resources(self) -> frozenset[Hashable]:
+        return frozenset([self.buffer])
+
+    def _results(self, slots: Sequence[Spec], stored: Spec | None = None) -> Sequence[Spec]:
+        buffer = self.buffer
+        is_index = all(slot.shape == () and slot.dtype.kind in "iu" for slot in slots)
+        require(is_index, "the slot is an integer scalar")
+        require(stored in (None, buffer.spec), f"{buffer.name} holds {buffer.spec}")
+        return [] if stored else [buffer.spec]
 
 
-def _require_index(index: Spec) -> None:
-    require(index.shape == () and index.dtype.kind in "iu", "the slot is an integer scalar")
+@define("host_load", Trait.EXCHANGE, Trait.EFFECT)
+class HostLoad(Transfer):
+    def infer(self) -> Sequence[Spec]:
+        return self._results([])
 
 
-# Transfers with the same `merged` label share one exchange. One that is `overlapped` runs on
-# the IO tiles while the compute tiles work.
+@define("host_store", Trait.EXCHANGE, Trait.EFFECT)
+class HostStore(Transfer):
+    is_store = True
+
+    def infer(self, x: Spec) -> Sequence[Spec]:
+        return self._results([], x)
 
 
-@define("host_load", Family.EXCHANGE)
-def _host_load(*, buffer: Buffer, merged: int | None = None, overlapped: bool = False) -> Spec:
-    return buffer.spec
+@define("remote_load", Trait.EXCHANGE)  # which keeps its order, but may go if nothing reads it
+class RemoteLoad(Transfer):
+    def infer(self, slot: Spec) -> Sequence[Spec]:
+        return self._results([slot])
 
 
-@define("host_store", Family.EXCHANGE)
-def _host_store(
-    x: Spec, *, buffer: Buffer, merged: int | None = None, overlapped: bool = False
-) -> Sequence[Spec]:
-    _require_slot(x, buffer)
-    return []
+@define("remote_store", Trait.EXCHANGE, Trait.EFFECT)
+class RemoteStore(Transfer):
+    is_store = True
+
+    def infer(self, slot: Spec, x: Spec) -> Sequence[Spec]:
+        return self._results([slot], x)
 
 
-@define("remote_load", Family.EXCHANGE)
-def _remote_load(
-    slot: Spec, *, buffer: Buffer, merged: int | None = None, overlapped: bool = False
-) -> Spec:
-    _require_index(slot)
-    return buffer.spec
+@define("ipu_copy", Trait.EXCHANGE, Trait.UNCHANGED)
+class IpuCopy(Op):
+    source: int
+    destination: int
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        return operands
 
 
-@define("remote_store", Family.EXCHANGE)
-def _remote_store(
-    slot: Spec, x: Spec, *, buffer: Buffer, merged: int | None = None, overlapped: bool = False
-) -> Sequence[Spec]:
-    _require_index(slot)
-    _require_slot(x, buffer)
-    return []
+@define("tile_copy", Trait.EXCHANGE, Trait.UNCHANGED)
+class TileCopy(Op):
+    destination: str
 
+    @property
+    def source(self) -> str:
+        return "io" if self.destination == "compute" else "compute"
 
-@define("ipu_copy", Family.EXCHANGE)
-def _ipu_copy(*operands: Spec, source: int, destination: int) -> Sequence[Spec]:
-    return operands
-
-
-@define("tile_copy", Family.EXCHANGE)
-def _tile_copy(*operands: Spec, destination: str) -> Sequence[Spec]:
-    require(destination in ("compute", "io"), 'the destination is "compute" or "io"')
-    return operands
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        require(self.destination in ("compute", "io"), 'the destination is "compute" or "io"')
+        return operands
 
 
 def all_replicas(count: int) -> Groups:
     return (tuple(range(count)),)
 
 
-def _group_size(groups: Groups) -> int:
-    members = sorted(replica for group in groups for replica in group)
-    require(members == list(range(len(members))), "each replica must be in exactly one group")
-    require(len(set(map(len, groups))) == 1, "the groups must be of one size")
-    return len(groups[0])
+@define("replica_index", Trait.COLLECTIVE)
+class ReplicaIndex(Op):
+    def infer(self) -> Spec:
+        return Spec((), np.dtype(np.int32))
 
 
-@define("replica_index", Family.COLLECTIVE)
-def _replica_index() -> Spec:
-    return Spec((), np.dtype(np.int32))
+class Grouped(Op):
+    """A collective within each group of replicas."""
+
+    groups: Groups
+
+    @property
+    def group_size(self) -> int:
+        members = sorted(replica for group in self.groups for replica in group)
+        require(members == list(range(len(members))), "each replica must be in exactly one group")
+        require(len(set(map(len, self.groups))) == 1, "the groups must be of one size")
+        return len(self.groups[0])
 
 
-@define("all_reduce", Family.COLLECTIVE)
-def _all_reduce(*operands: Spec, groups: Groups, op: str = "add") -> Sequence[Spec]:
-    require(op in COLLECTIVE_REDUCTIONS, f"op must be one of {COLLECTIVE_REDUCTIONS}")
-    _group_size(groups)
-    return operands
+class GroupReduction(Grouped, Combining):
+    op: str = "add"
+
+    def _checked_size(self) -> int:
+        require(self.op in COLLECTIVE_REDUCTIONS, f"op must be one of {COLLECTIVE_REDUCTIONS}")
+        return self.group_size
 
 
-@define("reduce_scatter", Family.COLLECTIVE)
-def _reduce_scatter(*operands: Spec, groups: Groups, op: str = "add") -> Sequence[Spec]:
+@define("all_reduce", Trait.COLLECTIVE)
+class AllReduce(GroupReduction):
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        self._checked_size()
+        return operands
+
+    def overwritable(self) -> list[tuple[int, int]]:
+        return [(i, i) for i in range(len(self.inputs))]
+
+
+@define("reduce_scatter", Trait.COLLECTIVE)
+class ReduceScatter(GroupReduction):
     """Each replica's part of the flattened reduction, which is padded with zeros to divide."""
-    require(op in COLLECTIVE_REDUCTIONS, f"op must be one of {COLLECTIVE_REDUCTIONS}")
-    size = _group_size(groups)
-    return [Spec((-(-math.prod(x.shape) // size),), x.dtype) for x in operands]
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        size = self._checked_size()
+        return [Spec((-(-math.prod(x.shape) // size),), x.dtype) for x in operands]
 
 
-@define("all_gather", Family.COLLECTIVE)
-def _all_gather(*operands: Spec, groups: Groups) -> Sequence[Spec]:
+@define("all_gather", Trait.COLLECTIVE)
+class AllGather(Grouped):
     """The group's values, stacked along a new leading axis."""
-    return [Spec((_group_size(groups), *x.shape), x.dtype) for x in operands]
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        return [Spec((self.group_size, *x.shape), x.dtype) for x in operands]
 
 
-@define("all_to_all", Family.COLLECTIVE)
-def _all_to_all(*operands: Spec, groups: Groups) -> Sequence[Spec]:
+@define("all_to_all", Trait.COLLECTIVE)
+class AllToAll(Grouped):
     """Row j on the group's i-th replica becomes row i on its j-th."""
-    size = _group_size(groups)
-    require(all(x.shape[:1] == (size,) for x in operands), f"operands need {size} rows")
-    return operands
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        size = self.group_size
+        require(all(x.shape[:1] == (size,) for x in operands), f"operands need {size} rows")
+        return operands
 
 
-@define("permute", Family.COLLECTIVE)
-def _permute(*operands: Spec, pairs: tuple[tuple[int, int], ...]) -> Sequence[Spec]:
+@define("permute", Trait.COLLECTIVE)
+class Permute(Op):
     """Sends along (source, destination) pairs. A replica that is sent nothing gets zeros."""
-    for ends in zip(*pairs, strict=True):
-        require(len(set(ends)) == len(ends), "no replica may send or receive twice")
-    return operands
+
+    pairs: tuple[tuple[int, int], ...]
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        for ends in zip(*self.pairs, strict=True):
+            require(len(set(ends)) == len(ends), "no replica may send or receive twice")
+        return operands

@@ -3,8 +3,10 @@
 import ml_dtypes
 import numpy as np
 
-from ipusim.ir.graph import Spec
-from ipusim.ir.ops.registry import Family, define, require
+from ipusim.ir.graph import Op, Spec
+from ipusim.ir.ops.elementwise import Elementwise
+from ipusim.ir.ops.registry import define, require
+from ipusim.ir.traits import Trait
 
 FP8_FORMATS = {
     "143": np.dtype(ml_dtypes.float8_e4m3fnuz),
@@ -24,52 +26,63 @@ def overflow_threshold(dtype: np.dtype) -> float:
     return float(info.max) + 2.0 ** (info.maxexp - 2 - info.nmant)
 
 
-@define("pow2_scale", Family.ELEMENTWISE)
-def _pow2_scale(log2_scale: Spec) -> Spec:
+@define("pow2_scale", Trait.ELEMENTWISE, Trait.ARITHMETIC)
+class Pow2Scale(Elementwise):
     """The factor of an FP8 tensor. It is NaN for an exponent outside `LOG2_SCALES`."""
-    require(log2_scale == ((), np.dtype(np.int32)), "the scale is an int32 scalar")
-    return Spec((), np.dtype(np.float32))
+
+    def infer(self, log2_scale: Spec) -> Spec:
+        require(log2_scale == ((), np.dtype(np.int32)), "the scale is an int32 scalar")
+        return Spec((), np.dtype(np.float32))
 
 
-@define("round_to", Family.ELEMENTWISE)
-def _round_to(
-    x: Spec,
-    *seed: Spec,
-    dtype: np.dtype,
-    overflow: str,
-    of: str,
-    stochastic: bool = False,
-    infinity_overflows: bool = False,
-    site: int = 0,
-) -> Spec:
-    """Stores the float32 result `of` an op. On `overflow` it gives "saturate", "nan" or "inf".
+@define("round_to", Trait.ELEMENTWISE, Trait.ARITHMETIC)
+class RoundTo(Elementwise):
+    """Stores the float32 result `of` an op. If it is stochastic, a pass adds a seed operand."""
 
-    An infinity is kept, unless it can only have come from overflow. A pass adds the seed, and
-    the `site` that tells this op's bits from those of others with the same seed.
-    """
-    require(x.dtype == np.float32, "rounds float32 values")
-    require(overflow in ("saturate", "nan", "inf"), f"unknown overflow mode {overflow!r}")
-    require(seed in ((), (SEED,)), "the seed is a uint32 scalar")
-    return Spec(x.shape, np.dtype(dtype))
+    dtype: np.dtype
+    overflow: str  # "saturate", "nan" or "inf"
+    of: str
+    stochastic: bool = False
+    infinity_overflows: bool = False  # if not, an infinity is kept
+    site: int = 0  # tells this op's random bits from those of others with the same seed
+
+    @property
+    def traits(self) -> frozenset[Trait]:
+        return self._traits | {Trait.RANDOM} if self.stochastic else self._traits
+
+    def infer(self, x: Spec, *seed: Spec) -> Spec:
+        require(x.dtype == np.float32, "rounds float32 values")
+        is_known = self.overflow in ("saturate", "nan", "inf")
+        require(is_known, f"unknown overflow mode {self.overflow!r}")
+        require(seed in ((), (SEED,)), "the seed is a uint32 scalar")
+        return Spec(x.shape, np.dtype(self.dtype))
 
 
-@define("digest", Family.COMPUTE)
-def _digest(*operands: Spec, seed: int) -> Spec:
+@define("digest", Trait.COMPUTE)
+class Digest(Op):
     """A number that changes with `seed` and with any element of any operand."""
-    return SEED
+
+    seed: int
+
+    def infer(self, *operands: Spec) -> Spec:
+        return SEED
 
 
-@define("check_floats", Family.COMPUTE)
-def _check_floats(x: Spec, *operands: Spec, code: int, limit: float, elementwise: bool) -> Spec:
-    """`code` if `x` reaches `limit` but its operands are finite, or `code + 1` if it is NaN."""
-    return FAULT
+@define("first_fault", Trait.COMPUTE)
+class FaultCode(Op):
+    def infer(self, *operands: Spec) -> Spec:
+        return FAULT
 
 
-@define("check_scale", Family.COMPUTE)
-def _check_scale(log2_scale: Spec, *, code: int) -> Spec:
-    return FAULT
+@define("check_scale", Trait.COMPUTE)
+class CheckScale(FaultCode):
+    code: int
 
 
-@define("first_fault", Family.COMPUTE)
-def _first_fault(*faults: Spec) -> Spec:
-    return FAULT
+@define("check_floats", Trait.COMPUTE)
+class CheckFloats(FaultCode):
+    """`code` if the first operand reaches `limit` but the rest are finite; `code + 1` for NaN."""
+
+    code: int
+    limit: float
+    elementwise: bool

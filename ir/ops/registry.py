@@ -1,70 +1,51 @@
-"""The table of op kinds."""
+"""How op kinds are defined and checked."""
 
-import enum
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
+from ipusim.ir.axes import Axis
 from ipusim.ir.errors import GraphError, suggest
-from ipusim.ir.graph import Spec, Tensor
+from ipusim.ir.graph import KINDS, Op, Spec
+from ipusim.ir.traits import Trait
 
-# Called with the operands' specs, then the attributes by keyword.
-ShapeRule = Callable[..., Spec | Sequence[Spec]]
-
-
-class Family(enum.Enum):
-    """What a generic pass may assume of an op."""
-
-    ELEMENTWISE = enum.auto()  # operands are scalars, or of one rank with axes of 1 stretched
-    VIEW = enum.auto()  # only re-indexes its one operand, and so needs no memory of its own
-    MOVEMENT = enum.auto()  # copies elements
-    COMPUTE = enum.auto()
-    CONTROL = enum.auto()
-    EXCHANGE = enum.auto()
-    COLLECTIVE = enum.auto()
-    MARKER = enum.auto()  # a request that a pass replaces; it cannot run
+Class = TypeVar("Class", bound=type[Op])
 
 
-@dataclass(frozen=True)
-class OpDef:
-    kind: str
-    family: Family
-    rule: ShapeRule
-    defaults: dict[str, Any]  # attributes that may be left out: the rule's keyword defaults
+def define(kinds: str | Sequence[str], *traits: Trait) -> Callable[[Class], Class]:
+    """Make a subclass of `Op` the class of one kind, or of several."""
 
-
-_DEFINITIONS: dict[str, OpDef] = {}
-
-
-def define(kind: str, family: Family) -> Callable[[ShapeRule], ShapeRule]:
-    """Register an op kind by its shape rule, whose signature lists operands and attributes."""
-
-    def register(rule: ShapeRule) -> ShapeRule:
-        _DEFINITIONS[kind] = OpDef(kind, family, rule, dict(rule.__kwdefaults__ or {}))
-        return rule
+    def register(cls: Class) -> Class:
+        for kind in [kinds] if isinstance(kinds, str) else kinds:
+            KINDS[kind] = cls, frozenset(traits)
+        return cls
 
     return register
 
 
-def definition(kind: str) -> OpDef:
-    if kind not in _DEFINITIONS:
-        raise GraphError(f"Unknown op {kind!r}. {suggest(kind, _DEFINITIONS)}")
-    return _DEFINITIONS[kind]
+def definition(kind: str) -> type[Op]:
+    if kind not in KINDS:
+        raise GraphError(f"Unknown op {kind!r}. {suggest(kind, KINDS)}")
+    return KINDS[kind][0]
 
 
-def family(kind: str) -> Family:
-    return definition(kind).family
-
-
-def infer(kind: str, inputs: Sequence[Tensor], attrs: dict[str, Any]) -> Sequence[Spec]:
+def infer(op: Op) -> Sequence[Spec]:
     """The specs of an op's results, or a `GraphError` that says why it is malformed."""
-    rule = definition(kind).rule
+    definition(op.kind)
     try:
-        results = rule(*[tensor.spec for tensor in inputs], **attrs)
+        if op.attrs.keys() != op.attributes and not op.is_wrapper:
+            _check_attributes(op)
+        results = op.infer(*[tensor.spec for tensor in op.inputs])
     except (GraphError, TypeError, ValueError, IndexError) as error:
-        operands = ", ".join(str(tensor.spec) for tensor in inputs)
-        raise GraphError(f"{kind}({operands}): {error}") from None
+        operands = ", ".join(str(tensor.spec) for tensor in op.inputs)
+        raise GraphError(f"{op.kind}({operands}): {error}") from None
     return [results] if isinstance(results, Spec) else results
+
+
+def _check_attributes(op: Op) -> None:
+    if unknown := sorted(op.attrs.keys() - op.attributes):
+        raise GraphError(f"has no attribute {unknown[0]!r}. {suggest(unknown[0], op.attributes)}")
+    missing = sorted(op.attributes - op.attrs.keys() - op.defaults.keys())
+    require(not missing, f"needs a value for {', '.join(missing)}")
 
 
 def require(condition: object, message: str) -> None:
@@ -79,3 +60,29 @@ def require_axes(axes: Sequence[int], rank: int) -> None:
 
 def without(shape: Sequence[int], axes: Sequence[int]) -> tuple[int, ...]:
     return tuple(size for axis, size in enumerate(shape) if axis not in axes)
+
+
+def elementwise_axes(op: Op) -> Iterator[Axis]:
+    for axis, length in enumerate(op.outputs[0].shape):
+        present = (x.shape and x.shape[axis] == length for x in op.inputs)
+        yield Axis(tuple(axis if found else None for found in present), axis)
+
+
+def untouched_axes(op: Op, touched: Callable[[int], object], arrays: int = 1) -> Iterator[Axis]:
+    """The axes that an op passes on from its first `arrays` operands just as they are."""
+    for axis in range(op.inputs[0].rank):
+        if not touched(axis):
+            yield Axis((axis,) * arrays + (None,) * (len(op.inputs) - arrays), axis)
+
+
+class Combining(Op):
+    """An op that folds many values into one. Choosing among them is no arithmetic."""
+
+    @property
+    def combination(self) -> str:
+        return self.attrs.get("op", "add")
+
+    @property
+    def traits(self) -> frozenset[Trait]:
+        chooses = self.combination in ("max", "min", "set")
+        return self._traits if chooses else self._traits | {Trait.ARITHMETIC}

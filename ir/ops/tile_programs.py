@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ipusim.ir.graph import Graph, Shape, Spec
-from ipusim.ir.ops.registry import Family, define, require
+from ipusim.ir.graph import Graph, Op, Shape, Spec
+from ipusim.ir.ops.registry import define, require
+from ipusim.ir.traits import Trait
 
 
 @dataclass(frozen=True)
@@ -22,28 +23,45 @@ class TileWork:
         return f"<{' '.join(dict.fromkeys(op.kind for op in self.graph.ops))}>"
 
 
-@define("tile_put", Family.COMPUTE)
-def _tile_put(x: Spec, *awaited: Spec, tiles: Shape) -> Spec:
+class OnTiles(Op):
+    tiles: Shape
+
+
+@define("tile_put", Trait.COMPUTE)
+class TilePut(OnTiles):
     """The first operand, on these tiles, once the other operands have been computed."""
-    require(x.shape[:1] == (len(tiles),), f"needs one entry for each of {len(tiles)} tiles")
-    return x
+
+    def infer(self, x: Spec, *awaited: Spec) -> Spec:
+        count = len(self.tiles)
+        require(x.shape[:1] == (count,), f"needs one entry for each of {count} tiles")
+        return x
 
 
-@define("tile_gather", Family.COMPUTE)
-def _tile_gather(x: Spec, *, indices: Shape, tiles: Shape) -> Spec:
-    require(len(indices) == len(tiles), "needs one index a tile")
-    require(all(0 <= index < x.shape[0] for index in indices), "an index is out of bounds")
-    return Spec((len(tiles), *x.shape[1:]), x.dtype)
+@define("tile_gather", Trait.COMPUTE)
+class TileGather(OnTiles):
+    indices: Shape
+
+    def infer(self, x: Spec) -> Spec:
+        require(len(self.indices) == len(self.tiles), "needs one index a tile")
+        require(all(0 <= index < x.shape[0] for index in self.indices), "an index is out of bounds")
+        return Spec((len(self.tiles), *x.shape[1:]), x.dtype)
 
 
-@define("tile_map", Family.COMPUTE)
-def _tile_map(*operands: Spec, name: str, tiles: Shape, work: TileWork) -> list[Spec]:
-    wanted = [Spec((len(tiles), *x.shape), x.dtype) for x in work.graph.inputs]
-    require(list(operands) == wanted, f"{name} takes ({', '.join(map(str, wanted))})")
-    return [Spec((len(tiles), *x.shape), x.dtype) for x in work.graph.outputs]
+@define("tile_map", Trait.COMPUTE)
+class TileMap(OnTiles):
+    name: str
+    work: TileWork
+
+    def infer(self, *operands: Spec) -> list[Spec]:
+        graph, count = self.work.graph, len(self.tiles)
+        wanted = [Spec((count, *x.shape), x.dtype) for x in graph.inputs]
+        require(list(operands) == wanted, f"{self.name} takes ({', '.join(map(str, wanted))})")
+        return [Spec((count, *x.shape), x.dtype) for x in graph.outputs]
 
 
-@define("tile_clock", Family.COMPUTE)
-def _tile_clock(*awaited: Spec, tiles: Shape) -> Spec:
+@define("tile_clock", Trait.COMPUTE)
+class TileClock(OnTiles):
     """The modelled cycles since the program began, as a low and a high word on each tile."""
-    return Spec((len(tiles), 2), np.dtype(np.uint32))
+
+    def infer(self, *awaited: Spec) -> Spec:
+        return Spec((len(self.tiles), 2), np.dtype(np.uint32))

@@ -3,19 +3,22 @@
 from collections.abc import Iterable
 
 from ipusim.ir.graph import Op
-from ipusim.ir.ops import Family, family
+from ipusim.ir.ops.compute import Conv, Matmul, Reduction
+from ipusim.ir.ops.lookups import Gather, Scatter, ScatterReduce
+from ipusim.ir.ops.tile_programs import OnTiles
+from ipusim.ir.traits import Trait
 from ipusim.lowering.tiles.op_plan import OpPlan
 
-PLANNED_KINDS = ("reduce", "matmul", "conv", "gather", "scatter", "scatter_reduce")
+Planned = Reduction | Matmul | Conv | Gather | Scatter | ScatterReduce
 
 
 def runs_whole(op: Op, plan: OpPlan) -> bool:
     """Whether tiled execution computes an op on whole tensors. Moving data does not count."""
-    if op.kind not in PLANNED_KINDS:
-        return family(op.kind) is Family.COMPUTE and not op.kind.startswith("tile_")
+    if not isinstance(op, Planned):
+        return op.has(Trait.COMPUTE) and not isinstance(op, OnTiles)
     empty = not all(tensor.size for tensor in (*op.inputs, *op.outputs))
     # Booleans have no sums or products to keep partials of.
-    logical = op.kind not in ("reduce", "gather") and op.output.dtype.kind == "b"
+    logical = not isinstance(op, Reduction | Gather) and op.output.dtype.kind == "b"
     return plan.detail is None or empty or logical
 
 

@@ -1,8 +1,8 @@
 """JAX's wrapping of negative indices, which on an IPU is part of the gather or scatter itself."""
 
 from ipusim.ir.graph import Graph, Op, Tensor
+from ipusim.ir.traits import Trait
 
-_LOOKUPS = ("gather", "scatter", "scatter_reduce")
 _PASSED_THROUGH = ("reshape", "broadcast", "concat", "cast")
 
 
@@ -11,7 +11,7 @@ def index_wraps(graph: Graph) -> set[Op]:
 
     A lookup's plan already pays for converting its indices, so these take no cycles of their own.
     """
-    pending = [op.inputs[1] for op in graph.ops if op.kind in _LOOKUPS]
+    pending = [op.inputs[1] for op in graph.ops if op.has(Trait.LOOKUP)]
     producers = graph.producers() if pending else {}
     found: set[Op] = set()
     seen: set[Tensor] = set()

@@ -4,11 +4,13 @@ import dataclasses
 from collections.abc import Hashable, Sequence
 
 from ipusim.ir.graph import Op
-from ipusim.ir.ops import Family, family
+from ipusim.ir.ops.tile_programs import TileMap
+from ipusim.ir.traits import Trait
 from ipusim.lowering.tiles.mapping import Layout, linear_layout
 from ipusim.lowering.tiles.op_plan import Choices, OpPlan
-from ipusim.lowering.tiles.rules import PLANNERS, planner
 from ipusim.lowering.tiles.rules.opaque import plan_unknown
+from ipusim.lowering.tiles.rules.registry import PLANNERS, Layouts, planner
+from ipusim.lowering.tiles.rules.tile_programs import plan_map
 from ipusim.lowering.tiles.targets import Target
 
 __all__ = ["plan_op", "planner"]
@@ -74,5 +76,14 @@ def _plan(op: Op, layouts: tuple[Layout | None, ...], target: Target, choices: C
         ),
         output_layouts=plan.output_layouts or outputs,
         # Poplar's frameworks keep a cache of the functions that they build for such ops.
-        shares_code=family(op.kind) in (Family.COMPUTE, Family.MOVEMENT, Family.COLLECTIVE),
+        shares_code=not op.traits.isdisjoint([Trait.COMPUTE, Trait.MOVEMENT, Trait.COLLECTIVE]),
+    )
+
+
+@planner("tile_map")
+def _tile_map(op: TileMap, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
+    """Its work is a graph, whose ops are planned in turn."""
+    tile = dataclasses.replace(target, tiles=1)
+    return plan_map(
+        op, target, lambda each: plan_op(each, [None] * len(each.inputs), tile, choices)
     )

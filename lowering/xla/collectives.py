@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ipusim.ir.graph import Op
-from ipusim.ir.ops.exchange import Groups
+from ipusim.ir.ops.exchange import Grouped, GroupReduction, Groups, Permute
 from ipusim.lowering.xla.rules import REDUCERS, Rule
 
 DEVICE_AXIS = "ipusim_devices"
@@ -25,14 +24,14 @@ class Replicas:
     folded: int = 1
 
     def rules(self) -> dict[str, Rule]:
-        def each(function: Callable[[Op, Array], Array]) -> Rule:
+        def each(function: Callable[[Any, Array], Array]) -> Rule:
             return lambda op, *operands: [function(op, jnp.asarray(x)) for x in operands]
 
         return {
             "replica_index": lambda op: self._index(),
             "all_reduce": each(self._all_reduce),
             "reduce_scatter": each(self._reduce_scatter),
-            "all_gather": each(lambda op, x: self._gather(x, op.attrs["groups"])),
+            "all_gather": each(lambda op, x: self._gather(x, op.groups)),
             "all_to_all": each(self._all_to_all),
             "permute": each(self._permute),
         }
@@ -66,8 +65,8 @@ class Replicas:
         by_group = self._everyone(x)[np.array(groups)]
         return by_group[0] if len(groups) == 1 else by_group[self._own(self._places(groups)[0])]
 
-    def _all_reduce(self, op: Op, x: Array) -> Array:
-        groups, combine = op.attrs["groups"], op.attrs["op"]
+    def _all_reduce(self, op: GroupReduction, x: Array) -> Array:
+        groups, combine = op.groups, op.op
         if combine == "square_add":
             x = lax.square(x)
         total = self._reduce(x, "add" if combine in ("mean", "square_add") else combine, groups)
@@ -83,20 +82,20 @@ class Replicas:
         totals = REDUCERS[combine](self._everyone(x)[np.array(groups)], (1,))
         return totals[self._own(self._places(groups)[0])]
 
-    def _reduce_scatter(self, op: Op, x: Array) -> Array:
-        groups = op.attrs["groups"]
+    def _reduce_scatter(self, op: GroupReduction, x: Array) -> Array:
+        groups = op.groups
         flat = self._all_reduce(op, x).ravel()
         parts = jnp.pad(flat, (0, -flat.size % len(groups[0]))).reshape(len(groups[0]), -1)
         return parts[self._own(self._places(groups)[1])]
 
-    def _all_to_all(self, op: Op, x: Array) -> Array:
-        groups = op.attrs["groups"]
+    def _all_to_all(self, op: Grouped, x: Array) -> Array:
+        groups = op.groups
         group, rank = self._places(groups)
         return self._everyone(x)[self._own(np.array(groups)[group]), self._own(rank)]
 
-    def _permute(self, op: Op, x: Array) -> Array:
+    def _permute(self, op: Permute, x: Array) -> Array:
         sources = np.full(self.devices * self.folded, -1)
-        for source, destination in op.attrs["pairs"]:
+        for source, destination in op.pairs:
             sources[destination] = source
-        source = self._own(sources)
-        return jnp.where(source >= 0, self._everyone(x)[source], jnp.zeros_like(x))
+        sender = self._own(sources)
+        return jnp.where(sender >= 0, self._everyone(x)[sender], jnp.zeros_like(x))

@@ -62,11 +62,19 @@ def _uncommitted(x: Any) -> Any:
     return jax.device_get(x) if is_placed else x
 
 
+def on_replicas(tree: Any, replicas: int, is_separate: bool = False) -> Any:
+    """`tree` on the devices of the replicas, as a run leaves it, so that the second run is
+    compiled for the same placement as the first. If it `is_separate`, each has a row of it."""
+    mesh = replica_mesh(replicas) if replicas > 1 else None
+    if mesh is None or mesh.size == 1:
+        return jax.device_put(tree)
+    axes = [DEVICE_AXIS] if is_separate and jax.process_count() == 1 else []
+    return jax.device_put(tree, NamedSharding(mesh, PartitionSpec(*axes)))
+
+
 def replicated(tree: Any, replicas: int) -> Any:
-    """`tree` on every device of the replicas, as a run leaves it, so that the second run is
-    compiled for the same placement as the first."""
-    mesh = replica_mesh(replicas)
-    return tree if mesh.size == 1 else jax.device_put(tree, NamedSharding(mesh, PartitionSpec()))
+    """`on_replicas`, for a tree that may stay as it is where there is one device."""
+    return tree if replica_mesh(replicas).size == 1 else on_replicas(tree, replicas)
 
 
 def on_every_device(tree: Any, mesh: Mesh) -> Any:

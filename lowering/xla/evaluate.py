@@ -9,7 +9,9 @@ from jax import Array, lax
 
 from ipusim.ir.errors import GraphError
 from ipusim.ir.graph import Graph, Op, Tensor
-from ipusim.ir.program import Buffer
+from ipusim.ir.ops.control import Branch, Call, Loop
+from ipusim.ir.ops.exchange import HostLoad, HostStore, RemoteStore, Transfer
+from ipusim.ir.ports import Buffer
 from ipusim.lowering.xla.rules import RULES, Rule, apply
 
 _Key = tuple[str, Buffer]  # ("data" or "cursor", buffer)
@@ -61,41 +63,38 @@ class Evaluator:
         except TypeError as error:  # JAX's way to refuse an operand's type
             raise GraphError(f"{op} cannot run: {error}") from error
 
-    def _call(self, op: Op, *arguments: Array) -> Sequence[Array]:
+    def _call(self, op: Call, *arguments: Array) -> Sequence[Array]:
         # A call keeps its derivative only in a program that JAX is about to differentiate.
-        derivative = op.attrs["derivative"]
-        return derivative(*arguments) if derivative else self.run(op.attrs["body"], arguments)
+        derivative = op.derivative
+        return derivative(*arguments) if derivative else self.run(op.body, arguments)
 
-    def _loop(self, op: Op, *operands: Array) -> Sequence[Array]:
-        attrs = op.attrs
-        carried, end = attrs["carried"], attrs["carried"] + attrs["sliced"]
+    def _loop(self, op: Loop, *operands: Array) -> Sequence[Array]:
+        first, scanned, captured = op.parts(operands)
         keys = _changed_state(op)
 
         def run(graph: Graph, carry: Any, entries: Sequence[Array] = ()) -> Any:
             values, state = carry
-            return self._run_with(graph, [*values, *entries, *operands[end:]], keys, state)
+            return self._run_with(graph, [*values, *entries, *captured], keys, state)
 
         def trip(carry: Any, entries: Sequence[Array] = ()) -> Any:
-            results, state = run(attrs["body"], carry, entries)
-            return (results[:carried], state), results[carried:]
+            results, state = run(op.body, carry, entries)
+            following, rows = op.result_parts(results)
+            return (following, state), rows
 
-        carry = (list(operands[:carried]), [self._state[key] for key in keys])
-        if attrs["condition"]:
+        carry = (first, [self._state[key] for key in keys])
+        if condition := op.condition:
             stacks: Sequence[Array] = []
-            carry = lax.while_loop(
-                lambda c: run(attrs["condition"], c)[0][0], lambda c: trip(c)[0], carry
-            )
+            carry = lax.while_loop(lambda c: run(condition, c)[0][0], lambda c: trip(c)[0], carry)
         else:
-            schedule = attrs["count"], attrs["reverse"], attrs["unroll"]
-            carry, stacks = lax.scan(trip, carry, operands[carried:end], *schedule)
+            carry, stacks = lax.scan(trip, carry, scanned, op.count, op.reverse, op.unroll)
         self._state.update(zip(keys, carry[1], strict=True))
         return [*carry[0], *stacks]
 
-    def _if(self, op: Op, which: Array, *arguments: Array) -> Sequence[Array]:
+    def _if(self, op: Branch, which: Array, *arguments: Array) -> Sequence[Array]:
         keys = _changed_state(op)
         branches = [
             lambda values, state, graph=graph: self._run_with(graph, values, keys, state)
-            for graph in op.attrs["branches"]
+            for graph in op.branches
         ]
         index = lax.convert_element_type(which, np.int32)
         results, state = lax.switch(index, branches, arguments, [self._state[k] for k in keys])
@@ -113,20 +112,20 @@ class Evaluator:
         finally:
             self._state = outer
 
-    def _load(self, op: Op, slot: Array) -> Array:
-        return lax.dynamic_index_in_dim(self.contents(op.attrs["buffer"]), slot, keepdims=False)
+    def _load(self, op: Transfer, slot: Array) -> Array:
+        return lax.dynamic_index_in_dim(self.contents(op.buffer), slot, keepdims=False)
 
-    def _store(self, op: Op, slot: Array, x: Array) -> Sequence[Array]:
-        buffer = op.attrs["buffer"]
+    def _store(self, op: Transfer, slot: Array, x: Array) -> Sequence[Array]:
+        buffer = op.buffer
         stored = lax.dynamic_update_index_in_dim(self.contents(buffer), jnp.asarray(x), slot, 0)
         self._state["data", buffer] = stored
         return []
 
-    def _host_load(self, op: Op) -> Array:
-        return self._load(op, self._advance(op.attrs["buffer"]))
+    def _host_load(self, op: Transfer) -> Array:
+        return self._load(op, self._advance(op.buffer))
 
-    def _host_store(self, op: Op, x: Array) -> Sequence[Array]:
-        return self._store(op, self._advance(op.attrs["buffer"]), x)
+    def _host_store(self, op: Transfer, x: Array) -> Sequence[Array]:
+        return self._store(op, self._advance(op.buffer), x)
 
     def _advance(self, buffer: Buffer) -> Any:
         slot = self._state["cursor", buffer]
@@ -137,8 +136,8 @@ class Evaluator:
 def _changed_state(op: Op) -> list[_Key]:
     keys: dict[_Key, None] = {}
     for inner in (o for below in op.subgraphs for graph in below.graphs() for o in graph.ops):
-        if inner.kind in ("host_load", "host_store"):
-            keys["cursor", inner.attrs["buffer"]] = None
-        if inner.kind in ("host_store", "remote_store"):
-            keys["data", inner.attrs["buffer"]] = None
+        if isinstance(inner, HostLoad | HostStore):
+            keys["cursor", inner.buffer] = None
+        if isinstance(inner, HostStore | RemoteStore):
+            keys["data", inner.buffer] = None
     return list(keys)

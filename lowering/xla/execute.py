@@ -10,13 +10,15 @@ import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from ipusim.ir.program import Buffer, Program
-from ipusim.lowering.xla.host_passes.batch_blocks import in_batch_blocks
-from ipusim.lowering.xla.host_passes.channels_last import with_channels_last
+from ipusim.ir.ports import Buffer
+from ipusim.ir.program import Program
 from ipusim.lowering.xla.collectives import DEVICE_AXIS, FOLD_AXIS, Replicas
 from ipusim.lowering.xla.devices import on_every_device, replica_mesh
 from ipusim.lowering.xla.evaluate import Evaluator
+from ipusim.lowering.xla.numerics.faults import Fault
 from ipusim.lowering.xla.rules import Rule
+
+Values = dict[str, Any]
 
 
 class Results(NamedTuple):
@@ -24,8 +26,9 @@ class Results(NamedTuple):
     program stores to is an output, with an axis of slots. `state` holds the variables and remote
     buffers that the program writes, in the shapes in which they were given."""
 
-    outputs: dict[str, Any]
+    outputs: Values
     state: dict[str, Array]
+    fault: Fault | None = None
 
 
 def execute(
@@ -36,25 +39,30 @@ def execute(
     A value is reshaped to the tensor or buffer that takes it. A remote buffer that is given no
     value starts as zeros.
     """
-    if overrides is None:  # they may go by the very ops
-        program = in_batch_blocks(with_channels_last(program))
     count = program.replicas
+    sharded = {name: p.shard_of for name, p in program.ports.items() if p.shard_of is not None}
     values = dict(given)
-    for name in program.sharded:
+    for name in sharded:
         flat = jnp.ravel(values[name])
         values[name] = jnp.pad(flat, (0, -flat.size % count)).reshape(count, -1)
     if count == 1:
         outputs, state = _run_replica(program, values, {**Replicas().rules(), **(overrides or {})})
     else:
         outputs, state = _run_replicas(program, values, overrides or {})
-    for name, shape in program.sharded.items():
+    for name, shape in sharded.items():
         if name in state:
             shards = on_every_device(state[name], replica_mesh(count))
             state[name] = shards.ravel()[: math.prod(shape)]
-    return Results(outputs, {k: jnp.reshape(x, np.shape(given[k])) for k, x in state.items()})
+    state = {name: jnp.reshape(x, np.shape(given[name])) for name, x in state.items()}
+    if not program.faults:
+        return Results(outputs, state)
+    fault = Fault(outputs.pop(program.output_names[-1]), program.faults)
+    return Results(outputs, state, fault)
 
 
-def _run_replica(program: Program, values: dict[str, Any], rules: Mapping[str, Rule]) -> Results:
+def _run_replica(
+    program: Program, values: Values, rules: Mapping[str, Rule]
+) -> tuple[Values, Values]:
     def filled(buffer: Buffer) -> Array:
         shape = (buffer.slots, *buffer.shape)
         if buffer.name in values and (buffer.space == "remote" or buffer not in written):
@@ -62,7 +70,7 @@ def _run_replica(program: Program, values: dict[str, Any], rules: Mapping[str, R
         return jnp.zeros(shape, jax.dtypes.canonicalize_dtype(buffer.dtype))
 
     main = program.main
-    written = {op.attrs["buffer"]: None for op in program.ops() if op.kind.endswith("_store")}
+    written = {op.buffer: None for op in program.transfers() if op.is_store}
     evaluator = Evaluator(rules, {buffer: filled(buffer) for buffer in program.buffers()})
     arguments = [
         x if np.shape(x := values[tensor.name]) == tensor.shape else jnp.reshape(x, tensor.shape)
@@ -77,26 +85,28 @@ def _run_replica(program: Program, values: dict[str, Any], rules: Mapping[str, R
             outputs[buffer.name] = evaluator.contents(buffer)
         elif buffer.name in values:
             state[buffer.name] = evaluator.contents(buffer)
-    return Results(outputs, state)
+    return outputs, state
 
 
 def _run_replicas(
-    program: Program, values: dict[str, Any], overrides: Mapping[str, Rule]
-) -> Results:
+    program: Program, values: Values, overrides: Mapping[str, Rule]
+) -> tuple[Values, Values]:
     mesh = replica_mesh(program.replicas)
     replicas = Replicas(mesh.size, program.replicas // mesh.size)
     rules = {**replicas.rules(), **overrides}
-    separate = program.per_replica | program.sharded.keys()
+    separate = {
+        name for name, p in program.ports.items() if p.per_replica or p.shard_of is not None
+    }
 
-    def divide(named: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    def divide(named: Values) -> tuple[Values, Values]:
         own = {name: x for name, x in named.items() if name in separate}
         return own, {name: x for name, x in named.items() if name not in separate}
 
-    def one_replica(own: dict[str, Any], shared: dict[str, Any]) -> Any:
+    def one_replica(own: Values, shared: Values) -> Any:
         outputs, state = _run_replica(program, {**own, **shared}, rules)
         return jax.tree.map(jnp.asarray, (outputs, *divide(state)))
 
-    def one_device(own: dict[str, Any], shared: dict[str, Any]) -> Any:
+    def one_device(own: Values, shared: Values) -> Any:
         *results, shared = _fold(one_replica, replicas.folded, own, shared)
         # Replicas hold equal copies of shared state, so the first speaks for all.
         return *results, jax.tree.map(lambda x: x[0], shared)
@@ -114,7 +124,7 @@ def _run_replicas(
     outputs, own, shared = run(*divide(values))
     if jax.process_count() > 1:
         outputs, own = on_every_device((outputs, own), mesh)
-    return Results(outputs, {**own, **shared})
+    return outputs, {**own, **shared}
 
 
 def _fold(function: Callable[..., Any], count: int, own: Any, shared: Any) -> Any:

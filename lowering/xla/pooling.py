@@ -11,24 +11,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ipusim.ir.graph import Op, Shape
+from ipusim.ir.graph import Shape
+from ipusim.ir.ops.compute import Pool, PoolGradient, Pooling
 from ipusim.lowering.xla.rules import rule
 
 _MOST_TAPS = 32  # each tap of a window is unrolled
 
 
 @rule("pool")
-def _pool(op: Op, x: Array) -> Array:
-    attrs, shape = op.attrs, op.output.shape
-    keys = ("window", "strides", "padding", "input_dilation", "window_dilation")
-    window, strides, padding, *dilations = geometry = [attrs[key] for key in keys]
-    combine, start = getattr(lax, attrs["op"]), _neutral(attrs["op"], x.dtype)
+def _pool(op: Pool, x: Array) -> Array:
+    shape = op.output.shape
+    geometry = op.window, op.strides, op.padding, op.input_dilation, op.window_dilation
+    window, strides, padding, *dilations = geometry
+    combine, start = getattr(lax, op.op), _neutral(op.op, x.dtype)
 
     def plain(x: Array) -> Array:
         return lax.reduce_window(x, start, combine, *geometry)
 
     is_simple = _unrolls(op) and np.max(dilations) == 1 and window[-1] == 1
-    if attrs["op"] == "add" or not is_simple:
+    if op.op == "add" or not is_simple:
         return plain(x)
 
     @jax.custom_jvp
@@ -49,13 +50,9 @@ def _neutral(combine: str, dtype: Any) -> np.ndarray:
     return np.array(low if combine == "max" else high, dtype)
 
 
-def _unrolls(op: Op) -> bool:
+def _unrolls(op: Pooling) -> bool:
     is_empty = not all(x.size for x in (*op.inputs, op.output)) or not op.output.shape
-    return (
-        not is_empty
-        and math.prod(op.attrs["window"]) <= _MOST_TAPS
-        and np.min(op.attrs["padding"]) >= 0
-    )
+    return not is_empty and math.prod(op.window) <= _MOST_TAPS and np.min(op.padding) >= 0
 
 
 def _taps(x: Array, shape: Shape, window: Shape, strides: Shape) -> Iterator[Array]:
@@ -66,9 +63,9 @@ def _taps(x: Array, shape: Shape, window: Shape, strides: Shape) -> Iterator[Arr
 
 
 @rule("pool_grad")
-def _pool_grad(op: Op, gradient: Array, x: Array) -> Array:
-    window, strides, padding = (op.attrs[key] for key in ("window", "strides", "padding"))
-    is_max = op.attrs["op"] == "max"
+def _pool_grad(op: PoolGradient, gradient: Array, x: Array) -> Array:
+    window, strides, padding = op.window, op.strides, op.padding
+    is_max = op.op == "max"
     if not _unrolls(op):
         return lax.select_and_scatter_add_p.bind(
             gradient,

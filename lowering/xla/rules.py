@@ -10,6 +10,21 @@ from jax import Array, lax
 
 from ipusim.ir.graph import Op, is_float
 from ipusim.ir.ops import elementwise
+from ipusim.ir.ops.compute import ArgReduction, Matmul, Reduction
+from ipusim.ir.ops.elementwise import Cast, IntegerPow, Round
+from ipusim.ir.ops.lookups import Gather, Scatter
+from ipusim.ir.ops.movement import (
+    Broadcast,
+    Concat,
+    DynamicSlice,
+    Iota,
+    Pad,
+    Reshape,
+    Reverse,
+    Slice,
+    Transpose,
+)
+from ipusim.ir.ops.opaque import Opaque
 
 # Called with the op and the values of its operands; returns one array, or one for each result.
 Rule = Callable[..., Any]
@@ -39,14 +54,14 @@ def _as_in_lax(op: Op, *operands: Array) -> Array:
 
 
 @rule("round")
-def _round(op: Op, x: Array) -> Array:
+def _round(op: Round, x: Array) -> Array:
     methods = lax.RoundingMethod
-    return lax.round(x, methods.TO_NEAREST_EVEN if op.attrs["to_even"] else methods.AWAY_FROM_ZERO)
+    return lax.round(x, methods.TO_NEAREST_EVEN if op.to_even else methods.AWAY_FROM_ZERO)
 
 
 @rule("integer_pow")
-def _integer_pow(op: Op, x: Array) -> Array:
-    return lax.integer_pow(x, op.attrs["exponent"])
+def _integer_pow(op: IntegerPow, x: Array) -> Array:
+    return lax.integer_pow(x, op.exponent)
 
 
 def _stretched(operands: Sequence[Array], keep_scalars: Sequence[int]) -> list[Array]:
@@ -68,8 +83,8 @@ def _clamp(op: Op, *operands: Array) -> Array:
 
 
 @rule("cast")
-def _cast(op: Op, x: Array) -> Array:
-    return lax.convert_element_type(x, jax.dtypes.canonicalize_dtype(op.attrs["dtype"]))
+def _cast(op: Cast, x: Array) -> Array:
+    return lax.convert_element_type(x, jax.dtypes.canonicalize_dtype(op.dtype))
 
 
 @rule("identity", "ipu_copy", "tile_copy")
@@ -78,42 +93,42 @@ def _unchanged(op: Op, *operands: Array) -> Sequence[Array]:
 
 
 @rule("reshape")
-def _reshape(op: Op, x: Array) -> Array:
-    return lax.reshape(x, op.attrs["shape"])
+def _reshape(op: Reshape, x: Array) -> Array:
+    return lax.reshape(x, op.shape)
 
 
 @rule("transpose")
-def _transpose(op: Op, x: Array) -> Array:
-    return lax.transpose(x, op.attrs["permutation"])
+def _transpose(op: Transpose, x: Array) -> Array:
+    return lax.transpose(x, op.permutation)
 
 
 @rule("broadcast")
-def _broadcast(op: Op, x: Array) -> Array:
-    axes = op.attrs["axes"]
+def _broadcast(op: Broadcast, x: Array) -> Array:
+    axes = op.axes
     if list(axes) != sorted(axes):
         x = lax.transpose(x, np.argsort(axes).tolist())
-    return lax.broadcast_in_dim(x, op.attrs["shape"], sorted(axes))
+    return lax.broadcast_in_dim(x, op.shape, sorted(axes))
 
 
 @rule("slice")
-def _slice(op: Op, x: Array) -> Array:
-    steps = op.attrs["steps"]
-    return lax.slice(x, op.attrs["starts"], op.attrs["stops"], None if set(steps) <= {1} else steps)
+def _slice(op: Slice, x: Array) -> Array:
+    steps = op.steps
+    return lax.slice(x, op.starts, op.stops, None if set(steps) <= {1} else steps)
 
 
 @rule("reverse")
-def _reverse(op: Op, x: Array) -> Array:
-    return lax.rev(x, op.attrs["axes"])
+def _reverse(op: Reverse, x: Array) -> Array:
+    return lax.rev(x, op.axes)
 
 
 @rule("concat")
-def _concat(op: Op, *parts: Array) -> Array:
-    return lax.concatenate(parts, op.attrs["axis"])
+def _concat(op: Concat, *parts: Array) -> Array:
+    return lax.concatenate(parts, op.axis)
 
 
 @rule("pad")
-def _pad(op: Op, x: Array, value: Array) -> Array:
-    return lax.pad(x, value, op.attrs["padding"])
+def _pad(op: Pad, x: Array, value: Array) -> Array:
+    return lax.pad(x, value, op.padding)
 
 
 def _one_type(starts: Sequence[Array]) -> Sequence[Array]:
@@ -123,8 +138,8 @@ def _one_type(starts: Sequence[Array]) -> Sequence[Array]:
 
 
 @rule("dynamic_slice")
-def _dynamic_slice(op: Op, x: Array, *starts: Array) -> Array:
-    return lax.dynamic_slice(x, _one_type(starts), op.attrs["sizes"], allow_negative_indices=False)
+def _dynamic_slice(op: DynamicSlice, x: Array, *starts: Array) -> Array:
+    return lax.dynamic_slice(x, _one_type(starts), op.sizes, allow_negative_indices=False)
 
 
 @rule("dynamic_update")
@@ -133,8 +148,8 @@ def _dynamic_update(op: Op, x: Array, patch: Array, *starts: Array) -> Array:
 
 
 @rule("iota")
-def _iota(op: Op) -> Array:
-    return lax.broadcasted_iota(op.attrs["dtype"], op.attrs["shape"], op.attrs["axis"])
+def _iota(op: Iota) -> Array:
+    return lax.broadcasted_iota(op.dtype, op.shape, op.axis)
 
 
 REDUCERS: dict[str, Callable[..., Array]] = {
@@ -149,8 +164,8 @@ REDUCERS: dict[str, Callable[..., Array]] = {
 
 
 @rule("reduce")
-def _reduce(op: Op, x: Array) -> Array:
-    combine, axes = op.attrs["op"], op.attrs["axes"]
+def _reduce(op: Reduction, x: Array) -> Array:
+    combine, axes = op.op, op.axes
     if combine == "square_add":
         x, combine = lax.square(x), "add"
     if combine in ("add", "mul") and is_float(x.dtype) and x.dtype.itemsize == 2:
@@ -160,49 +175,44 @@ def _reduce(op: Op, x: Array) -> Array:
 
 
 @rule("arg_reduce")
-def _arg_reduce(op: Op, x: Array) -> Array:
-    choose = lax.argmax if op.attrs["op"] == "max" else lax.argmin
-    return choose(x, op.attrs["axis"], op.attrs["dtype"])
+def _arg_reduce(op: ArgReduction, x: Array) -> Array:
+    choose = lax.argmax if op.op == "max" else lax.argmin
+    return choose(x, op.axis, op.dtype)
 
 
 @rule("matmul")
-def _matmul(op: Op, lhs: Array, rhs: Array) -> Array:
-    attrs = op.attrs
-    contract, batch = attrs["contract"], attrs["batch"]
+def _matmul(op: Matmul, lhs: Array, rhs: Array) -> Array:
+
+    contract, batch = op.contract, op.batch
     count = len(contract[0])
     if count > 1 and not batch[0] and contract[0] == contract[1] == tuple(range(count)):
         # A weight gradient. XLA would copy an operand transposed to join the summed axes itself.
         lhs, rhs = (lax.collapse(x, 0, count) for x in (lhs, rhs))
         contract = ((0,), (0,))
-    return lax.dot_general(lhs, rhs, (contract, batch), attrs["precision"], attrs["dtype"])
+    return lax.dot_general(lhs, rhs, (contract, batch), op.precision, op.dtype)
 
 
-def _index_hints(op: Op) -> dict[str, Any]:
+def _index_hints(op: Gather | Scatter) -> dict[str, Any]:
     return {key: op.attrs[key] for key in ("mode", "unique_indices", "indices_are_sorted")}
 
 
+def lookup_axes(op: Gather | Scatter) -> Any:
+    numbers = lax.GatherDimensionNumbers if isinstance(op, Gather) else lax.ScatterDimensionNumbers
+    return numbers(*(op.attrs[key] for key in numbers._fields))
+
+
 @rule("gather")
-def _gather(op: Op, table: Array, indices: Array) -> Array:
-    attrs = op.attrs
-    axes = lax.GatherDimensionNumbers(*(attrs[key] for key in lax.GatherDimensionNumbers._fields))
-    return lax.gather(
-        table,
-        indices,
-        axes,
-        attrs["slice_sizes"],
-        fill_value=attrs["fill_value"],
-        **_index_hints(op),
-    )
+def _gather(op: Gather, table: Array, indices: Array) -> Array:
+    hints = _index_hints(op) | {"fill_value": op.fill_value}
+    return lax.gather(table, indices, lookup_axes(op), op.slice_sizes, **hints)
 
 
 @rule("scatter")
-def _scatter(op: Op, table: Array, indices: Array, updates: Array) -> Array:
-    attrs = op.attrs
-    axes = lax.ScatterDimensionNumbers(*(attrs[key] for key in lax.ScatterDimensionNumbers._fields))
-    scatter = getattr(lax, "scatter" if attrs["op"] == "set" else f"scatter_{attrs['op']}")
-    return scatter(table, indices, updates, axes, **_index_hints(op))
+def _scatter(op: Scatter, table: Array, indices: Array, updates: Array) -> Array:
+    scatter = getattr(lax, "scatter" if op.op == "set" else f"scatter_{op.op}")
+    return scatter(table, indices, updates, lookup_axes(op), **_index_hints(op))
 
 
 @rule("opaque")
-def _opaque(op: Op, *operands: Array) -> Sequence[Array]:
-    return op.attrs["function"](*operands)
+def _opaque(op: Opaque, *operands: Array) -> Sequence[Array]:
+    return op.function(*operands)

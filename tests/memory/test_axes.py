@@ -7,9 +7,9 @@ import pytest
 from ipusim._tracing.importer import trace
 from ipusim.ir import Emitter, Graph, Program, verify
 from ipusim.ir.graph import is_float
-from ipusim.ir.transforms.simplify.merge_duplicates import signature
 from ipusim.ir.transforms.memory.sharding import ShardingPlan, Split, shard
-from ipusim.ir.transforms.memory.sharding.axes import cut_from_input
+from ipusim.ir.transforms.memory.sharding.cuts import cut_from_input
+from ipusim.ir.transforms.simplify.merge_duplicates import signature
 from ipusim.lowering.xla.evaluate import Evaluator
 from tests.checks import assert_trees_close
 from tests.memory.networks import LAYERS, network

@@ -4,7 +4,8 @@ import pytest
 
 import ipusim
 from ipusim.ir import Builder, Spec
-from ipusim.ir.transforms.memory.sharding import Offset, Reduce, ShardingPlan, Split, shard
+from ipusim.ir.axes import Reduce
+from ipusim.ir.transforms.memory.sharding import Offset, ShardingPlan, Split, shard
 from tests.checks import normal
 from tests.memory.networks import ops_of, options
 

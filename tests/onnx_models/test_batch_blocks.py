@@ -2,8 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from ipusim.lowering.xla.host_passes import batch_blocks
 from ipusim.lowering.xla.execute import execute
+from ipusim.lowering.xla.host_passes import batch_blocks
 from tests.checks import normal
 from tests.onnx_models.models import load, parse, runtime_outputs
 

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from ipusim._core.collector import paused_collector
-from ipusim._core.prepared import Prepared, dispatcher
-from ipusim._core.traced_call import TracedCall
 from ipusim._core.options import Options, resolve
+from ipusim._core.prepared import Prepared
+from ipusim._core.runner import dispatcher
+from ipusim._frontends.jax.calls import TracedCall, trace_call
 from ipusim._tracing.arguments import Arguments, as_tuple
 from ipusim.ir.errors import Error, suggest
 from ipusim.lowering.tiles import targets
@@ -131,7 +132,7 @@ def jit(
 
     def analyse(arguments: Arguments) -> TracedCall:
         batch = None if batch_argnums is None else arguments.names_at(as_tuple(batch_argnums))
-        return TracedCall(arguments, machine, chosen, arguments.names_at(donated), batch)
+        return trace_call(arguments, machine, chosen, arguments.names_at(donated), batch)
 
     def compile_function(function: Callable[..., Any]) -> CompiledFunction:
         if not callable(function):

@@ -10,11 +10,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from ipusim._core.training_step import apply_optimizer, conformed
 from ipusim._tracing.values import leaf_names
 from ipusim.ir.errors import Error
 from ipusim.optimizers._values import select_weights
-
-REPLICA_AXIS = "replicas"  # for collectives in a loss function
 
 
 @jax.tree_util.register_dataclass
@@ -119,22 +118,16 @@ class Objective:
         if len(wanted) > 1 and not (isinstance(result, tuple) and len(result) == len(wanted)):
             raise Error(f"The loss function must return the tuple ({', '.join(wanted)}).")
         parts = dict(zip(wanted, result if len(wanted) > 1 else [result], strict=True))
-        model_state = _like(parts.get("new_state"), state.model_state, "The loss function")
+        model_state = conformed(parts.get("new_state"), state.model_state, "The loss function")
         return _scalar_loss(parts["loss"], self.loss_fn), model_state, parts.get("aux")
 
     def scale(self, state: TrainState) -> Any:
         return self.scaling.scale(state.loss_scale) if self.scaling else jnp.float32(1)
 
-    def unscaled(self, state: TrainState, gradients: Any) -> Any:
-        if not self.scaling:
-            return gradients
-        return jax.tree.map(lambda g: g.astype(jnp.float32) / self.scale(state), gradients)
-
     def update(self, state: TrainState, scaled: Sequence[Any], loss: Any, batch: Any) -> TrainState:
         """One step of the optimizer. `batch` is None unless the step has just one micro-batch."""
         weights = self.trainable(state.params)
         scaled = jax.tree.unflatten(jax.tree.structure(weights), scaled)
-        gradients = self.unscaled(state, scaled)
 
         def loss_at(trial: Any) -> Any:
             if batch is None:
@@ -145,17 +138,17 @@ class Objective:
             moved = dataclasses.replace(state, params=self.with_trained(state.params, trial))
             return self.forward(moved, batch, 0)[0]
 
-        extras = _taken_by(self.optimizer, value=loss, grad=gradients, value_fn=loss_at)
-        old = weights, state.optimizer_state
-        changes, optimizer_state = self.optimizer.update(gradients, old[1], weights, **extras)
-        new = optax.apply_updates(weights, changes), _like(optimizer_state, old[1], "The optimizer")
-        loss_scale = None
-        if self.scaling:
-            loss_scale, finite = self.scaling.update(state.loss_scale, scaled)
-            if finite is not True:
-                new = jax.tree.map(lambda a, b: jnp.where(finite, a, b), new, old)
-        params = self.with_trained(state.params, new[0])
-        return TrainState(params, new[1], state.model_state, loss_scale, state.step + 1, state.seed)
+        def extras(gradients: Any) -> dict[str, Any]:
+            return _taken_by(self.optimizer, value=loss, grad=gradients, value_fn=loss_at)
+
+        held = state.optimizer_state, state.loss_scale
+        trained, optimizer_state, scale, _ = apply_optimizer(
+            self.optimizer, weights, scaled, *held, extras
+        )
+        params = self.with_trained(state.params, trained)
+        return TrainState(
+            params, optimizer_state, state.model_state, scale, state.step + 1, state.seed
+        )
 
 
 def _taken_by(optimizer: Any, **extras: Any) -> dict[str, Any]:
@@ -213,14 +206,3 @@ def _scalar_loss(loss: Any, loss_fn: Callable[..., Any]) -> jax.Array:
             f"shape {loss.shape}. Return the mean, as a float."
         )
     return loss
-
-
-def _like(new: Any, old: Any, maker: str) -> Any:
-    """`new` in the types of `old`: state lives in fixed buffers."""
-    trees = {jax.tree.structure(new), jax.tree.structure(old)}
-    if len(trees) > 1 or jax.tree.map(jnp.shape, new) != jax.tree.map(jnp.shape, old):
-        raise Error(
-            f"{maker} must return a state like the one that it was given. It got "
-            f"{jax.tree.map(jnp.shape, old)} and returned {jax.tree.map(jnp.shape, new)}."
-        )
-    return jax.tree.map(lambda a, b: jnp.asarray(a).astype(b.dtype), new, old)

@@ -8,27 +8,23 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ipusim._core.derivative import differentiable
-from ipusim._core.prepared import Prepared
-from ipusim._core.traced_call import name_inputs, reused_buffers
-from ipusim._frontends.jax.jit import CompiledFunction
+from ipusim._core.functions import trace_function
 from ipusim._core.options import Options, resolve
+from ipusim._core.prepared import Prepared
+from ipusim._frontends.jax.calls import TracedCall, reused_buffers
+from ipusim._frontends.jax.jit import CompiledFunction
 from ipusim._tracing.arguments import Arguments, as_tuple
 from ipusim._tracing.collectives import ReplicaAxis
-from ipusim._tracing.importer import trace
-from ipusim._tracing.values import from_ir, leaf_names, to_ir
 from ipusim.ir.errors import Error, IpusimWarning
 from ipusim.ir.ops.registry import without
-from ipusim.ir.program import Program
-from ipusim.lowering.xla.host_passes.checks import FAULT_OUTPUT
+from ipusim.ir.ports import Port
 from ipusim.lowering.tiles import targets
 from ipusim.lowering.tiles.targets import Target
 from ipusim.lowering.xla.execute import execute
-from ipusim.lowering.xla.numerics.faults import checked
 
 
-class _MappedCall:
-    """One signature of a mapped function: the program of one replica, and its glue."""
+class _MappedCall(TracedCall):
+    """The program is that of one replica, and results keep their replica axis."""
 
     def __init__(
         self,
@@ -40,41 +36,28 @@ class _MappedCall:
         target: Target,
         options: Options,
     ) -> None:
-        self.arguments, self._axes, self._count = arguments, axes, axis.size
-        shapes = [
-            x if (mapped := axes[name]) is None else x.update(shape=without(x.shape, (mapped,)))
-            for name, x in arguments.shapes.items()
-        ]
-        graph, results, self._captured = trace(
-            arguments.call, *shapes, name=arguments.title, axis=axis
-        )
-        self._results, self._tree = jax.tree.flatten(results)
-        self._out_axes = _per_leaf(out_axes, results, "out_axes")
-        self._names = name_inputs(graph, list(axes), donated)
-        graph.updates = reused_buffers(graph)
-        program = Program(graph, leaf_names(results, "result"), replicas=axis.size)
-        program.per_replica = {name for name, position in axes.items() if position is not None}
-        program.batch_is_guessed = True
-        self.prepared = Prepared(program, target, dataclasses.replace(options, replicas=axis.size))
+        shapes, ports = dict(arguments.shapes), {}
+        for name, x in arguments.shapes.items():
+            if (mapped := axes[name]) is not None:
+                shapes[name] = x.update(shape=without(x.shape, (mapped,)))
+                ports[name] = Port(per_replica=True)
+        function = trace_function(arguments.call, shapes, arguments.title, donated, ports, axis)
+        program = function.program
+        program.main.updates, program.batch_is_guessed = reused_buffers(program.main), True
+        self._axes, self._out_axes = axes, _per_leaf(out_axes, function.results, "out_axes")
+        options = dataclasses.replace(options, replicas=axis.size)
+        super().__init__(arguments, function, Prepared(program, target, options))
 
-    def run(self, leaves: Sequence[Any]) -> Any:
-        self.prepared.announce()
-        values = [
-            x if (position := self._axes.get(name)) is None else jnp.moveaxis(x, position, 0)
-            for name, x in zip(self._names, map(to_ir, (*leaves, *self._captured)), strict=True)
-        ]
-        outputs, fault = differentiable(self._run, self._as_imported, self.prepared)(*values)
-        results = []
-        for y, aval, position in zip(outputs, self._results, self._out_axes, strict=True):
-            stacked = from_ir(y if self._count > 1 else jnp.asarray(y)[None], aval)
-            results.append(stacked[0] if position is None else jnp.moveaxis(stacked, 0, position))
-        return checked(jax.tree.unflatten(self._tree, results), fault)
+    def _argument(self, name: str, x: Any) -> Any:
+        return x if (axis := self._axes.get(name)) is None else jnp.moveaxis(x, axis, 0)
 
-    def _run(self, *values: Any) -> tuple[list[Any], Any]:
-        outputs = self.prepared.run(dict(zip(self._names, values, strict=True))).outputs
-        return [outputs[name] for name in self.prepared.source.output_names], outputs.get(
-            FAULT_OUTPUT
-        )
+    def _result(self, position: int, y: Any) -> Any:
+        stacked = super()._result(position, y if self._parts > 1 else jnp.asarray(y)[None])
+        axis = self._out_axes[position]
+        return stacked[0] if axis is None else jnp.moveaxis(stacked, 0, axis)
+
+    def _joined(self, outputs: list[Any]) -> list[Any]:
+        return outputs
 
     def _as_imported(self, *values: Any) -> list[Any]:
         source = self.prepared.source

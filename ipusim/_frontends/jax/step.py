@@ -1,4 +1,4 @@
-"""A training step of one signature, as a program with the glue that runs it on pytrees."""
+"""A `Trainer`'s step for one signature, with the glue that runs its program on pytrees."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -9,27 +9,34 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipusim._core.batches import BatchSplit
-from ipusim._core.prepared import Prepared
 from ipusim._core.options import Options
+from ipusim._core.prepared import Prepared
+from ipusim._core.runner import Runner
+from ipusim._core.training_step import TrainingStep
+from ipusim._frontends.jax.objective import Objective, TrainState
 from ipusim._tracing.arguments import Arguments
-from ipusim._tracing.collectives import ReplicaAxis
+from ipusim._tracing.collectives import REPLICA_AXIS, ReplicaAxis
 from ipusim._tracing.importer import distinguish_names, trace
 from ipusim._tracing.values import abstract, from_ir, leaf_names, to_ir
-from ipusim._frontends.jax.objective import REPLICA_AXIS, Objective, TrainState
-from ipusim.ir.editing import Emitter
+from ipusim.ir.editing import Emitter, replace_input
 from ipusim.ir.errors import Error, suggest
-from ipusim.ir.graph import Kind, Origin, Section, Spec, Tensor, constant, is_float
+from ipusim.ir.graph import Spec, Tensor, constant, is_float
 from ipusim.ir.ops.exchange import all_replicas
-from ipusim.ir.program import Anchor, Program
+from ipusim.ir.ports import Anchor, Port, Residence, Role
+from ipusim.ir.program import Program
 from ipusim.ir.transforms.training.autodiff import GRADIENT_PREFIX
-from ipusim.lowering.xla.host_passes.checks import FAULT_OUTPUT
 from ipusim.lowering.tiles.targets import Target
 from ipusim.lowering.xla.numerics.faults import checked
 
 STEP_GRADIENTS = "step_gradients/"  # anchors the gradient that the optimizer gets for a weight
 _LOSS, _SHARE = "step/loss", "step/share"
-_FLOAT, _INDEX = np.dtype(np.float32), np.dtype(np.int32)
-_ROLES = {"params": "weights", "optimizer_state": "optimizer_state", "model_state": "model_state"}
+_ROLES = {
+    "params": Role.WEIGHTS,
+    "optimizer_state": Role.OPTIMIZER_STATE,
+    "model_state": Role.MODEL_STATE,
+    "step": Role.SEED,
+    "seed": Role.SEED,
+}
 
 
 class StepResult(NamedTuple):
@@ -39,8 +46,8 @@ class StepResult(NamedTuple):
     anchors: dict[str, jax.Array]
 
 
-class TrainingStep:
-    """Builds the graph of one micro-batch, with markers where the passes take over."""
+class TracedStep:
+    """Traces the loss of one micro-batch, and has a `TrainingStep` complete it if it `trains`."""
 
     def __init__(
         self,
@@ -57,28 +64,28 @@ class TrainingStep:
         if not isinstance(self._state, TrainState):
             raise Error("A step takes the state that `init`, `restore` or the last step returned.")
         objective.require_own(self._state)
-        leaves, self._batch_tree = jax.tree.flatten(batch)
+        leaves, tree = jax.tree.flatten(batch)
         streams = dict(zip(leaf_names(batch, "batch"), leaves, strict=True))
-        self._batch = jax.tree.unflatten(self._batch_tree, self._split.micro_shapes(streams))
-        self._streams = list(streams)
-
-        self._trace_forward()
+        self._batch = jax.tree.unflatten(tree, self._split.micro_shapes(streams))
+        self._trace_forward(streams, trains)
         self._program.samples = _sample_count(streams, self._split)
-        self._program.batch_axes = {name: 0 for name, x in streams.items() if x.shape}
-        self._program.per_replica = {*streams, _SHARE}
-        share, loss = self._weigh_loss()
+        step = TrainingStep(self._program, options, self._loss, self._share())
+        loss = step.weighted_loss()
+        self._return(_LOSS, loss, Anchor("sum"))
         if trains:
-            self._update(*self._differentiate(share, loss))
+            self._train(step, loss)
         else:
             self._program.main.updates = {}
         distinguish_names(self._program.main)
 
         def retrace(other: Options) -> Prepared:
-            return TrainingStep(arguments, objective, anchors, target, other, trains).prepared
+            return TracedStep(arguments, objective, anchors, target, other, trains).prepared
 
         self.prepared = Prepared(self._program, target, options, retrace)
 
-    def _trace_forward(self) -> None:
+        self._runner = Runner(self.prepared)
+
+    def _trace_forward(self, streams: Mapping[str, Any], trains: bool) -> None:
         split, state = self._split, self._state
 
         def forward(state: TrainState, batch: Any, micro_batch: Any) -> Any:
@@ -86,7 +93,7 @@ class TrainingStep:
             loss, model_state, aux = self._objective.forward(state, batch, part)
             return loss, self._objective.scale(state), model_state, aux
 
-        axis, index = ReplicaAxis(REPLICA_AXIS, split.replicas), abstract(Spec((), _INDEX))
+        axis, index = ReplicaAxis(REPLICA_AXIS, split.replicas), jax.ShapeDtypeStruct((), np.int32)
         graph, results, captured = trace(
             forward, state, self._batch, index, name="train_step", axis=axis
         )
@@ -94,92 +101,78 @@ class TrainingStep:
             raise Error("The loss function closes over a traced value. Pass it in the batch.")
         self._loss_type, _, _, self._aux = results
         self._program = Program(graph)
-        self._e = e = Emitter(graph)
-        e.emit("micro_batch_index", []).outputs = [graph.inputs.pop()]
-        graph.ops.insert(0, graph.ops.pop())
+        replace_input(graph, graph.inputs[-1], "micro_batch_index")
+        tree = jax.tree.structure((state, self._batch))
+        self._variables, self._batch_inputs = jax.tree.unflatten(tree, graph.inputs)
+        self._declare_ports(streams, trains)
 
-        inputs = iter(graph.inputs)
-        self._variables: TrainState = jax.tree.map(lambda _: next(inputs), state)
-        self._batch_inputs = list(inputs)
-        for tensor, name in zip(self._batch_inputs, self._streams, strict=True):
-            tensor.name, tensor.kind = name, Kind.STREAM
-        taken = set(self._streams)
-        for field in dataclasses.fields(state):
-            tree = getattr(self._variables, field.name)
-            names = leaf_names(tree, "" if field.name == "params" else field.name)
-            for tensor, name in zip(jax.tree.leaves(tree), names, strict=True):
-                while name in taken:
-                    name += "'"
-                taken.add(name)
-                tensor.name, tensor.kind = name, Kind.VARIABLE
-                if field.name in _ROLES:
-                    self._program.roles[name] = _ROLES[field.name]
-        distinguish_names(graph)
-
-        self._loss, self._scale, *rest = graph.outputs
+        tree = jax.tree.structure(results)
+        self._loss, self._scale, model_state, aux = jax.tree.unflatten(tree, graph.outputs)
         graph.outputs = []
-        self._makers = graph.producers()
-        for variable in jax.tree.leaves(self._variables.model_state):
-            new = rest.pop(0)
-            with e.like(self._makers.get(new)):
-                graph.updates[variable] = self._across(new, "mean") if is_float(new.dtype) else new
+        e, makers = Emitter(graph), graph.producers()
+        olds, news = jax.tree.leaves(self._variables.model_state), jax.tree.leaves(model_state)
+        for variable, new in zip(olds, news, strict=True):
+            graph.updates[variable] = new
+            if split.replicas > 1 and is_float(new.dtype):
+                with e.like(makers.get(new)):
+                    groups = all_replicas(split.replicas)
+                    graph.updates[variable] = e.op("all_reduce", new, groups=groups, op="mean")
         self._aux_names = leaf_names(self._aux, "step/aux")
-        for name, tensor in zip(self._aux_names, rest, strict=True):
+        for name, tensor in zip(self._aux_names, jax.tree.leaves(aux), strict=True):
             self._return(name, tensor, Anchor("all"))
 
-    def _weigh_loss(self) -> tuple[Tensor, Tensor]:
-        """This micro-batch's share in the loss of the step, and what it adds to that."""
-        e, split, wide = self._e, self._split, np.promote_types(self._loss.dtype, _FLOAT)
-        if self._objective.micro_batch_weight:
-            share = e.parameter(Spec((), wide), _SHARE, Kind.STREAM)
-        else:
-            share = constant(1 / (split.micro_batches * split.replicas), wide)
-        with e.like(self._makers.get(self._loss), recompute=None):
-            weighted = self._unless_empty(e.op("mul", e.cast(self._loss, wide), share), share)
-        self._return(_LOSS, weighted, Anchor("sum"))
-        return share, weighted
+    def _declare_ports(self, streams: Mapping[str, Any], trains: bool) -> None:
+        program = self._program
+        for x, (name, whole) in zip(
+            jax.tree.leaves(self._batch_inputs), streams.items(), strict=True
+        ):
+            port = Port(Role.BATCH, 0 if whole.shape else None, per_replica=True)
+            program.declare(x, name, Residence.HOST, port)
+        for field in dataclasses.fields(self._state):
+            tree, role = getattr(self._variables, field.name), _ROLES.get(field.name)
+            if role is Role.SEED and not trains:  # the step then stays as it is
+                role = None
+            names = leaf_names(tree, "" if field.name == "params" else field.name)
+            for x, name in zip(jax.tree.leaves(tree), names, strict=True):
+                while name in program.ports:
+                    name += "'"
+                program.declare(x, name, Residence.DEVICE, Port(role))
+        self._names = [x.name for x in program.main.inputs]
+        distinguish_names(program.main)
 
-    def _differentiate(self, share: Tensor, weighted: Tensor) -> tuple[list[Tensor], Tensor]:
-        """The step's gradients, still scaled, and its loss."""
-        e, loss = self._e, self._loss
-        maker = self._makers.get(loss)
-        if maker and maker.kind == "cast" and maker.inputs[0].dtype == _FLOAT:
-            loss = maker.inputs[0]  # so that the loss scale never passes through a half
-        trains = self._objective.trains(self._state.params)
-        weights = jax.tree.leaves(self._variables.params)
-        self._weights = [w for w, trained in zip(weights, trains, strict=True) if trained]
+    def _share(self) -> Tensor:
+        """This micro-batch's share in the loss of the step."""
+        wide = np.promote_types(self._loss.dtype, np.float32)
+        if not self._objective.micro_batch_weight:
+            return constant(1 / (self._split.micro_batches * self._split.replicas), wide)
+        share = Emitter(self._program.main).parameter(Spec((), wide))
+        self._program.declare(share, _SHARE, Residence.HOST, Port(Role.BATCH, per_replica=True))
+        return share
+
+    def _train(self, step: TrainingStep, weighted: Tensor) -> None:
+        objective, split = self._objective, self._split
+        pairs = zip(
+            jax.tree.leaves(self._variables.params),
+            objective.trains(self._state.params),
+            strict=True,
+        )
+        weights = [weight for weight, trained in pairs if trained]
         asked = self._resolve_anchors()
-        with e.like(maker, recompute=None):
-            seed = e.cast(e.op("mul", e.cast(self._scale, share.dtype), share), loss.dtype)
-            required = tuple(range(len(asked)))
-            wrt = [*asked.values(), *self._weights]
-            gradients = e.emit("gradient", [loss, seed, *wrt], required=required).outputs
-        with e.like(section=Section.BACKWARD):
-            for name, gradient in zip(asked, gradients, strict=False):
-                self._return(name, self._unscaled(gradient), self._anchors[name])
-            gradients = [self._unless_empty(g, share) for g in gradients[len(asked) :]]
-        with e.like(section=Section.UPDATE):
-            e.origin = Origin(module="optimizer")
-            *totals, value = (self._across(e.op("accumulate", g)) for g in (*gradients, weighted))
-        return totals, value
+        gradients = step.differentiate(self._scale, [*asked.values(), *weights], len(asked))
+        for name, gradient in zip(asked, gradients, strict=False):
+            plain = step.unscaled(gradient, self._scale) if objective.scaling else gradient
+            self._return(name, plain, self._anchors[name])
+        masked = [step.masked(gradient) for gradient in gradients[len(asked) :]]
+        totals, loss = list(map(step.total, masked)), step.total(weighted)
 
-    def _unless_empty(self, x: Tensor, share: Tensor) -> Tensor:
-        """Zero for a micro-batch of no weight, whose mean may be 0 / 0."""
-        if share.is_constant:
-            return x
-        is_empty = self._e.op("eq", share, constant(0, share.dtype))
-        return self._e.op("select", is_empty, x, constant(0, x.dtype))
-
-    def _unscaled(self, gradient: Tensor) -> Tensor:
-        if not self._objective.scaling:
-            return gradient
-        return self._e.op("div", self._e.cast(gradient, _FLOAT), self._scale)
-
-    def _across(self, x: Tensor, combine: str = "add") -> Tensor:
-        replicas = self._split.replicas
-        if replicas == 1:
-            return x
-        return self._e.op("all_reduce", x, groups=all_replicas(replicas), op=combine)
+        is_whole = split.micro_batches * split.replicas == 1
+        batch, inputs = (self._batch, self._batch_inputs) if is_whole else (None, None)
+        shapes = self._state, [abstract(x.spec) for x in totals], abstract(loss.spec), batch
+        new = step.update(objective.update, shapes, self._variables, totals, loss, inputs)
+        jax.tree.map(step.assign, self._variables, new)
+        for weight, total in zip(weights, totals, strict=True):
+            if (name := STEP_GRADIENTS + weight.name) in self._anchors:
+                self._return(name, total, self._anchors[name])
 
     def _resolve_anchors(self) -> dict[str, Tensor]:
         """Returns the tensors that are anchored, and gives those whose gradient is."""
@@ -204,54 +197,28 @@ class TrainingStep:
                 asked[name] = named[base]
         return asked
 
-    def _update(self, gradients: list[Tensor], loss: Tensor) -> None:
-        e, graph, split = self._e, self._program.main, self._split
-        is_whole = split.micro_batches * split.replicas == 1
-        shapes = [abstract(g.spec) for g in gradients], abstract(loss.spec)
-        batch, batch_inputs = (self._batch, self._batch_inputs) if is_whole else (None, [])
-        axis = ReplicaAxis(REPLICA_AXIS, split.replicas)
-        update = trace(self._objective.update, self._state, *shapes, batch, axis=axis).graph
-        variables = jax.tree.leaves(self._variables)
-        for op in (op for each in update.graphs() for op in each.ops):
-            op.origin = dataclasses.replace(op.origin, module="optimizer")
-            op.settings = dataclasses.replace(op.settings, section=Section.UPDATE)
-        results = e.inline(update, [*variables, *gradients, loss, *batch_inputs])
-        graph.updates.update(
-            (v, new) for v, new in zip(variables, results, strict=True) if new is not v
-        )
-        for weight, gradient in zip(self._weights, gradients, strict=True):
-            if (name := STEP_GRADIENTS + weight.name) in self._anchors:
-                self._return(name, gradient, self._anchors[name])
-
     def _return(self, name: str, tensor: Tensor, anchor: Anchor) -> None:
         # An anchor may have the name of an input, and host buffers must differ in name.
-        name = f"out/{name}"
-        self._program.main.outputs.append(tensor)
-        self._program.output_names.append(name)
-        self._program.anchors[name] = anchor
+        self._program.add_output(tensor, f"out/{name}", anchor)
 
     def run(self, leaves: Sequence[Any]) -> Any:
-        self.prepared.announce()
-        split, source = self._split, self.prepared.source
-        variables = jax.tree.leaves(self._variables)
-        given = {v.name: to_ir(x) for v, x in zip(variables, leaves, strict=False)}
-        batch = leaves[len(variables) :]
-        for name, x in zip(self._streams, batch, strict=True):
-            given[name] = split.deal(to_ir(x), shared=name not in source.batch_axes)
+        split, source = self._split, self._program
+        given = dict(zip(self._names, map(to_ir, leaves), strict=True))
         if self._objective.micro_batch_weight:
-            wide = np.promote_types(self._loss.dtype, _FLOAT)
-            whole = jax.tree.unflatten(self._batch_tree, batch)
-            shares = micro_batch_shares(self._objective, split, whole)
-            given[_SHARE] = split.deal(shares.astype(wide))
-        outputs, written = self.prepared.run(given)
-        shapes = dict(zip(source.output_names, source.main.outputs, strict=True))
+            batch = self.arguments.call(*leaves)[1]
+            shares = micro_batch_shares(self._objective, split, batch)
+            given[_SHARE] = shares.astype(self._runner.streams[_SHARE].dtype)
+        outputs, written, fault = self._runner.apply(given)
+        tensors = dict(zip(source.output_names, source.main.outputs, strict=True))
 
         def fetch(name: str) -> jax.Array:
-            x = split.collect(outputs[f"out/{name}"], shapes[f"out/{name}"].shape)
-            anchor = source.anchors[f"out/{name}"]
+            name = f"out/{name}"
+            anchor = source.anchors[name]
             steps = 1 if anchor.returns in ("final", "sum") else split.steps // anchor.period
-            leading = (steps, len(x) // steps, split.replicas)
-            return x.reshape((*(n for n in leading if n > 1), *x.shape[2:]))
+            leading = (steps, self._runner.slots(name) // steps, split.replicas)
+            return jnp.reshape(
+                outputs[name], (*(n for n in leading if n > 1), *tensors[name].shape)
+            )
 
         def variable(tensor: Tensor, aval: Any) -> Any:
             return from_ir(written.get(tensor.name, given[tensor.name]), aval)
@@ -263,7 +230,7 @@ class TrainingStep:
             jax.tree.unflatten(aux_tree, map(from_ir, map(fetch, self._aux_names), aux_types)),
             {name: fetch(name) for name in self._anchors},
         )
-        return checked(result, outputs.get(FAULT_OUTPUT))
+        return checked(result, fault)
 
 
 def in_parts(batch: Any, split: BatchSplit) -> Any:

@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 
-from ipusim._frontends.jax import checkpoint as _checkpoint
 from ipusim._core.batches import BatchSplit
+from ipusim._core.options import Options, resolve
 from ipusim._core.prepared import Prepared
 from ipusim._files import PathLike
-from ipusim._frontends.jax.jit import CompiledFunction
-from ipusim._core.options import Options, resolve
+from ipusim._frontends.jax import checkpoint as _checkpoint
 from ipusim._frontends.jax import verify
+from ipusim._frontends.jax.jit import CompiledFunction
 from ipusim._frontends.jax.objective import Objective, TrainState
-from ipusim._frontends.jax.step import StepResult, TrainingStep
+from ipusim._frontends.jax.step import StepResult, TracedStep
 from ipusim.ir.errors import Error, suggest
-from ipusim.ir.program import Anchor
+from ipusim.ir.ports import Anchor
 from ipusim.ir.transforms.training.autodiff import GRADIENT_PREFIX
 from ipusim.lowering.tiles import targets
 from ipusim.lowering.tiles.targets import Target
@@ -204,7 +204,7 @@ class Trainer:
                 train_step,
                 self.target,
                 options,
-                lambda arguments: TrainingStep(arguments, *setting),
+                lambda arguments: TracedStep(arguments, *setting),
                 static={},
                 jit_arguments={"donate_argnums": (0,) if self._donate and trains else ()},
             )

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipusim._core.batches import BatchSplit
-from ipusim._tracing.values import leaf_names, to_ir
-from ipusim._frontends.jax.objective import REPLICA_AXIS, Objective, TrainState
+from ipusim._frontends.jax.objective import Objective, TrainState
 from ipusim._frontends.jax.step import STEP_GRADIENTS, StepResult, in_parts, micro_batch_shares
+from ipusim._tracing.collectives import REPLICA_AXIS
+from ipusim._tracing.values import leaf_names, to_ir
 from ipusim.ir.errors import Error
 
 

@@ -1,12 +1,11 @@
 """The ONNX front end.
 
-`reading` turns a file into a graph and its weights, `validation` checks the graph, `rewrites`
-prepares it for inference, `evaluator` runs it as a traceable JAX function of the `operators`,
-and `model` compiles that function and stands at the boundary with NumPy. `graphcore` holds the
-operators of PopART's own domain.
+`reading` turns a file into a graph and its weights, `validation` checks the graph, `inference`
+keeps what a run needs, `tracing` makes that a JAX function of the shared operators, `programs`
+prepares the function for each signature, and `model` stands at the boundary with NumPy.
 """
 
-from ipusim._operators import graphcore# noqa: F401
 from ipusim._frontends.onnx.model import Model, load
+from ipusim._operators import graphcore  # noqa: F401
 
 __all__ = ["Model", "load"]

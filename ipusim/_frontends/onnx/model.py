@@ -8,16 +8,22 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from ipusim._core.options import Options, resolve
 from ipusim._core.prepared import Prepared
-from ipusim._frontends.onnx.boundary import Port, accept, bind_shapes, placeholder, read_port, summarise
-from ipusim._operators.errors import first_line
+from ipusim._frontends.onnx.boundary import (
+    Port,
+    accept,
+    bind_shapes,
+    placeholder,
+    read_port,
+    summarise,
+)
 from ipusim._frontends.onnx.programs import Programs
-from ipusim._frontends.onnx.reading import Source, read_twice
-from ipusim._frontends.onnx.rewrites import prepare_for_inference
+from ipusim._frontends.onnx.reading import Source, read_model
 from ipusim._frontends.onnx.training import Trainable
 from ipusim._frontends.onnx.validation import validate
+from ipusim._operators.errors import first_line
 from ipusim._operators.values import Value
-from ipusim._core.options import Options, resolve
 from ipusim.ir.errors import Error, IpusimWarning
 from ipusim.lowering.tiles import targets
 from ipusim.lowering.tiles.targets import Target
@@ -54,7 +60,7 @@ class Model:
         self, source: Source, shapes: Mapping[str, Any], target: Target, options: Options
     ) -> None:
         self.target, self.options = target, options
-        (model, weights), self._read_again = read_twice(source)
+        model, weights = self._stored = read_model(source)
         validate(model, weights)
         declared = [read_port(info, "Input") for info in model.graph.input]
         self.inputs = bind_shapes([port for port in declared if port.name not in weights], shapes)
@@ -64,8 +70,8 @@ class Model:
             p for p in declared if p.name in weights and model.ir_version >= 4
         ]
         self._has_doubles = any(port.dtype == np.float64 for port in (*declared, *self.outputs))
-        prepare_for_inference(model, weights, {port.name for port in self._defaults})
-        self._programs = Programs(model, weights, self.outputs, target, options)
+        overridable = {port.name for port in self._defaults}
+        self._programs = Programs(model, weights, overridable, self.outputs, target, options)
         self._last_inputs: dict[str, Value] | None = None
 
     def __repr__(self) -> str:
@@ -141,7 +147,7 @@ class Model:
 
     @functools.cached_property
     def _trainable(self) -> Trainable:
-        return Trainable(*self._read_again())
+        return Trainable(*self._stored)
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:

@@ -15,21 +15,26 @@ import numpy as np
 import onnx
 
 from ipusim._core.batches import BatchSplit
+from ipusim._core.collector import paused_collector
+from ipusim._core.functions import trace_by_rows
+from ipusim._core.options import Options
 from ipusim._core.prepared import Prepared
-from ipusim._core.traced_call import TracedCall
-from ipusim._frontends.jax.jit import CompiledFunction
-from ipusim._operators import protos
+from ipusim._core.runner import Runner
 from ipusim._frontends.onnx.boundary import Port
+from ipusim._frontends.onnx.inference import constant_names, for_inference
+from ipusim._frontends.onnx.tracing import ModelFunction, NeedsValue
+from ipusim._frontends.onnx.weights import Weight
+from ipusim._operators import protos
 from ipusim._operators.errors import NodeError
 from ipusim._operators.standard.random import may_draw
-from ipusim._frontends.onnx.tracing import ModelFunction, NeedsValue
 from ipusim._operators.values import Value, device_dtype, narrow, on_host
-from ipusim._frontends.onnx.weights import Weight, aligned
-from ipusim._core.options import Options
-from ipusim._tracing.arguments import Arguments
+from ipusim._tracing.values import leaf_names
+from ipusim.ir import ports
 from ipusim.ir.errors import Error
+from ipusim.ir.ports import Role
 from ipusim.lowering.tiles.targets import Target
 
+_SEED = "seed"
 _KEPT_PROGRAMS = 32
 _LARGE_BYTES = 2**24
 
@@ -37,10 +42,10 @@ _LARGE_BYTES = 2**24
 @dataclass
 class _Program:
     function: ModelFunction
-    compiled: CompiledFunction
-    prepared: Prepared
-    weights: Collection[str]
+    runner: Runner
+    weights: dict[str, str]  # the model's name for each of the program's
     inputs: Collection[str]
+    results: dict[str, str]  # likewise
     has_run: bool = False
 
 
@@ -50,15 +55,17 @@ class Programs:
     def __init__(
         self,
         model: onnx.ModelProto,
-        weights: Mapping[str, Weight],
+        stored: Mapping[str, Weight],
+        overridable: Collection[str],
         outputs: Sequence[Port],
         target: Target,
         options: Options,
     ) -> None:
+        model, weights = for_inference(model, stored, overridable)
         self._model, self._outputs, self._target, self._options = model, outputs, target, options
-        self._constants = {n: w.read() for n, w in weights.items() if w.is_constant}
-        self._weights = {n: w for n, w in weights.items() if not w.is_constant}
-        self._on_device: dict[str, jax.Array] = {}
+        constants = constant_names(model.graph, weights, overridable)
+        self._constants = {n: w.read() for n, w in weights.items() if n in constants}
+        self._weights = {n: w for n, w in weights.items() if n not in constants}
         self._by_value: set[str] = set()
         self._programs: OrderedDict[Hashable, _Program] = OrderedDict()
         self._lock = threading.RLock()
@@ -67,18 +74,34 @@ class Programs:
         self._runs = itertools.count()
 
     def prepared(self, inputs: Mapping[str, Value]) -> Prepared:
-        return self._program(inputs).prepared
+        return self._program(inputs).runner.prepared
 
     def run(self, inputs: Mapping[str, Value]) -> dict[str, Value]:
         program = self._program(inputs)
         data = {name: narrow(inputs[name], f"Input {name!r}") for name in program.inputs}
-        weights = {name: self._device_weight(name) for name in program.weights}
-        seed = self._seed(next(self._runs))
-        if not program.has_run and sum(x.nbytes for x in weights.values()) > _LARGE_BYTES:
-            program.compiled.lower(weights, data, seed).compile()
+        given = _named({}, data, self._seed(next(self._runs)))
+        with self._lock:
+            if not program.has_run:
+                self._upload(program, given)
+        outputs = program.runner.run(given)
+        source, parts = program.runner.prepared.source, BatchSplit.of(self._options).parts
+        results = {}
+        for (name, key), y in zip(program.results.items(), source.main.outputs, strict=True):
+            shape = (parts * y.shape[0], *y.shape[1:]) if parts > 1 else y.shape
+            results[key] = np.asarray(outputs[name]).reshape(shape)
+        return program.function.outputs(results)
+
+    def _upload(self, program: _Program, given: Mapping[str, Any]) -> None:
+        runner, size = program.runner, 0
+        runner.announce()
+        for name, own in program.weights.items():
+            array = self._weights[own].on_device(own, runner.prepared.runnable.port(name).stored_as)
+            runner.hold(name, array)
+            size += array.nbytes
+        if size > _LARGE_BYTES:
+            runner.compile(given)
             _release_freed_memory()
         program.has_run = True
-        return program.function.outputs(program.compiled(weights, data, seed))
 
     def _seed(self, run: int) -> np.ndarray | None:
         return np.array([self._options.seed, run % 2**32], np.uint32) if self._draws else None
@@ -92,7 +115,7 @@ class Programs:
                     self._by_value.add(needed.name)
             self._programs.move_to_end(signature)
             if len(self._programs) > _KEPT_PROGRAMS:
-                self._programs.popitem(last=False)[1].compiled.clear_cache()
+                self._programs.popitem(last=False)
             return self._programs[signature]
 
     def _signature(self, inputs: Mapping[str, Value]) -> Hashable:
@@ -128,17 +151,12 @@ class Programs:
         in_64_bits = device_dtype(np.int64) == np.int64
         return _trace(describe, shapes, self._target, in_64_bits, self._options)
 
-    def _device_weight(self, name: str) -> jax.Array:
-        if name not in self._on_device:
-            with self._lock:
-                weight = self._weights[name]
-                dtype = weight.dtype
-                host = aligned(narrow(weight.read(), f"Weight {name!r}"))
-                array = jax.device_put(host, may_alias=True)
-                # From now on the device's copy is the only one.
-                self._weights[name] = Weight(weight.shape, dtype, lambda: np.asarray(array, dtype))
-                self._on_device[name] = array
-        return self._on_device[name]
+
+def _named(weights: Any, inputs: Any, seed: Any) -> dict[str, Any]:
+    """The leaves of a `ModelFunction`'s arguments, by the names of the program's ports."""
+    trees = {"weights": weights, "inputs": inputs, _SEED: seed}
+    names = [name for prefix, tree in trees.items() for name in leaf_names(tree, prefix)]
+    return dict(zip(names, jax.tree.leaves((weights, inputs, seed)), strict=True))
 
 
 def _trace(
@@ -148,12 +166,17 @@ def _trace(
     in_64_bits: bool,
     options: Options,
 ) -> _Program:
-    parts = BatchSplit.of(options).parts
-    function = describe(parts > 1)
-    analyse = functools.partial(_analyse, target, options)
-    compiled = CompiledFunction(function.model, target, options, analyse, {}, {})
+    split, tree = BatchSplit.of(options), jax.tree.structure(shapes)
+    function, parts = describe(split.parts > 1), split.parts
+    weights = dict(zip(_named(shapes[0], {}, None), sorted(shapes[0]), strict=True))
+
+    def call(*leaves: Any) -> Any:
+        return function.model(*jax.tree.unflatten(tree, leaves))
+
     try:
-        prepared = compiled.inspect(*shapes)
+        with paused_collector():
+            batch = _named({}, shapes[1], None)
+            traced = trace_by_rows(call, _named(*shapes), "model", split, weights, batch)
     except NodeError as error:
         if parts == 1:
             raise
@@ -165,15 +188,17 @@ def _trace(
     def retrace(other: Options) -> Prepared:
         """A function is made for one way to split the batch, so other options need their own."""
         with jax.enable_x64(in_64_bits):
-            return _trace(describe, shapes, target, in_64_bits, other).prepared
+            return _trace(describe, shapes, target, in_64_bits, other).runner.prepared
 
-    prepared.retrace = retrace
-    return _Program(function, compiled, prepared, weights=list(shapes[0]), inputs=list(shapes[1]))
-
-
-def _analyse(target: Target, options: Options, arguments: Arguments) -> TracedCall:
-    resident, batch = arguments.names_at([0]), arguments.names_at([1])
-    return TracedCall(arguments, target, options, resident, batch, donated=False)
+    program = traced.program
+    results = dict(zip(program.output_names, sorted(traced.results), strict=True))
+    roles = dict.fromkeys(weights, Role.CONSTANT)
+    roles |= {name: Role.CHECK for name, key in results.items() if key == function.checks_key}
+    roles |= {} if shapes[2] is None else {_SEED: Role.SEED}
+    program.ports |= {name: ports.Port(role) for name, role in roles.items()}
+    program.may_reassociate = True
+    runner = Runner(Prepared(program, target, options, retrace))
+    return _Program(function, runner, weights, list(shapes[1]), results)
 
 
 def _abstract(x: Any) -> jax.ShapeDtypeStruct:

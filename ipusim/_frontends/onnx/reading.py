@@ -15,20 +15,18 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from ipusim._operators import limits
-from ipusim._operators import protos
 from ipusim._frontends.onnx import wire
 from ipusim._frontends.onnx.external import external_reader, is_external
+from ipusim._frontends.onnx.weights import Weight
+from ipusim._operators import limits, protos
 from ipusim._operators.node import check_shape
 from ipusim._operators.values import is_float, numpy_dtype
-from ipusim._frontends.onnx.weights import Weight
 from ipusim.ir.errors import Error
 
 Source = str | os.PathLike[str] | bytes | BinaryIO | onnx.ModelProto
 Stored = tuple[onnx.ModelProto, dict[str, Weight]]
 
-_KEPT_TWICE = 2**23
-"""Bytes of weights that are worth keeping both as stored and as rewritten."""
+
 _READ_AT_ONCE = 2**28
 """External weights beyond this many bytes stay on disk until a run: a report needs only shapes."""
 
@@ -75,28 +73,6 @@ def read_model(source: Source) -> Stored:
             tensor.CopyFrom(onnx.numpy_helper.from_array(array, tensor.name))
     # Protobuf frees nothing of a message until all of it goes.
     return _without_weights(model), weights
-
-
-def read_twice(source: Source) -> tuple[Stored, Callable[[], Stored]]:
-    """The model, and a way to get it again as it was stored after the caller has rewritten it."""
-    if hasattr(source, "read"):
-        source = source.read()
-    source = _expanded(source)
-    model, weights = read_model(source)
-    if sum(weight.size * weight.dtype.itemsize for weight in weights.values()) <= _KEPT_TWICE:
-        kept = _without_weights(model), dict(weights)
-        return (model, weights), lambda: kept
-    if not isinstance(source, str | os.PathLike):
-        return (model, weights), functools.partial(read_model, source)
-    path = Path(source).absolute()
-    written = path.stat().st_mtime_ns
-
-    def read_again() -> Stored:
-        if not path.exists() or path.stat().st_mtime_ns != written:
-            raise Error(f"{_label(path)} has changed since it was loaded. Load it again.")
-        return read_model(path)
-
-    return (model, weights), read_again
 
 
 def load_proto(source: Source) -> onnx.ModelProto:

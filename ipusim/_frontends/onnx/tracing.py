@@ -11,13 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 import onnx
 
-from ipusim._operators import limits
-from ipusim._operators import protos
 from ipusim._frontends.onnx.boundary import Port
+from ipusim._frontends.onnx.weights import Weight
+from ipusim._operators import limits, protos
 from ipusim._operators.errors import DataDependentError, node_name
 from ipusim._operators.evaluator import Evaluator
 from ipusim._operators.values import Tensor, Value, describe_value, device_dtype, narrow, on_host
-from ipusim._frontends.onnx.weights import Weight
 from ipusim._tracing import scopes
 from ipusim.ir.errors import Error
 
@@ -69,7 +68,7 @@ class ModelFunction:
         self._constants, self._input_types, self._by_rows = constants, input_types, by_rows
         self._layout: dict[str, Value] = {}
         self._problems: list[str] = []
-        self._checks_key = ""
+        self.checks_key: str | None = None  # of the result that says whether all checks held
 
     def model(
         self, weights: Mapping[str, Tensor], inputs: Mapping[str, Value], seed: Tensor | None
@@ -104,17 +103,17 @@ class ModelFunction:
         }
         self._problems = [problem for problem, _ in evaluator.checks or ()]
         if evaluator.checks:
-            self._checks_key = _unused("checks", results)
+            self.checks_key = _unused("checks", results)
             rows = max((x.shape[:1] for x in jax.tree.leaves(inputs)), default=()) * self._by_rows
             with scopes.annotate(node="run-time checks"):
                 holds = jnp.stack([holds for _, holds in evaluator.checks])
-                results[self._checks_key] = jnp.broadcast_to(holds, (*rows, len(holds)))
+                results[self.checks_key] = jnp.broadcast_to(holds, (*rows, len(holds)))
         return results
 
     def outputs(self, results: Mapping[str, Tensor]) -> dict[str, Value]:
         """Fresh NumPy arrays of the declared types, unless a check made at run time failed."""
-        if self._problems:
-            holds = np.asarray(results[self._checks_key]).reshape(-1, len(self._problems)).all(0)
+        if self.checks_key is not None:
+            holds = np.asarray(results[self.checks_key]).reshape(-1, len(self._problems)).all(0)
             if not holds.all():
                 raise Error(self._problems[int(holds.argmin())])
 

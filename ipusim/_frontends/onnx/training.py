@@ -5,19 +5,16 @@ from collections.abc import Mapping
 import jax
 import onnx
 
-from ipusim._operators import protos
 from ipusim._frontends.onnx.tracing import evaluator_for
-from ipusim._frontends.onnx.validation import validate
-from ipusim._operators.values import Tensor, Value, is_float, narrow
 from ipusim._frontends.onnx.weights import Weight
+from ipusim._operators import protos
+from ipusim._operators.values import Tensor, Value, is_float, narrow
 from ipusim.ir.errors import Error, suggest
 
 
 class Trainable:
-    """None of the rewrites for inference applies here: weights keep their names and layouts."""
-
     def __init__(self, model: onnx.ModelProto, weights: Mapping[str, Weight]) -> None:
-        validate(model, weights)
+
         self._model = model
         self._stored = {name: weight.read() for name, weight in weights.items()}
         fixed = _settings(model.graph)

@@ -7,12 +7,11 @@ from typing import Any
 
 import onnx
 
-from ipusim._operators import limits
-from ipusim._operators import protos
+from ipusim._operators import limits, protos
 from ipusim._operators.errors import describe_node, node_name
 from ipusim._operators.functions import FunctionKey, function_key, has_standard_body
-from ipusim._operators.standard import why_unsupported
 from ipusim._operators.registry import canonical_domain, find_operator, find_schema
+from ipusim._operators.standard import why_unsupported
 from ipusim.ir.errors import Error, suggest
 
 OLDEST_OPSET = 6

@@ -2,20 +2,25 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
+import jax
 import numpy as np
+
+from ipusim._operators.values import narrow
 
 _ALIGNMENT = 64
 
 
-@dataclass(frozen=True)
+@dataclass
 class Weight:
-    """A tensor whose value is read, or computed from other weights, only when it is needed."""
+    """A tensor whose value is read only when it is needed."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
     read: Callable[[], np.ndarray]
+    _on_device: dict[Any, jax.Array] = field(default_factory=dict)
 
     @staticmethod
     def of(array: np.ndarray) -> "Weight":
@@ -30,9 +35,15 @@ class Weight:
         """Scalars and short index vectors are part of the program; the rest are its arguments."""
         return self.size <= (64 if self.dtype in (np.int64, np.int32, np.bool_) else 1)
 
-    def transposed(self, order: tuple[int, ...]) -> "Weight":
-        shape = tuple(self.shape[axis] for axis in order)
-        return Weight(shape, self.dtype, lambda: self.read().transpose(order))
+    def on_device(self, name: str, order: tuple[int, ...] | None) -> jax.Array:
+        """With its axes in `order`. The programs for all signatures share it."""
+        order = order or tuple(range(len(self.shape)))
+        if order not in self._on_device:
+            host = aligned(narrow(self.read(), f"Weight {name!r}").transpose(order))
+            array = self._on_device[order] = jax.device_put(host, may_alias=True)
+            if array.dtype == self.dtype:  # from now on the device's copy is the only one
+                self.read = lambda: np.asarray(array).transpose(np.argsort(order))
+        return self._on_device[order]
 
 
 def aligned_bytes(count: int) -> np.ndarray:

@@ -7,12 +7,9 @@ import numpy as np
 from jax import lax
 
 from ipusim._operators.node import Node
-from ipusim._operators.standard.reductions import softmax
 from ipusim._operators.registry import operator
-from ipusim._operators.values import Tensor, normalize_axis, widened
+from ipusim._operators.values import Tensor, widened
 from ipusim.ir.errors import Error
-
-PRIVATE_DOMAIN = "ipusim"
 
 
 @operator("Attention")
@@ -101,26 +98,3 @@ def _weights_and_sums(scores: Tensor) -> tuple[Tensor, Tensor]:
     empty = peak == -np.inf
     weights = jnp.exp(scores - jnp.where(empty, 0, peak))
     return weights, jnp.where(empty, 1, weights.sum(-1, keepdims=True))
-
-
-@operator("ScaledMatMul", domain=PRIVATE_DOMAIN)
-def scaled_matmul(node: Node, a: Tensor, b: Tensor, factor: Tensor, *, divides: int) -> Tensor:
-    return jnp.matmul(a / factor if divides else a * factor, b)
-
-
-@operator("UnnormalizedSoftmax", domain=PRIVATE_DOMAIN)
-def unnormalized_softmax(
-    node: Node, x: Tensor, *, opset: int, axis: int | None = None
-) -> tuple[Tensor, Tensor]:
-    """Weights and their row sums; where that would not be safe, a whole softmax and None."""
-    axis = (-1 if opset >= 13 else 1) if axis is None else axis
-    if x.dtype != np.float32 or not x.size or normalize_axis(axis, x.ndim) != x.ndim - 1:
-        return softmax(x, axis, opset), None
-    weights = jnp.exp(x - jnp.max(x, -1, keepdims=True))
-    return weights, weights.sum(-1, keepdims=True)
-
-
-@operator("NormalizedMatMul", domain=PRIVATE_DOMAIN)
-def normalized_matmul(node: Node, weights: Tensor, v: Tensor, sums: Tensor = None) -> Tensor:
-    y = jnp.matmul(weights, v)
-    return y if sums is None else y / (sums[..., 0] if v.ndim == 1 else sums)

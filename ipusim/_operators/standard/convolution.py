@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from ipusim._operators.node import Node
-from ipusim._operators.standard.windows import split_padding, window
 from ipusim._operators.registry import operator
+from ipusim._operators.standard.windows import split_padding, window
 from ipusim._operators.values import Tensor, along, ints
 from ipusim.ir.errors import Error
 
@@ -23,14 +23,10 @@ def conv(
     *,
     group: int = 1,
     kernel_shape: Sequence[int] | None = None,
-    kernel_last: int = 0,
     **geometry: Any,
 ) -> Tensor:
-    """`kernel_last` is ipusim's own attribute: the kernel is stored as (*spatial, in, out)."""
-    rank = x.ndim
-    plain = tuple(range(rank))
-    order = (rank - 1, rank - 2, *range(rank - 2)) if kernel_last else plain
-    kernel = _kernel_shape([w.shape[axis] for axis in order[2:]], kernel_shape)
+    plain = tuple(range(x.ndim))
+    kernel = _kernel_shape(list(w.shape[2:]), kernel_shape)
     sliding = window(x.shape[2:], kernel, **geometry)
     sliding.output_sizes(x.shape[2:])
     y = lax.conv_general_dilated(
@@ -39,7 +35,7 @@ def conv(
         sliding.strides,
         sliding.pads,
         rhs_dilation=sliding.dilations,
-        dimension_numbers=lax.ConvDimensionNumbers(plain, order, plain),
+        dimension_numbers=lax.ConvDimensionNumbers(plain, plain, plain),
         feature_group_count=group,
     )
     return add_bias(y, bias)

@@ -6,15 +6,8 @@ from typing import Any
 
 import onnx
 
-from ipusim._operators import protos
-from ipusim._operators.errors import describe_node
-from ipusim._core.options import Options
-from ipusim.ir.errors import IpusimWarning
-from ipusim.popart import _hints, _names
-from ipusim.popart._data_flow import DataFlow
 from ipusim._graphcore.devices import DeviceInfo, DeviceType
 from ipusim._graphcore.errors import popart_exception
-from ipusim.popart._patterns import Patterns
 from ipusim._graphcore.placement import ExchangeStrategy, ReplicatedTensorSharding, TensorStorage
 from ipusim._graphcore.session_options import (
     MergeVarUpdateType,
@@ -24,6 +17,12 @@ from ipusim._graphcore.session_options import (
     shared_options,
     warn_of_unused,
 )
+from ipusim._operators import protos
+from ipusim._operators.errors import describe_node
+from ipusim.ir.errors import IpusimWarning
+from ipusim.popart import _hints, _names
+from ipusim.popart._data_flow import DataFlow
+from ipusim.popart._patterns import Patterns
 from ipusim.popart._sessions.model import Model
 
 # By the values of PopART's enums.
@@ -141,7 +140,7 @@ class Placement:
                 )
 
 
-def options_for(
+def option_fields(
     given: SessionOptions,
     patterns: Patterns,
     flow: DataFlow,
@@ -149,7 +148,7 @@ def options_for(
     model: Model,
     placement: Placement,
     training: bool,
-) -> Options:
+) -> dict[str, Any]:
     patterns._require_mandatory()
     unused = [
         what
@@ -188,7 +187,7 @@ def options_for(
             "batch_serialization_context": serialization.transformContext.name.lower(),
             "shard_method": _SHARD_METHODS[serialization.method.value],
         }
-    return Options(**fields, **shared_options(given), **_locations(given, training))
+    return {**fields, **shared_options(given), **_locations(given, training)}
 
 
 def _cuts(ratios: Sequence[float]) -> list[float]:

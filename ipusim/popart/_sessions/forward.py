@@ -19,8 +19,9 @@ from ipusim._operators.values import Value, is_float, narrow, on_host
 from ipusim._tracing import scopes
 from ipusim._tracing.importer import trace
 from ipusim._tracing.values import abstract
-from ipusim.ir.graph import Kind, Spec, Tensor
-from ipusim.ir.program import Anchor, Program
+from ipusim.ir.graph import Spec, Tensor
+from ipusim.ir.ports import Port, Residence, Role
+from ipusim.ir.program import Program
 from ipusim.popart import _hints, _names
 from ipusim.popart._semantics import SEARCHES, PopartEvaluator, declared_dtypes
 from ipusim.popart._sessions.model import Model
@@ -75,20 +76,18 @@ class Forward:
         graph.outputs = []
         self.program = program = Program(graph, batch_is_guessed=True)
         for id, tensor in zip(inputs, graph.inputs, strict=True):
-            self.tensors[id], tensor.name = tensor, id
-            tensor.kind = Kind.VARIABLE if id in model.weights else Kind.STREAM
+            self.tensors[id] = tensor
+            if id in model.weights:
+                role = Role.MODEL_STATE if id in written else Role.WEIGHTS
+                program.declare(
+                    tensor, id, Residence.DEVICE, Port(role, None, id in model.groupings)
+                )
+            elif id in model.streams:
+                port = Port(Role.BATCH, 0 if tensor.shape else None, id not in model.broadcast)
+                program.declare(tensor, id, Residence.HOST, port)
+            else:
+                program.declare(tensor, id, Residence.HOST, Port(Role.SEED, per_replica=True))
         graph.updates = {self.tensors[id]: self.tensors[new] for id, new in written.items()}
-        program.roles = {
-            id: "model_state" if id in written else "weights"
-            for id in model.weights
-            if id in inputs
-        }
-        program.batch_axes = {id: 0 for id, spec in model.streams.items() if spec.shape}
-        program.per_replica = {
-            *model.streams,
-            *model.groupings,
-            _names.RANDOM_SEED,
-        } - model.broadcast
 
     def needed(self, wanted: Collection[str]) -> list[onnx.NodeProto]:
         """The nodes behind `wanted`, apart from those that only compute constants."""
@@ -107,11 +106,6 @@ class Forward:
                 read = (id for id in protos.names_read(node) if id in self.specs)
                 ids.update(id for id in read if is_float(self.specs[id].dtype))
         return ids
-
-    def anchor(self, id: str, tensor: Tensor, anchor: Anchor) -> None:
-        self.program.main.outputs.append(tensor)
-        self.program.output_names.append(_names.OUTPUT + id)
-        self.program.anchors[_names.OUTPUT + id] = anchor
 
     def _evaluate(self, given: dict[str, Value], results: Sequence[str]) -> list[Value]:
         model = self._model

@@ -7,7 +7,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ipusim.ir.graph import Graph, Op, Section, Tensor
+from ipusim.ir.ops.control import Loop
+from ipusim.ir.ops.exchange import HostLoad, HostStore
 from ipusim.ir.program import Program
+from ipusim.ir.traits import Trait
 from ipusim.ir.views import is_view
 from ipusim.popart import _hints
 from ipusim.popart._tensor_info import data_type
@@ -30,10 +33,10 @@ def serialize(program: Program, name: str, op_types: Mapping[str, str], explicit
 
     def ops_of(graph: Graph) -> Iterator[Op]:
         for op in graph.ops:
-            if not explicit and op.attrs.get("role") and graph in outermost:
-                outermost.add(op.attrs["body"])
-                yield from ops_of(op.attrs["body"])
-            elif explicit or op.kind not in ("host_load", "host_store"):
+            if not explicit and isinstance(op, Loop) and op.role and graph in outermost:
+                outermost.add(op.body)
+                yield from ops_of(op.body)
+            elif explicit or not isinstance(op, HostLoad | HostStore):
                 yield op
 
     outermost = {program.main}
@@ -50,7 +53,7 @@ def serialize(program: Program, name: str, op_types: Mapping[str, str], explicit
         return names.setdefault(x, x.name or f"{x.kind}:{len(names)}")
 
     def describe(op: Op) -> dict[str, Any]:
-        kind = _TYPES.get(op.kind) or op.attrs.get("name", op.kind).title().replace("_", "")
+        kind = _TYPES.get(op.kind) or op.title.title().replace("_", "")
         if _is_forward_work(op) and work[op.origin.node] == 1 and op.kind != "matmul":
             kind = op_types.get(op.origin.node, kind)
         settings = op.settings
@@ -84,5 +87,5 @@ def serialize(program: Program, name: str, op_types: Mapping[str, str], explicit
 
 
 def _is_forward_work(op: Op) -> bool:
-    moves = op.kind.endswith(("_copy", "_load", "_store")) or is_view(op)
+    moves = op.has(Trait.EXCHANGE) or is_view(op)
     return op.settings.section is Section.FORWARD and not moves and not op.subgraphs

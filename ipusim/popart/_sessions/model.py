@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 import onnx
 
-from ipusim._operators import protos
 from ipusim._frontends.onnx.boundary import read_port
+from ipusim._frontends.onnx.reading import read_model
+from ipusim._graphcore.errors import popart_exception
+from ipusim._graphcore.placement import ReplicatedStreamMode, VariableRetrievalMode
+from ipusim._operators import protos
 from ipusim._operators.graphcore.collectives import replica_groups
 from ipusim._operators.graphcore.domain import DOMAIN
-from ipusim._frontends.onnx.reading import read_model
 from ipusim.ir.graph import Spec
 from ipusim.ir.ops.exchange import Groups
 from ipusim.popart import _hints, _names
-from ipusim._graphcore.errors import popart_exception
 from ipusim.popart._model_files import with_external_data
-from ipusim._graphcore.placement import ReplicatedStreamMode, VariableRetrievalMode
 from ipusim.popart._tensor_info import InputShapeInfo, to_numpy
 
 

@@ -1,32 +1,30 @@
 """Takes a model through tracing, differentiation and the passes."""
 
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
-import numpy as np
-
+from ipusim._core.options import Options, overridden
 from ipusim._core.prepared import Prepared
-from ipusim._operators.graphcore.domain import Surroundings
-from ipusim._operators.values import device_dtype
-from ipusim._tracing.importer import distinguish_names
-from ipusim.ir.editing import Emitter
-from ipusim.ir.errors import suggest
-from ipusim.ir.graph import Kind, Spec, constant
-from ipusim.popart import _names
-from ipusim.popart._data_flow import DataFlow
+from ipusim._core.runner import RUN_COUNT
 from ipusim._graphcore.devices import DeviceInfo
 from ipusim._graphcore.errors import (
     popart_exception,
 )
+from ipusim._graphcore.session_options import SessionOptions
+from ipusim._operators.graphcore.domain import Surroundings
+from ipusim._operators.values import device_dtype
+from ipusim._tracing.importer import distinguish_names
+from ipusim.ir.errors import suggest
+from ipusim.ir.graph import Spec
+from ipusim.ir.ports import Port, Role
+from ipusim.popart import _names
+from ipusim.popart._data_flow import DataFlow
 from ipusim.popart._optimizers import Optimizer
 from ipusim.popart._patterns import Patterns
-from ipusim._graphcore.session_options import SessionOptions
 from ipusim.popart._sessions import configuration
 from ipusim.popart._sessions.forward import Forward, with_fused_softmax
 from ipusim.popart._sessions.model import Model
 from ipusim.popart._sessions.training import Training
-
-ROUNDING_SEED = _names.RANDOM_SEED + "rounding"
 
 
 class Preparation(NamedTuple):
@@ -43,6 +41,7 @@ def prepare(
     patterns: Patterns,
     given: SessionOptions,
     objective: tuple[str, Optimizer] | None,
+    own: Options | Mapping[str, Any] | None,
 ) -> Preparation:
     trains = objective is not None
     for id, spec in model.streams.items():
@@ -55,7 +54,8 @@ def prepare(
     placement = configuration.Placement(nodes, given, device)
     if trains and placement.pipeline and given.getAccumulationFactor() == 1:
         placement.train_without_overlap(flow.batchesPerStep())
-    options = configuration.options_for(given, patterns, flow, device, model, placement, trains)
+    fields = configuration.option_fields(given, patterns, flow, device, model, placement, trains)
+    options = overridden(fields, own, ("replicas", "accumulation", "device_iterations"))
 
     anchors = flow.anchors()
     asked = [id.removeprefix(_names.GRADIENT) for id in anchors if id.startswith(_names.GRADIENT)]
@@ -77,15 +77,15 @@ def prepare(
 
     tensors, specs, training = forward.tensors, forward.specs, None
     if objective:
-        training = Training(forward, model, *objective, given, asked)
+        training = Training(forward, model, *objective, given, options, asked)
         tensors = tensors | training.tensors
         # A gradient has the type of its tensor, however wide.
         specs = specs | {
             id: specs.get(id.removeprefix(_names.GRADIENT), x.spec)
             for id, x in training.tensors.items()
         }
-    elif given.enableStochasticRounding:
-        _count_steps(Emitter(forward.program.main))
+    if options.stochastic_rounding:
+        forward.program.ports[RUN_COUNT] = Port(Role.SEED)
     for id, stashed in restored.items():
         if stashed in forward.tensors:
             tensors[id], specs[id] = forward.tensors[stashed], specs[stashed]
@@ -94,7 +94,7 @@ def prepare(
             raise popart_exception(
                 f"Anchor tensor `{id}' not in Ir Tensors. {_why_missing(id, specs, trains)}"
             )
-        forward.anchor(id, tensors[id], flow.art(id)._anchor())
+        forward.program.add_output(tensors[id], _names.OUTPUT + id, flow.art(id)._anchor())
     distinguish_names(forward.program.main)
     return Preparation(
         Prepared(forward.program, device.target, options), specs, forward.draws, training
@@ -107,9 +107,3 @@ def _why_missing(id: str, known: Collection[str], trains: bool) -> str:
     if not trains:
         return "Only a training session computes gradients."
     return "The tensor exists, but the loss does not depend on it differentiably."
-
-
-def _count_steps(e: Emitter) -> None:
-    """Stochastic rounding takes its seed from a counter, which an optimizer has anyway."""
-    counter = e.parameter(Spec((), np.dtype(np.int32)), ROUNDING_SEED, Kind.VARIABLE)
-    e.graph.updates[counter] = e.op("add", counter, constant(1, np.int32))

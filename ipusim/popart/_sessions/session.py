@@ -2,23 +2,18 @@
 
 import copy
 import json
+import math
 import secrets
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
+from ipusim._core.options import Options
+from ipusim._core.runner import RUN_COUNT, Runner
 from ipusim._files import PathLike
-from ipusim._operators import protos
-from ipusim._operators.errors import node_name
-from ipusim._operators.graphcore.effects import ABORTED
-from ipusim._operators.values import convert
-from ipusim._report import Report
-from ipusim.ir.errors import IpusimWarning, suggest
-from ipusim.ir.graph import Spec
-from ipusim.popart import _names
-from ipusim.popart._data_flow import DataFlow
 from ipusim._graphcore.devices import DeviceInfo, DeviceType
 from ipusim._graphcore.errors import (
     BadType,
@@ -26,22 +21,34 @@ from ipusim._graphcore.errors import (
     popart_exception,
     poplar_application_runtime_error,
 )
+from ipusim._graphcore.session_options import SessionOptions
+from ipusim._operators import protos
+from ipusim._operators.errors import node_name
+from ipusim._operators.graphcore.effects import ABORTED
+from ipusim._operators.values import convert
+from ipusim._report import Report
+from ipusim._tracing.values import abstract
+from ipusim.ir.errors import IpusimWarning, suggest
+from ipusim.ir.graph import Spec
+from ipusim.popart import _names
+from ipusim.popart._data_flow import DataFlow
 from ipusim.popart._host_io import IStepIO, PyWeightsIO
 from ipusim.popart._model_files import write_bytes
 from ipusim.popart._optimizers import Optimizer
 from ipusim.popart._patterns import Patterns
-from ipusim._graphcore.session_options import SessionOptions, SyntheticDataMode
 from ipusim.popart._sessions import configuration, ir_json
 from ipusim.popart._sessions.ir_json import IrSerializationFormat
 from ipusim.popart._sessions.model import Model, read_arrays
-from ipusim.popart._sessions.preparation import ROUNDING_SEED, prepare
-from ipusim.popart._sessions.runner import Runner
+from ipusim.popart._sessions.preparation import prepare
 from ipusim.popart._sessions.weights import HostWeights
 from ipusim.popart._tensor_info import InputShapeInfo, TensorInfo
 
 
 class Session:
-    """The constructor builds and transforms the IR, so errors in the model surface there."""
+    """The constructor builds and transforms the IR, so errors in the model surface there.
+
+    What its `options`, an `ipusim.Options`, sets overrides the `SessionOptions`.
+    """
 
     def __init__(
         self,
@@ -52,6 +59,7 @@ class Session:
         patterns: Patterns | None,
         options: SessionOptions | None,
         objective: tuple[str, Optimizer] | None = None,
+        own: Options | Mapping[str, Any] | None = None,
     ) -> None:
         _require(flow, DataFlow, "dataFlow")
         _require(device, DeviceInfo, "deviceInfo")
@@ -71,7 +79,7 @@ class Session:
             self._model = Model(source, shapes or InputShapeInfo(), self.replicationFactor)
             patterns = _require(patterns or Patterns(), Patterns, "patterns")
             self._prepared, self._specs, self._draws, self._training = prepare(
-                self._model, flow, device, patterns, given, objective
+                self._model, flow, device, patterns, given, objective, own
             )
             self._runner = Runner(self._prepared)
             self._host = HostWeights(self._model, self._training, self._runner)
@@ -79,7 +87,10 @@ class Session:
             id: (int(np.prod(self._leading_axes(id))), self._specs[id].shape)
             for id in flow.anchors()
         }
-        self._seed = secrets.randbits(63)
+        self._streams, self._unread = _streams_read(self._runner)
+        chosen = self._prepared.options
+        self._rounds = chosen.stochastic_rounding
+        self._seed = secrets.randbits(63) if self._draws and own is None else chosen.seed
         self._is_prepared = self._has_run = False
         self._has_weights = not objective or not self._model.weights
 
@@ -90,13 +101,14 @@ class Session:
         if self._is_prepared:
             return
         with as_popart_errors():
-            self._prepared.announce()
+            self._runner.announce()
             if self._device.type is not DeviceType.OfflineIpu:
                 first = self._training.initial if self._training else {}
-                for name in self._runner.variables.keys() - self._host.arrays.keys():
-                    self._runner.write(name, first.get(name, np.zeros((), np.int32)))
+                for name in first.keys() - self._host.arrays.keys():
+                    self._runner.write(name, first[name])
                 self._host.upload()
-                self._runner.compile()
+                shapes = {id: abstract(spec) for id, spec in self._streams.items()}
+                self._runner.compile(shapes | self._rounding_seed())
                 if loadEngine:
                     self._device.attach()
         self._is_prepared = True
@@ -122,30 +134,43 @@ class Session:
                 "Must call weightsFromHost before run: the session trains weights."
             )
         self._device.attach()
-        is_synthetic = self._given.syntheticDataMode is not SyntheticDataMode.Off
+        is_synthetic = self._prepared.options.synthetic_data != "off"
         stepio._check(self._specs, {} if is_synthetic else self._layouts)
         with as_popart_errors():
-            streams = {}
-            for id, spec in self._runner.streams.items():
-                if id == _names.RANDOM_SEED:
-                    random = np.random.default_rng(self._seed)
+            streams = self._rounding_seed()
+            random = np.random.default_rng(self._seed) if self._draws or self._rounds else None
+            for id, spec in self._streams.items():
+                if random and id == _names.RANDOM_SEED:
                     streams[id] = random.integers(2**32, size=spec.shape, dtype=np.uint32)
-                    self._seed = int(random.integers(2**63))
-                elif is_synthetic or id in self._runner.unread:
+                elif is_synthetic or id in self._unread:
                     streams[id] = np.zeros(*spec)
                 else:
-                    array = stepio._read(id, (spec.shape[0], spec.shape[1:]))
-                    streams[id] = convert(array, spec.dtype, f"The input {id!r}")
+                    shape = self._specs[id].shape
+                    count = math.prod(spec.shape[: len(spec.shape) - len(shape)])
+                    array = stepio._read(id, (count, shape))
+                    streams[id] = convert(array, spec.dtype, f"The input {id!r}").reshape(
+                        spec.shape
+                    )
+            if random:
+                self._seed = int(random.integers(2**63))
             try:
-                results = self._runner.run(streams)
+                results = {name: np.asarray(x) for name, x in self._runner.run(streams).items()}
             except (jax.errors.JaxRuntimeError, ValueError) as error:
                 if ABORTED not in str(error):
                     raise
                 raise poplar_application_runtime_error(f"Stopped: {ABORTED}.") from None
         self._has_run = True
-        for id in self._layouts:
+        for id, (count, shape) in self._layouts.items():
             if not is_synthetic or stepio._takes(id):
-                stepio._write(id, results[_names.OUTPUT + id])
+                name, replicas = _names.OUTPUT + id, self.replicationFactor
+                rows = results[name].reshape(self._runner.slots(name), replicas, *shape)
+                # What is made once a step stands for each of the step's micro-batches.
+                repeats = count // (len(rows) * replicas)
+                rows = np.repeat(rows, repeats, 0) if repeats > 1 else rows
+                stepio._write(id, rows.reshape(count, *shape))
+
+    def _rounding_seed(self) -> dict[str, Any]:
+        return {RUN_COUNT: np.array(divmod(self._seed, 2**32), np.uint32)} if self._rounds else {}
 
     def _leading_axes(self, id: str) -> tuple[int, ...]:
         anchor = self.dataFlow.art(id)._anchor()
@@ -163,8 +188,7 @@ class Session:
             raise popart_exception(f"Must call prepareDevice before {method}.")
 
     def setRandomSeed(self, seedValue: int) -> None:
-        rounds = self._given.enableStochasticRounding
-        if not self._draws and not rounds:
+        if not self._draws and not self._rounds:
             warnings.warn(
                 "The model draws no random numbers, so the seed has no effect.",
                 IpusimWarning,
@@ -173,8 +197,6 @@ class Session:
             return
         self._require_device("setRandomSeed")
         self._seed = int(seedValue) % 2**64
-        if ROUNDING_SEED in self._runner.variables:
-            self._runner.write(ROUNDING_SEED, np.array(self._seed % 2**31, np.int32))
 
     def getRandomSeed(self) -> int:
         """The seed from which the next run draws."""
@@ -329,9 +351,13 @@ class InferenceSession(Session):
         patterns: Patterns | None = None,
         userOptions: SessionOptions | None = None,
         name: str = "inference",
+        *,
+        options: Options | Mapping[str, Any] | None = None,
     ) -> None:
         self.name = name
-        super().__init__(fnModel, dataFlow, deviceInfo, inputShapeInfo, patterns, userOptions)
+        super().__init__(
+            fnModel, dataFlow, deviceInfo, inputShapeInfo, patterns, userOptions, None, options
+        )
 
 
 class TrainingSession(Session):
@@ -346,11 +372,13 @@ class TrainingSession(Session):
         patterns: Patterns | None = None,
         userOptions: SessionOptions | None = None,
         name: str = "training",
+        *,
+        options: Options | Mapping[str, Any] | None = None,
     ) -> None:
         self.name = name
         objective = _require(loss, str, "loss"), _require(optimizer, Optimizer, "optimizer")
         super().__init__(
-            fnModel, dataFlow, deviceInfo, inputShapeInfo, patterns, userOptions, objective
+            fnModel, dataFlow, deviceInfo, inputShapeInfo, patterns, userOptions, objective, options
         )
 
     def updateOptimizerFromHost(self, optimizer: Optimizer) -> None:
@@ -361,6 +389,15 @@ class TrainingSession(Session):
         self._training.initial |= values
         for name, value in values.items():
             self._runner.write(name, value)
+
+
+def _streams_read(runner: Runner) -> tuple[dict[str, Spec], set[str]]:
+    """The streams that the prepared program takes, and those of them that it never looks at."""
+    program = runner.prepared.with_checks
+    taken = {x.name for x in program.main.inputs} | {each.name for each in program.buffers()}
+    reads = program.main.reads()
+    unread = {x.name for x in program.main.inputs if not reads[x]}
+    return {id: spec for id, spec in runner.streams.items() if id in taken}, unread
 
 
 def _require(value: Any, kind: type, name: str) -> Any:

@@ -2,29 +2,28 @@
 
 import dataclasses
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from ipusim import optimizers
+from ipusim._core.options import Options
+from ipusim._core.training_step import TrainingStep, apply_optimizer
+from ipusim._graphcore.errors import popart_exception
+from ipusim._graphcore.session_options import MeanReductionStrategy, ReductionType, SessionOptions
 from ipusim._operators import protos
 from ipusim._operators.errors import describe_node
-from ipusim._tracing.importer import trace
 from ipusim._tracing.values import abstract
 from ipusim.ir.editing import Emitter
-from ipusim.ir.graph import Graph, Kind, Origin, Section, Spec, Tensor, constant, is_float
-from ipusim.ir.ops.exchange import all_replicas
+from ipusim.ir.graph import Graph, Spec, Tensor, constant, is_float
+from ipusim.ir.ports import Port, Residence, Role
 from ipusim.ir.transforms.training.autodiff import dependents
 from ipusim.popart import _names
-from ipusim._graphcore.errors import popart_exception
 from ipusim.popart._optimizers import Adam, Optimizer
-from ipusim._graphcore.session_options import MeanReductionStrategy, ReductionType, SessionOptions
 from ipusim.popart._sessions.forward import Forward
 from ipusim.popart._sessions.model import Model
 
-_FLOAT = np.dtype(np.float32)
 _SCALE = _names.LOSS_SCALING + "FLOAT"
 
 
@@ -44,17 +43,20 @@ class Training:
         loss: str,
         optimizer: Optimizer,
         options: SessionOptions,
+        chosen: Options,
         asked: Collection[str],
     ) -> None:
         self._forward, self._model, self._options = forward, model, options
-        self._e = Emitter(forward.program.main)
+
         self._accumulator_type = optimizer._accumulator_type
         self._micro_batches = options.getAccumulationFactor()
         target = _loss_tensor(forward, loss)
-        on_path = _leading_to(self._e.graph, target)
-        roles = forward.program.roles
+        program = forward.program
+        self._step = TrainingStep(program, chosen, target)
+        on_path = _leading_to(program.main, target)
+        trained = {x.name for x in on_path if program.port(x).role == Role.WEIGHTS}
         self.weights = [
-            id for id in roles if roles[id] == "weights" and forward.tensors[id] in on_path
+            id for id in model.weights if id in trained and forward.tensors[id] in on_path
         ]
         self.tensors: dict[str, Tensor] = {}
         self.counts_steps = isinstance(optimizer, Adam) and not optimizer._mode.name.endswith(
@@ -68,7 +70,9 @@ class Training:
             id for id in asked if id in differentiable and not forward.tensors[id].is_constant
         ]
         _refuse_partial_scatters(forward, differentiable)
-        gradients = self._differentiate(target, list(dict.fromkeys([*sources, *self.weights])))
+        wrt = {id: forward.tensors[id] for id in (*sources, *self.weights)}
+        found = self._step.differentiate(self._state[_SCALE], list(wrt.values()))
+        gradients = dict(zip(wrt, found, strict=True))
         self.tensors |= {_names.GRADIENT + id: gradient for id, gradient in gradients.items()}
         self._update([self._total(id, gradients[id]) for id in self.weights])
 
@@ -135,58 +139,32 @@ class Training:
             name: constant(self.initial.pop(name)) for name in fixed if name in self.initial
         }
         for name, value in self.initial.items():
-            self._state[name] = self._e.parameter(
-                Spec(value.shape, value.dtype), name, Kind.VARIABLE
-            )
-            program.roles[name] = "optimizer_state" if name in self.owners else "model_state"
-            if self.owners.get(name) in model.groupings:
-                program.per_replica.add(name)
-
-    def _differentiate(self, loss: Tensor, ids: list[str]) -> dict[str, Tensor]:
-        e = self._e
-        with e.like(e.graph.producers().get(loss), recompute=None):
-            seed = e.reshape(e.cast(self._state[_SCALE], loss.dtype), loss.shape)
-            wrt = [self._forward.tensors[id] for id in ids]
-            return dict(zip(ids, e.emit("gradient", [loss, seed, *wrt]).outputs, strict=True))
+            x = self._state[name] = Emitter(program.main).parameter(Spec(value.shape, value.dtype))
+            role = Role.OPTIMIZER_STATE if name in self.owners else Role.MODEL_STATE
+            port = Port(role, per_replica=self.owners.get(name) in model.groupings)
+            program.declare(x, name, Residence.DEVICE, port)
 
     def _total(self, id: str, gradient: Tensor) -> Tensor:
         """The step's gradient of a weight, with the loss scale still in it."""
-        e, options = self._e, self._options
-        grouping = self._model.groupings.get(id)
-        groups = grouping.groups if grouping else all_replicas(options.getGlobalReplicationFactor())
-        is_mean = options.accumulationAndReplicationReductionType is ReductionType.Mean
-        count = self._micro_batches * len(groups[0]) if is_mean else 1
-        is_running = (
-            options.meanAccumulationAndReplicationReductionStrategy is MeanReductionStrategy.Running
-        )
-
-        def mean(x: Tensor) -> Tensor:
-            return e.op("div", x, constant(count, x.dtype)) if count > 1 else x
-
-        with e.like(section=Section.BACKWARD):
-            gradient = mean(gradient) if is_running else gradient
-        with e.like(section=Section.UPDATE):
-            e.origin = Origin(module="optimizer")
-            total = e.op("accumulate", gradient, dtype=self._accumulator_type)
-            if self._micro_batches > 1:
-                self.tensors[_names.ACCUMULATOR + id] = total
-            if len(groups[0]) > 1:
-                total = e.op("all_reduce", total, groups=groups)
-            return total if is_running else mean(total)
+        options, grouping = self._options, self._model.groupings.get(id)
+        mean: Literal["running", "final"] | None = None
+        if options.accumulationAndReplicationReductionType is ReductionType.Mean:
+            strategy = options.meanAccumulationAndReplicationReductionStrategy
+            mean = "running" if strategy is MeanReductionStrategy.Running else "final"
+        groups = grouping.groups if grouping else None
+        total = self._step.total(gradient, mean, groups, self._accumulator_type)
+        if self._micro_batches > 1:
+            self.tensors[_names.ACCUMULATOR + id] = self._step.accumulators[gradient]
+        return total
 
     def _update(self, gradients: list[Tensor]) -> None:
-        graph = self._e.graph
         weights = {id: self._forward.tensors[id] for id in self.weights}
         arguments = weights, dict(zip(self.weights, gradients, strict=True)), self._state
-        update = trace(self._step, *jax.tree.map(lambda x: abstract(x.spec), arguments))
-        for op in (op for each in update.graph.graphs() for op in each.ops):
-            op.origin = Origin(module="optimizer")
-            op.settings = dataclasses.replace(op.settings, section=Section.UPDATE)
-        results = self._e.inline(update.graph, jax.tree.leaves(arguments))
+        shapes = jax.tree.map(lambda x: abstract(x.spec), arguments)
         variables = weights | self._state
-        for name, new in jax.tree.unflatten(jax.tree.structure(update.results), results).items():
-            if variables.get(name, new) is not new:
-                graph.updates[variables[name]] = new
+        for name, new in self._step.update(self._next_values, shapes, *arguments).items():
+            if name in variables and not variables[name].is_constant:
+                self._step.assign(variables[name], new)
             self.tensors[_names.UPDATED + name if name in weights else name] = new
         self.tensors["finalLossScale"] = self._state[_SCALE]
         for id in self.weights:
@@ -195,24 +173,13 @@ class Training:
             if self._micro_batches == 1:
                 self.tensors[id] = self.tensors[_names.UPDATED + id]
 
-    def _step(
+    def _next_values(
         self, weights: dict[str, Any], gradients: dict[str, Any], values: Mapping[str, Any]
     ) -> dict[str, Any]:
         state, scale = jax.tree.map(values.__getitem__, self._names)
-        scaling = self._optimizer.loss_scaling
-        unscaled = {
-            id: g.astype(jnp.promote_types(g.dtype, _FLOAT)) / scaling.scale(scale)
-            for id, g in gradients.items()
-        }
-        changes, next_state = self._optimizer.update(unscaled, state, weights)
-        new = {id: (weight + changes[id]).astype(weight.dtype) for id, weight in weights.items()}
-        next_scale, finite = scaling.update(scale, gradients)
-        if finite is not True:
-            new, next_state = jax.tree.map(
-                lambda a, b: a if a is b else jnp.where(finite, a, b),
-                (new, next_state),
-                (weights, state),
-            )
+        new, next_state, next_scale, unscaled = apply_optimizer(
+            self._optimizer, weights, gradients, state, scale
+        )
         leaves = jax.tree.leaves(self._names), jax.tree.leaves((next_state, next_scale))
         new[_SCALE + "16"] = scale.scale.astype(np.float16)
         if "dampening" in state.hyperparams:

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from ipusim._core.runner import Runner
+from ipusim._graphcore.errors import popart_exception
+from ipusim._operators.values import narrow
 from ipusim.ir.errors import suggest
 from ipusim.popart import _names
-from ipusim._graphcore.errors import popart_exception
 from ipusim.popart._sessions.model import Grouping, Model
-from ipusim.popart._sessions.runner import Runner
 from ipusim.popart._sessions.training import Training
 
 
@@ -20,8 +21,9 @@ class HostWeights:
         self.arrays = dict(model.weights)
         self._groupings: dict[str, Grouping] = dict(model.groupings)
         self._steps: list[str] = []  # PopART counts steps for each weight, the optimizer once
+        owners = training.owners if training else {}
         if training:
-            for name, weight in training.owners.items():
+            for name, weight in owners.items():
                 self.arrays[name] = training.initial[name]
                 if weight in model.groupings:
                     self._groupings[name] = model.groupings[weight]
@@ -35,12 +37,14 @@ class HostWeights:
                         np.zeros((), total.dtype), total.shape
                     )
         for id, grouping in self._groupings.items():
-            self.arrays[id] = grouping.spread(self.arrays[id], runner.variables[id].shape)
+            self.arrays[id] = grouping.spread(
+                self.arrays[id], model.weight_specs[owners.get(id, id)].shape
+            )
         self.write({id: x for id, x in model.saved_state.items() if id in self.arrays})
 
     def upload(self) -> None:
         for id in self.arrays.keys() & self._runner.variables.keys():
-            self._runner.write(id, self.arrays[id])
+            self._runner.write(id, narrow(self.arrays[id], f"Weight {id!r}"))
         if self._steps:
             self._runner.write(_names.STEP, self.arrays[self._steps[0]].astype(np.int32))
 

@@ -6,8 +6,8 @@ The gradient of each leaf comes from the IR's backward pass, through the leaf's 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 
-from ipusim.ir.transforms.training.autodiff import GRADIENT_PREFIX, Mask
 from ipusim._graphcore.errors import as_popart_errors, popart_exception
+from ipusim.ir.transforms.training.autodiff import GRADIENT_PREFIX, Mask
 from ipusim.popxl import ops
 from ipusim.popxl._nodes import Call, Conditional, GradientRequest, Leaf, Node, Repeat, Transfer
 from ipusim.popxl._tensor import Tensor, graph_input, graph_output

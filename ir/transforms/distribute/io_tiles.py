@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from ipusim.ir.editing import Emitter
 from ipusim.ir.errors import GraphError
 from ipusim.ir.graph import Graph, Op, Tensor
+from ipusim.ir.ops.control import Control, Loop
+from ipusim.ir.ops.exchange import HostLoad, HostStore, TileCopy, Transfer
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
 from ipusim.ir.transforms.distribute.placement.places import busiest_first
@@ -19,18 +21,20 @@ class UseIoTiles(Pass):
 
     count: int
 
+    follows = ("MainLoops", "Pipeline", "InsertIpuCopies")
+
     def run(self, program: Program) -> None:
         ops = list(program.ops())
-        on_io = [op for op in ops if op.settings.tile_set == "io" or op.kind == "tile_copy"]
+        on_io = [op for op in ops if op.settings.tile_set == "io" or isinstance(op, TileCopy)]
         if not self.count:
             if on_io:
                 raise GraphError(f"{on_io[0]} needs IO tiles, and there are none. Set io_tiles.")
             return
         for op in on_io:
-            if "buffer" in op.attrs:
-                op.attrs["overlapped"] = True
+            if isinstance(op, Transfer):
+                op.overlapped = True
         if not on_io:
-            transfers = [op for op in ops if op.kind in ("host_load", "host_store")]
+            transfers = [op for op in ops if isinstance(op, HostLoad | HostStore)]
             for op in transfers:
                 op.settings = dataclasses.replace(op.settings, tile_set="io")
             if not transfers:
@@ -39,14 +43,12 @@ class UseIoTiles(Pass):
                     "accumulation or device_iterations, and overlap_io."
                 )
         sides: dict[Tensor, str] = {}
-        carried = {
-            op.attrs["body"]: op.attrs["carried"] for op in program.ops() if op.kind == "loop"
-        }
+        loops = {op.body: op for op in ops if isinstance(op, Loop)}
         for graph in program.graphs():
-            _insert_copies(graph, sides, carried.get(graph, 0))
+            _insert_copies(graph, sides, loops.get(graph))
 
 
-def _insert_copies(graph: Graph, sides: dict[Tensor, str], carried: int) -> None:
+def _insert_copies(graph: Graph, sides: dict[Tensor, str], loop: Loop | None) -> None:
     """`sides` says where the tensors of callees lie. An input lies with its first reader."""
     originals, graph.ops = graph.ops, []
     e = Emitter(graph)
@@ -73,18 +75,18 @@ def _insert_copies(graph: Graph, sides: dict[Tensor, str], carried: int) -> None
         with e.like(makers.get(new)):
             return bring(new, sides.get(old))
 
-    graph.outputs[:carried] = map(return_home, graph.inputs[:carried], graph.outputs)
+    if loop:
+        following = [return_home(old, new) for old, new in loop.carries(graph)]
+        graph.outputs = [*following, *loop.result_parts(graph.outputs).rest]
     graph.updates = {old: return_home(old, new) for old, new in graph.updates.items()}
 
 
 def _ends(op: Op, sides: dict[Tensor, str]) -> tuple[Sides, Sides]:
     """Where an op wants its operands, and where it leaves its results."""
-    if op.subgraphs:
+    if isinstance(op, Control):
         graph = busiest_first(op)[0]
-        predicate: Sides = [None] * (op.kind == "if")
+        predicate: Sides = [None for _ in op.selection(op.inputs)[0]]
         return [*predicate, *map(sides.get, graph.inputs)], list(map(sides.get, graph.outputs))
-    source = destination = op.settings.tile_set
-    if op.kind == "tile_copy":
-        destination = op.attrs["destination"]
-        source = "io" if destination == "compute" else "compute"
+    own = op.settings.tile_set
+    source, destination = (op.source, op.destination) if isinstance(op, TileCopy) else (own, own)
     return [source] * len(op.inputs), [destination] * len(op.outputs)

@@ -4,8 +4,10 @@ import dataclasses
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from ipusim.ir.editing import Emitter, extract, map_subgraphs
+from ipusim.ir.editing import Emitter, unshared
 from ipusim.ir.graph import Graph, Op, Tensor
+from ipusim.ir.ops.control import Control
+from ipusim.ir.ops.exchange import IpuCopy
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
 from ipusim.ir.transforms.distribute.placement.places import busiest_first
@@ -16,10 +18,12 @@ Ipus = list[int | None]  # None where any will do
 
 @dataclass(frozen=True)
 class InsertIpuCopies(Pass):
-    """Follows placement. An input lies with its first reader, and a next value returns there.
+    """An input lies with its first reader, and a next value returns there.
 
     What a loop needs on a second IPU on every trip, such as a tied weight, is copied before it.
     """
+
+    follows = ("PlaceOps", "MainLoops", "Pipeline")
 
     def run(self, program: Program) -> None:
         main = program.main
@@ -56,7 +60,7 @@ class _Router:
         self._makers = graph.producers()
         for old, new in carried:
             maker = self._makers.get(new)
-            if maker and maker.kind != "ipu_copy" and maker.settings.ipu is not None:
+            if maker and not isinstance(maker, IpuCopy) and maker.settings.ipu is not None:
                 self.homes.setdefault(old, maker.settings.ipu)
         originals, graph.ops = graph.ops, []
         for op in originals:
@@ -91,43 +95,41 @@ class _Router:
     def _ends(self, op: Op) -> tuple[Ipus, Ipus]:
         """Where an op wants its operands, and where it leaves its results."""
         source = destination = op.settings.ipu
-        if op.kind == "ipu_copy":
-            source, destination = op.attrs["source"], op.attrs["destination"]
-        elif op.subgraphs and source is None:
-            key = op.kind, op.subgraphs, op.attrs.get("carried"), op.attrs.get("sliced")
+        if isinstance(op, IpuCopy):
+            source, destination = op.source, op.destination
+        elif isinstance(op, Control) and source is None:
+            key = op.kind, op.subgraphs, op.carried, op.sliced
             if key not in self._interfaces:
                 self._interfaces[key] = self._route_inside(op)
             interface = self._interfaces[key]
-            map_subgraphs(op, interface.graphs.__getitem__)
+            op.map_subgraphs(interface.graphs.__getitem__)
             op.inputs = [*op.inputs, *(op.inputs[position] for position, _ in interface.extras)]
             return [*interface.operands, *(ipu for _, ipu in interface.extras)], interface.results
         return [source] * len(op.inputs), [destination] * len(op.outputs)
 
-    def _route_inside(self, op: Op) -> _Interface:
-        carried, first = op.attrs.get("carried", 0), int(op.kind == "if")
-        operands: Ipus = [None] * (len(op.inputs) - first)
+    def _route_inside(self, op: Control) -> _Interface:
+        anywhere: Ipus = [None] * len(op.inputs)
+        selector, operands = op.selection(anywhere)
         results: Ipus = [None] * len(op.outputs)
         graphs, extras = {}, []
         for original in busiest_first(op):
-            graph = graphs[original] = extract(
-                original.name, original.ops, original.inputs, original.outputs
-            )
+            graph = graphs[original] = unshared(original)
             inputs = list(graph.inputs)
             inner = _Router(graph, self._interfaces)
             inner.homes = {x: i for x, i in zip(inputs, operands, strict=True) if i is not None}
             if len(op.subgraphs) == 1:
-                whole = carried + op.attrs.get("sliced", 0)
-                inner.shared = {x: i for i, x in enumerate(inputs) if i >= whole}
-            is_condition = original is op.attrs.get("condition")
-            pairs = [] if is_condition else list(zip(inputs[:carried], graph.outputs, strict=False))
+                inner.shared = {x: i for i, x in op.parts(list(enumerate(inputs))).captured}
+            is_body = original in op.bodies
+            pairs = op.carries(graph) if is_body else []
             inner.route(pairs)
-            if not is_condition:
-                graph.outputs[:carried] = [inner.at_home(new, old) for old, new in pairs]
-                graph.outputs = list(map(inner.bring, graph.outputs, results))
-                ends = [*inputs[:carried], *graph.outputs[carried:]]
+            if is_body:
+                rest = op.result_parts(graph.outputs).rest
+                following = [inner.at_home(new, old) for old, new in pairs]
+                graph.outputs = list(map(inner.bring, [*following, *rest], results))
+                ends = [*op.parts(inputs).carried, *op.result_parts(graph.outputs).rest]
                 results = [inner.homes.get(x, ipu) for x, ipu in zip(ends, results, strict=True)]
             operands, extras = [inner.homes.get(x) for x in inputs], inner.extras
-        return _Interface(graphs, [*[None] * first, *operands], extras, results)
+        return _Interface(graphs, [*selector, *operands], extras, results)
 
 
 def _adopt(copy: Op, original: Op, reader: Op) -> None:

@@ -6,14 +6,17 @@ from dataclasses import dataclass
 from ipusim.ir.dependencies import predecessors, sorted_ops
 from ipusim.ir.editing import redirect
 from ipusim.ir.graph import Graph, Op
-from ipusim.ir.ops import Family, family
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
+from ipusim.ir.traits import Trait
 from ipusim.ir.transforms.simplify.merge_duplicates import signature
 
 
 @dataclass(frozen=True)
 class MergeCollectives(Pass):
+    follows = ("Autodiff", "ShardOptimizerState")
+    precedes = ("MainLoops",)
+
     def run(self, program: Program) -> None:
         if not any(_is_collective(op) for op in program.ops()):
             program.note("merge_collectives has no effect: the program has no collective.")
@@ -22,7 +25,7 @@ class MergeCollectives(Pass):
 
 
 def _is_collective(op: Op) -> bool:
-    return family(op.kind) is Family.COLLECTIVE and bool(op.inputs)
+    return op.has(Trait.COLLECTIVE) and bool(op.inputs)
 
 
 def _merge(graph: Graph) -> None:

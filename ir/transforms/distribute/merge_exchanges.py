@@ -1,6 +1,6 @@
 """Orders and merges copies between IPUs, and transfers to the host and to streaming memory.
 
-Each exchange costs a sync and a latency, which its members share. These passes follow scheduling.
+Each exchange costs a sync and a latency, which its members share.
 """
 
 import itertools
@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from ipusim.ir.dependencies import predecessors, sorted_ops
 from ipusim.ir.editing import redirect
 from ipusim.ir.graph import Graph, Op, Section
+from ipusim.ir.ops.exchange import IpuCopy, RemoteLoad, Transfer
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
 from ipusim.ir.views import is_view
@@ -24,9 +25,11 @@ _SLACK_BYTES = 64 * 1024
 class MergeIpuCopies(Pass):
     """Sends early what another IPU waits for, and joins copies between the same two IPUs."""
 
+    follows = ("InsertIpuCopies", "Schedule")
+
     def run(self, program: Program) -> None:
         for graph in program.graphs():
-            if any(op.kind == "ipu_copy" for op in graph.ops):
+            if any(isinstance(op, IpuCopy) for op in graph.ops):
                 _hold_back_large_updates(graph)
                 _send_early(graph)
                 _fuse(graph, _gather(graph, _link, lambda op: math.inf))
@@ -36,28 +39,31 @@ class MergeIpuCopies(Pass):
 class MergeExchanges(Pass):
     """Brings nearby transfers together under one `merged` label. A phase merges all it can."""
 
+    follows = ("Schedule",)
+
     def run(self, program: Program) -> None:
         for graph in program.graphs():
             if sum(_channel(op) is not None for op in graph.ops) < 2:
                 continue
-            taken = [op.attrs.get("merged") or 0 for op in graph.ops if "buffer" in op.attrs]
+            taken = [op.merged or 0 for op in graph.ops if isinstance(op, Transfer)]
             exchanges = _gather(graph, _channel, _slack)
             for label, members in zip(itertools.count(max(taken) + 1), exchanges):
                 for op in members:
-                    op.attrs["merged"] = label
+                    assert isinstance(op, Transfer)
+                    op.merged = label
 
 
 def _link(op: Op) -> Hashable:
-    if op.kind != "ipu_copy":
+    if not isinstance(op, IpuCopy):
         return None
-    return op.attrs["source"], op.attrs["destination"], op.settings.tile_set
+    return op.source, op.destination, op.settings.tile_set
 
 
 def _channel(op: Op) -> Hashable:
-    if "buffer" not in op.attrs or op.attrs["merged"] is not None:
+    if not isinstance(op, Transfer) or op.merged is not None:
         return None
     s = op.settings
-    return op.attrs["buffer"].space, op.attrs["overlapped"], s.ipu, s.tile_set, s.phase, s.section
+    return op.buffer.space, op.overlapped, s.ipu, s.tile_set, s.phase, s.section
 
 
 def _slack(op: Op) -> float:
@@ -66,15 +72,15 @@ def _slack(op: Op) -> float:
 
 def _hold_back_large_updates(graph: Graph) -> None:
     """A tied weight's gradient must not arrive while its IPU is still full of activations."""
-    copies = [op for op in graph.ops if op.kind == "ipu_copy" and _bytes(op) > _SLACK_BYTES]
+    copies = [op for op in graph.ops if isinstance(op, IpuCopy) and _bytes(op) > _SLACK_BYTES]
     unread = {op.outputs[0]: op for op in copies if len(op.outputs) == 1}
     busy: dict[int | None, Op] = {}
     for op in graph.ops:
         is_update = op.settings.section is Section.UPDATE
         for copy in [unread.pop(x) for x in dict.fromkeys(op.inputs) if x in unread]:
-            if is_update and (last := busy.get(copy.attrs["destination"])):
+            if is_update and (last := busy.get(copy.destination)):
                 copy.after += (last,)
-        if not is_update and op.kind != "ipu_copy":
+        if not is_update and not isinstance(op, IpuCopy):
             busy[op.settings.ipu] = op
 
 
@@ -87,12 +93,12 @@ def _send_early(graph: Graph) -> None:
     before = predecessors(graph)
     urgent: set[Op] = set()
     for op in reversed(graph.ops):
-        if op.kind == "ipu_copy" or op in urgent:
+        if isinstance(op, IpuCopy) or op in urgent:
             urgent.add(op)
             urgent.update(each for each in before[op] if each.settings.section is Section.UPDATE)
     hops: dict[Op, int] = {}  # the copies that an urgent op has to wait for, one after another
     for op in (op for op in graph.ops if op in urgent):
-        waits = (hops[each] + (each.kind == "ipu_copy") for each in before[op] if each in urgent)
+        waits = (hops[each] + isinstance(each, IpuCopy) for each in before[op] if each in urgent)
         hops[op] = max(waits, default=0)
     graph.ops = sorted_ops(graph, lambda op: hops.get(op, math.inf))
 
@@ -141,7 +147,8 @@ def _gather(
 
 def _only_read(first: Op, second: Op) -> bool:
     """Two loads from one buffer can share an exchange, though they keep their order."""
-    return first.kind == second.kind == "remote_load" and first.output not in second.inputs
+    are_loads = isinstance(first, RemoteLoad) and isinstance(second, RemoteLoad)
+    return are_loads and first.output not in second.inputs
 
 
 def _bytes(op: Op) -> int:

@@ -4,13 +4,14 @@ from collections.abc import Callable, Hashable
 
 from ipusim.ir.editing import Emitter
 from ipusim.ir.graph import Graph, Op, Tensor
+from ipusim.ir.ops.movement import Iota
 from ipusim.ir.transforms.simplify.prune import prune
 from ipusim.ir.views import is_view
 
 
 def is_free(op: Op) -> bool:
     """Whether an op does no work, and its operand is no larger than its result."""
-    return op.kind == "iota" or (is_view(op) and op.output.size >= op.inputs[0].size)
+    return isinstance(op, Iota) or (is_view(op) and op.output.size >= op.inputs[0].size)
 
 
 def repeat_for_readers(

@@ -5,17 +5,20 @@ shards, a reduction of a whole tensor combines the replicas' parts, and whatever
 whole tensor gathers it. So any optimizer stays right, and the new weights are gathered last.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ipusim.ir.editing import Emitter, rewrite
-from ipusim.ir.graph import Kind, Op, Section, Shape, Tensor, constant, is_float
-from ipusim.ir.ops import Family, family
-from ipusim.ir.ops.exchange import all_replicas
+from ipusim.ir.graph import Op, Section, Shape, Tensor, constant, is_float
+from ipusim.ir.ops.compute import Reduction
+from ipusim.ir.ops.exchange import AllReduce, all_replicas
 from ipusim.ir.passes import Pass
+from ipusim.ir.ports import Residence, Role
 from ipusim.ir.program import Program
+from ipusim.ir.traits import Trait
 from ipusim.ir.transforms.simplify.prune import prune
 
 # What padding must hold so as not to change a reduction.
@@ -24,6 +27,9 @@ _NEUTRAL = {"add": 0, "square_add": 0, "mul": 1, "max": -np.inf, "min": np.inf, 
 
 @dataclass(frozen=True)
 class ShardOptimizerState(Pass):
+    follows = ("Autodiff",)
+    precedes = ("Offload", "MainLoops")
+
     def run(self, program: Program) -> None:
         if program.replicas == 1:
             program.note("shard_optimizer_state has no effect with one replica.")
@@ -45,20 +51,14 @@ class _Sharder:
         program, graph = self._program, self._program.main
         readers = graph.consumers()
         for variable in graph.updates:
-            is_state = program.roles.get(variable.name) == "optimizer_state"
+            port = program.port(variable)
             sections = {op.settings.section for op in readers.get(variable, ())}
-            is_own = variable.name in program.per_replica or variable in graph.results
-            if (
-                is_state
-                and not is_own
-                and variable.size >= self._count
-                and sections <= {Section.UPDATE}
-            ):
-                size = self._part(variable)
-                self._state[variable] = Tensor(
-                    (size,), variable.dtype, variable.name, Kind.VARIABLE
-                )
-                program.sharded[variable.name] = variable.shape
+            is_own = port.per_replica or variable in graph.results
+            is_state = port.role == Role.OPTIMIZER_STATE and sections <= {Section.UPDATE}
+            if is_state and not is_own and variable.size >= self._count:
+                shard = self._state[variable] = Tensor((self._part(variable),), variable.dtype)
+                port = dataclasses.replace(port, shard_of=variable.shape)
+                program.declare(shard, variable.name, Residence.DEVICE, port)
         graph.inputs = [self._state.get(x, x) for x in graph.inputs]
         rewrite(graph, self._shard)
         e, makers = Emitter(graph), graph.producers()
@@ -74,7 +74,7 @@ class _Sharder:
         op.inputs = [
             self._whole(e, self._state[x], x.shape) if x in self._state else x for x in op.inputs
         ]
-        if op.kind == "all_reduce" and op.attrs["groups"] == self._groups:
+        if isinstance(op, AllReduce) and op.groups == self._groups:
             if min(x.size for x in op.inputs) < self._count:
                 return None
             parts = e.emit("reduce_scatter", op.inputs, **op.attrs).outputs
@@ -84,19 +84,19 @@ class _Sharder:
         x = op.inputs[0]
         if op.kind in ("reshape", "identity"):
             return [self._whole(e, self._shards[x], op.output.shape)]
-        if family(op.kind) is Family.ELEMENTWISE:
+        if op.has(Trait.ELEMENTWISE):
             shape = op.output.shape
             operands = [
                 self._shard_of(e, x, shape) if x.size > 1 else e.reshape(x, ()) for x in op.inputs
             ]
             return [self._whole(e, e.op(op.kind, *operands, **op.attrs), shape)]
         if (
-            op.kind == "reduce"
+            isinstance(op, Reduction)
             and op.output.size == 1
-            and op.attrs["op"] in _NEUTRAL
+            and op.op in _NEUTRAL
             and (is_float(x.dtype) or x.dtype == bool)
         ):
-            return [e.reshape(self._reduce(e, x, op.attrs["op"]), op.output.shape)]
+            return [e.reshape(self._reduce(e, x, op.op), op.output.shape)]
         return None
 
     def _reduce(self, e: Emitter, x: Tensor, combine: str) -> Tensor:

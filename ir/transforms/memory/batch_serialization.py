@@ -3,25 +3,21 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from ipusim.ir.axes import SUM, Reduce
 from ipusim.ir.editing import Emitter, rewrite
 from ipusim.ir.errors import GraphError
 from ipusim.ir.graph import Graph, Kind, Op, Section, Tensor
+from ipusim.ir.ops.markers import Gradient
+from ipusim.ir.ops.movement import Broadcast
+from ipusim.ir.ops.opaque import Opaque
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
-from ipusim.ir.transforms.simplify.prune import prune
+from ipusim.ir.traits import Trait
 from ipusim.ir.transforms.memory.sharding.assembly import Scheme, replace_regions
-from ipusim.ir.transforms.memory.sharding.axes import axes_of
 from ipusim.ir.transforms.memory.sharding.following import DerivativeRule, Follower, Trail
-from ipusim.ir.transforms.memory.sharding.forms import (
-    SUM,
-    Cut,
-    Method,
-    Reduce,
-    Split,
-    check_count,
-    check_method,
-)
+from ipusim.ir.transforms.memory.sharding.forms import Cut, Method, Split, check_count, check_method
 from ipusim.ir.transforms.memory.sharding.regions import regions
+from ipusim.ir.transforms.simplify.prune import prune
 from ipusim.ir.views import is_view
 
 
@@ -36,6 +32,9 @@ class SerializeBatch(Pass):
     factor: int
     method: Method = "loop"
     derivative_rule: DerivativeRule | None = field(default=None, repr=False)
+
+    follows = ("PlaceOps",)
+    precedes = ("Offload", "MainLoops")
 
     def __post_init__(self) -> None:
         check_count(self.factor, "batch_serialization")
@@ -59,8 +58,7 @@ class SerializeBatch(Pass):
         replace_regions(graph, [(region, scheme) for region in regions(graph, cuts)], cuts)
 
     def _seeds(self, program: Program) -> dict[Tensor, Split]:
-        axes = program.batch_axes
-        inputs = {x: axes[x.name] for x in program.main.inputs if x.name in axes}
+        inputs = program.batch_inputs()
         if program.batch_is_guessed or not inputs:
             inputs = dict.fromkeys(_likely_batch(program.main), 0)
         if not inputs:
@@ -95,14 +93,14 @@ def _likely_batch(graph: Graph) -> list[Tensor]:
             # Biases and masks join the axis late, so keeping the first few loses no batch.
             sources[result] = found = found[:4]
             reach.update(dict.fromkeys(found, result[0].size))
-            if op.kind in ("matmul", "conv") or op.subgraphs:
+            if op.has(Trait.PRODUCT) or op.subgraphs:
                 products.update(dict.fromkeys(found, 2 if result[1] == 0 else 1))
     return sorted(inputs, key=lambda x: (products[x], reach[x]))[-1:]
 
 
 def _passed_axes(op: Op) -> list[tuple[list[tuple[Tensor, int]], tuple[Tensor, int]]]:
     """For axes of an op's results, the axes of its operands that they continue."""
-    if op.subgraphs or op.kind == "opaque":  # by shape alone, which will do for a guess
+    if op.subgraphs or isinstance(op, Opaque):  # by shape alone, which will do for a guess
         alike = {x.shape: x for x in reversed(op.inputs)}
         kept = [(alike[y.shape], y) for y in op.outputs if y.shape in alike]
         return [([(x, axis)], (y, axis)) for x, y in kept for axis in range(y.rank)]
@@ -111,19 +109,19 @@ def _passed_axes(op: Op) -> list[tuple[list[tuple[Tensor, int]], tuple[Tensor, i
             [(x, at) for x, at in zip(op.inputs, axis.inputs, strict=True) if isinstance(at, int)],
             (op.output, axis.output),
         )
-        for axis in axes_of(op)
+        for axis in op.split_axes()
         if isinstance(axis.output, int)
     ]
 
 
 def _unshare_broadcasts(graph: Graph) -> None:
     """Give each reader its own broadcast, so that none is written out to pass between loops."""
-    made = {op.output: op for op in graph.ops if op.kind == "broadcast"}
+    made = {op.output: op for op in graph.ops if isinstance(op, Broadcast)}
 
     def rule(emitter: Emitter, op: Op) -> None:
         own: dict[Tensor, Tensor] = {}
         for tensor in op.inputs:
-            if tensor in made and tensor not in own and op.kind != "gradient":
+            if tensor in made and tensor not in own and not isinstance(op, Gradient):
                 with emitter.like(made[tensor]):
                     own[tensor] = emitter.op(
                         "broadcast", *made[tensor].inputs, **made[tensor].attrs
@@ -132,8 +130,8 @@ def _unshare_broadcasts(graph: Graph) -> None:
 
     # A tensor has a gradient only if its readers go on reading it.
     for op in graph.ops:
-        if op.kind == "gradient":
-            for tensor in op.inputs[2:]:
+        if isinstance(op, Gradient):
+            for tensor in op.wrt:
                 made.pop(tensor, None)
     rewrite(graph, rule)
     prune(graph)
@@ -144,7 +142,7 @@ def _mixing(graph: Graph, trail: Trail) -> set[Op]:
     needed: set[Tensor] = set()
     found = set()
     # The gradient of a running maximum shares out ties in another way than that of a reduce.
-    will_be_differentiated = any(op.kind == "gradient" for op in graph.ops)
+    will_be_differentiated = any(isinstance(op, Gradient) for op in graph.ops)
     for op in reversed(graph.ops):
         cut = trail.cuts.get(op)
         if cut and op.settings.section is Section.FORWARD:
@@ -175,7 +173,7 @@ def _tell(program: Program, stuck: list[Op]) -> None:
     for op in stuck:
         by_line.setdefault((op.origin.file, op.origin.line, op.kind), []).append(op)
     for op, *others in by_line.values():
-        is_unknown = op.kind == "opaque" or op.subgraphs
+        is_unknown = isinstance(op, Opaque) or op.subgraphs
         why = "is not known to keep samples apart" if is_unknown else "mixes samples"
         more = f" The same goes for {len(others)} more like it." if others else ""
         program.note(

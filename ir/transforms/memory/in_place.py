@@ -1,14 +1,13 @@
-"""Lets ops write their results over operands that nothing will read again.
+"""Lets ops write their results over operands that nothing will read again."""
 
-This follows scheduling, since the order of ops decides which reader of a buffer is its last.
-"""
-
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 
 from ipusim.ir.dependencies import predecessors
 from ipusim.ir.graph import Graph, Kind, Op, Tensor
-from ipusim.ir.ops import Family, family
+from ipusim.ir.ops.control import Control
+from ipusim.ir.ops.exchange import HostStore
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
 from ipusim.ir.views import is_view, view_bases
@@ -22,38 +21,24 @@ class InPlace(Pass):
     it can be, the highest priority first. One with a negative priority overwrites nothing.
     """
 
+    follows = ("Schedule", "Outline")  # the order decides which reader of a buffer is its last
+
     def run(self, program: Program) -> None:
-        carried = _carried_counts(program)
+        carried = carried_inputs(program)
         for graph in program.graphs():
-            buffers = _Buffers(graph, graph.inputs[: carried.get(graph, 0)])
+            buffers = _Buffers(graph, carried.get(graph, []))
             _honour_priorities(graph, buffers)
             buffers.assign()
 
 
-def _carried_counts(program: Program) -> dict[Graph, int]:
-    """How many of a graph's first inputs belong to it, because every caller carries them."""
-    counts: dict[Graph, int] = {}
-    for op in program.ops():
+def carried_inputs(program: Program) -> dict[Graph, list[Tensor]]:
+    """The inputs that belong to a graph, because every caller carries them."""
+    found: dict[Graph, list[Tensor]] = {}
+    for op in (op for op in program.ops() if isinstance(op, Control)):
         for graph in op.subgraphs:
-            own = op.attrs["carried"] if graph is op.attrs.get("body") else 0
-            counts[graph] = min(own, counts.get(graph, own))
-    return counts
-
-
-def _overwritable(op: Op) -> list[tuple[int, int]]:
-    """The (result, operand) positions that could share a buffer, for all that the op cares."""
-    if op.settings.in_place_priority < 0:
-        return []
-    if family(op.kind) is Family.ELEMENTWISE:
-        size = op.output.shape, op.output.dtype.itemsize
-        return [(0, i) for i, x in enumerate(op.inputs) if (x.shape, x.dtype.itemsize) == size]
-    if op.kind in ("dynamic_update", "scatter"):
-        return [(0, 0)]
-    if op.kind == "scatter_reduce" and len(op.inputs) == 3:
-        return [(0, 2)]
-    if op.kind in ("all_reduce", "loop"):
-        return [(i, i) for i in range(op.attrs.get("carried", len(op.inputs)))]
-    return []
+            own = op.parts(graph.inputs).carried if graph in op.bodies else []
+            found[graph] = min(own, found.get(graph, own), key=len)
+    return found
 
 
 class _Buffers:
@@ -75,7 +60,7 @@ class _Buffers:
             self._owned.update(op.outputs)
             for base in dict.fromkeys(map(self.base, op.inputs)):
                 self.readers.setdefault(base, []).append(op)
-            if op.kind == "host_store":
+            if isinstance(op, HostStore):
                 anchored += op.inputs
         self._anchored = set(map(self.base, anchored))
         self._preferred = dict(zip(graph.outputs, carried, strict=False)) | self._successors
@@ -85,15 +70,15 @@ class _Buffers:
 
     def candidates(self, op: Op) -> list[tuple[int, int]]:
         """The pairs that are safe if `op` is the last to read the operand, the best first."""
-        pairs = _overwritable(op)
+        pairs = op.overwritable() if op.settings.in_place_priority >= 0 else []
         bases = [self.base(tensor) for tensor in op.inputs] if pairs else []
-        repeated = _repeated(bases)
+        uses = Counter(bases)
         found = []
         for result, operand in pairs:
             base = bases[operand]
             # A variable gives way only to its own next value.
             is_free = base in self._owned or self._successors.get(op.outputs[result]) is base
-            is_shared = base in repeated or base in self._anchored
+            is_shared = uses[base] > 1 or base in self._anchored
             if is_free and not is_shared and op.inputs[operand] not in self._partial:
                 found.append((result, operand))
         return sorted(found, key=lambda p: self._preferred.get(op.outputs[p[0]]) is not bases[p[1]])
@@ -107,16 +92,6 @@ class _Buffers:
                 if last[self.base(op.inputs[operand])] is op:
                     chosen.setdefault(result, operand)
             op.in_place = tuple(sorted(chosen.items()))
-
-
-def _repeated(tensors: list[Tensor]) -> set[Tensor]:
-    seen: set[Tensor] = set()
-    repeated = set()
-    for tensor in tensors:
-        if tensor in seen:
-            repeated.add(tensor)
-        seen.add(tensor)
-    return repeated
 
 
 def _honour_priorities(graph: Graph, buffers: _Buffers) -> None:

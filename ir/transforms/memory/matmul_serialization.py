@@ -3,13 +3,15 @@
 import dataclasses
 from dataclasses import dataclass
 
+from ipusim.ir.axes import SUM, Axis
 from ipusim.ir.errors import GraphError, suggest
 from ipusim.ir.graph import Graph, Op, Section
+from ipusim.ir.ops.compute import Matmul
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
 from ipusim.ir.transforms.memory.sharding.assembly import Scheme, replace_regions
-from ipusim.ir.transforms.memory.sharding.axes import Axis, axes_of, cut_along
-from ipusim.ir.transforms.memory.sharding.forms import SUM, Cut, Method, check_count, check_method
+from ipusim.ir.transforms.memory.sharding.cuts import cut_along
+from ipusim.ir.transforms.memory.sharding.forms import Cut, Method, check_count, check_method
 
 # As in PopART: of [m, k] @ [k, n], these are m, k and n.
 MODES = ("input_channels", "reducing_dim", "output_channels")
@@ -24,6 +26,8 @@ class SerializeMatmuls(Pass):
 
     default: tuple[str, int] | None = None
     method: Method = "loop"
+
+    precedes = ("Autodiff",)
 
     def __post_init__(self) -> None:
         check_method(self.method)
@@ -49,7 +53,7 @@ class SerializeMatmuls(Pass):
         regions = []
         for op in graph.ops:
             own = op.settings.serialize_matmul
-            if op.kind != "matmul" or not (request := own or self.default):
+            if not isinstance(op, Matmul) or not (request := own or self.default):
                 continue
             mode, factor = _check(request, f"serialize_matmul of {op}")
             if factor == 1:
@@ -83,7 +87,7 @@ def _check(request: object, what: str) -> tuple[str, int]:
 def _candidates(op: Op, mode: str) -> list[tuple[Axis, int]]:
     """The axes that a mode stands for, with their lengths."""
     found = []
-    for axis in axes_of(op):
+    for axis in op.split_axes():
         lhs, rhs = axis.inputs
         matches = (rhs is None, axis.output == SUM, lhs is None)[MODES.index(mode)]
         operand, place = (op.inputs[1], rhs) if lhs is None else (op.inputs[0], lhs)

@@ -1,6 +1,6 @@
 """Turns repeated runs of ops into calls of one subgraph, whose code the tiles then hold once.
 
-This follows scheduling and keeps the order. Ops become numbers, equal where the ops are, and
+The order stays as it is. Ops become numbers, equal where the ops are, and
 repeats are found among windows of those numbers by prefix doubling, in O(n log n) array steps.
 """
 
@@ -13,19 +13,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ipusim.ir.dependencies import effects
 from ipusim.ir.editing import extract, redirect
 from ipusim.ir.graph import Graph, Op, Origin, Tensor
-from ipusim.ir.ops import Family, definition, family
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
+from ipusim.ir.traits import Trait
 from ipusim.ir.transforms.simplify.merge_duplicates import signature
 from ipusim.ir.transforms.simplify.prune import prune
 from ipusim.ir.views import is_view
 
 # Rough sizes of an op's code, in units of an elementwise op's.
-_CODE = {Family.VIEW: 0, Family.ELEMENTWISE: 1, Family.MOVEMENT: 1, Family.COMPUTE: 2}
-_PLANNED_CODE = {"matmul": 8, "conv": 8}
+_CODE = {Trait.VIEW: 0, Trait.ELEMENTWISE: 1, Trait.MOVEMENT: 1, Trait.COMPUTE: 2, Trait.PRODUCT: 8}
 _LEAST_CODE = 24  # less than this reads better in line, and saves little
 _WINDOWS = (2, 8, 32, 128)
 
@@ -34,6 +32,8 @@ Run = Sequence[Op]
 
 @dataclass(frozen=True)
 class Outline(Pass):
+    follows = ("Schedule", "MergeExchanges")
+
     def run(self, program: Program) -> None:
         for graph in program.graphs():
             if groups := list(_repeats(graph.ops)):
@@ -41,7 +41,7 @@ class Outline(Pass):
 
 
 def _code(op: Op) -> int:
-    return _PLANNED_CODE.get(op.kind) or _CODE.get(family(op.kind), 0)
+    return max((_CODE.get(trait, 0) for trait in op.traits), default=0)
 
 
 def _is_literal(tensor: Tensor) -> bool:
@@ -50,7 +50,7 @@ def _is_literal(tensor: Tensor) -> bool:
 
 
 def _identity(op: Op) -> Hashable:
-    if family(op.kind) not in _CODE or effects(op):
+    if op.traits.isdisjoint(_CODE) or op.resources:
         return op  # equal to no other
     operands = tuple(
         (x.spec, x.data.tobytes() if _is_literal(x) and x.data is not None else None)
@@ -157,7 +157,7 @@ def _longest(starts: np.ndarray, length: int, tokens: np.ndarray, room: np.ndarr
 
 
 def _replace(graph: Graph, groups: list[list[Run]]) -> None:
-    reads = Counter([*graph.results, *(x for op in graph.ops for x in op.inputs)])
+    reads = graph.reads()
     replacements: dict[Op, list[Op]] = {}
     successors: dict[Op, tuple[Op, ...]] = {}
     for runs in groups:
@@ -167,7 +167,7 @@ def _replace(graph: Graph, groups: list[list[Run]]) -> None:
             made = [x for op in run for x in op.outputs]
             call = Op("call", _operands(run), [made[i] for i in exported], origin=_origin(run))
             origins = tuple(run[index].origin for index in kept)
-            call.attrs = {**definition("call").defaults, "body": body, "origins": origins}
+            call.attrs = {**call.defaults, "body": body, "origins": origins}
             call.settings = run[0].settings
             members = set(run)
             call.after = tuple(dict.fromkeys(e for op in run for e in op.after if e not in members))
@@ -216,7 +216,7 @@ def _body(runs: list[Run], exported: list[int]) -> tuple[Graph, list[int]]:
     made = [x for op in runs[0] for x in op.outputs]
     body = extract("outlined", runs[0], _operands(runs[0]), [made[i] for i in exported])
     for tensor in body.tensors():
-        tensor.name = ""  # a name belongs to one of the runs only
+        tensor.name, tensor.purpose = "", None  # these belong to one of the runs only
     for op, twins in zip(body.ops, zip(*runs, strict=True), strict=True):
         others = len({twin.origin.node for twin in twins}) - 1
         node = f"{op.origin.node} or one of {others} like it" if others else op.origin.node

@@ -9,6 +9,8 @@ from ipusim.ir.scheduler import schedule
 
 @dataclass(frozen=True)
 class Schedule(Pass):
+    follows = ("MainLoops", "Pipeline", "InsertIpuCopies", "UseIoTiles")
+
     def run(self, program: Program) -> None:
         for graph in program.graphs():
             schedule(graph)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from ipusim.ir.errors import Error
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
+from ipusim.ir.traits import Trait
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class RequireFp8(Pass):
         if self.supported:
             return
         for op in program.ops():
-            if op.kind in ("matmul", "conv") and any(
+            if op.has(Trait.PRODUCT) and any(
                 tensor.dtype.name.startswith("float8") for tensor in op.inputs
             ):
                 raise Error(

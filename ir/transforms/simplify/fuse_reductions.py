@@ -4,8 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ipusim.ir.dependencies import constrained
 from ipusim.ir.editing import Emitter, rewrite
 from ipusim.ir.graph import Graph, Op, Tensor, is_float
+from ipusim.ir.ops.compute import Reduction
+from ipusim.ir.ops.elementwise import Cast, IntegerPow
+from ipusim.ir.ops.movement import Broadcast, Reshape
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
 
@@ -14,9 +18,11 @@ from ipusim.ir.program import Program
 class FuseReductions(Pass):
     """`jnp.sum(x * x)` of halves is a mul, a cast, a reduce and a cast; on an IPU it is one op."""
 
+    follows = ("Autodiff",)
+
     def run(self, program: Program) -> None:
         for graph in program.graphs():
-            if any(op.kind == "reduce" for op in graph.ops):
+            if any(isinstance(op, Reduction) for op in graph.ops):
                 _fuse_casts(graph)
                 _fuse_squares(graph)
 
@@ -24,13 +30,13 @@ class FuseReductions(Pass):
 def _fuse_casts(graph: Graph) -> None:
     feeder = _sole_feeders(graph)
     fused: dict[Op, tuple[Op, Op]] = {}
-    for narrow in (op for op in graph.ops if op.kind == "cast"):
+    for narrow in (op for op in graph.ops if isinstance(op, Cast)):
         reduce = feeder.get(narrow)
         # `keepdims` puts a view between the reduce and the cast.
-        if reduce and reduce.kind in ("reshape", "broadcast"):
+        if isinstance(reduce, Reshape | Broadcast):
             reduce = feeder.get(reduce) if reduce.output.size == reduce.inputs[0].size else None
-        widen = feeder.get(reduce) if reduce and reduce.kind == "reduce" else None
-        if reduce and widen and widen.kind == "cast" and _round_trips(widen, narrow):
+        widen = feeder.get(reduce) if isinstance(reduce, Reduction) else None
+        if reduce and isinstance(widen, Cast) and _round_trips(widen, narrow):
             fused[narrow] = (widen, reduce)
     absorbed = {op for narrow, pair in fused.items() for op in (*pair, feeder[narrow])}
 
@@ -49,14 +55,14 @@ def _fuse_squares(graph: Graph) -> None:
     squares = {
         op: source
         for op, source in _sole_feeders(graph).items()
-        if op.kind == "reduce" and op.attrs["op"] == "add" and _is_square(source)
+        if isinstance(op, Reduction) and op.op == "add" and _is_square(source)
     }
     absorbed = set(squares.values())
 
     def rule(emitter: Emitter, op: Op) -> list[Tensor] | None:
         if op not in squares:
             return op.outputs if op in absorbed else None
-        return [emitter.op("reduce", squares[op].inputs[0], axes=op.attrs["axes"], op="square_add")]
+        return [emitter.op("reduce", squares[op].inputs[0], **op.attrs | {"op": "square_add"})]
 
     rewrite(graph, rule)
 
@@ -64,7 +70,7 @@ def _fuse_squares(graph: Graph) -> None:
 def _sole_feeders(graph: Graph) -> dict[Op, Op]:
     """For ops of one operand, the op that makes it, if that op serves nothing else."""
     producers, consumers, results = graph.producers(), graph.consumers(), set(graph.results)
-    ordered = {op for later in graph.ops if later.after for op in (later, *later.after)}
+    ordered = constrained(graph)
     feeders = {}
     for op in graph.ops:
         x = op.inputs[0] if len(op.inputs) == 1 else None
@@ -85,5 +91,5 @@ def _is_square(op: Op) -> bool:
     return (
         op.kind == "square"
         or (op.kind == "mul" and op.inputs[0] is op.inputs[1])
-        or (op.kind == "integer_pow" and op.attrs["exponent"] == 2)
+        or (isinstance(op, IntegerPow) and op.exponent == 2)
     )

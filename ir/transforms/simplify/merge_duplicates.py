@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from ipusim.ir.dependencies import effects
+from ipusim.ir.dependencies import constrained
 from ipusim.ir.editing import Emitter, rewrite
 from ipusim.ir.graph import Graph, Op, Section, Tensor
 from ipusim.ir.passes import Pass
@@ -15,6 +15,8 @@ _SMALL = 64  # constants of up to this many elements are compared by value
 
 @dataclass(frozen=True)
 class MergeDuplicates(Pass):
+    follows = ("Autodiff",)
+
     def run(self, program: Program) -> None:
         for graph in program.graphs():
             merge_duplicates(graph)
@@ -23,7 +25,7 @@ class MergeDuplicates(Pass):
 def merge_duplicates(graph: Graph) -> None:
     constants: dict[Hashable, Tensor] = {}
     seen: dict[Hashable, Op] = {}
-    ordered = {earlier for op in graph.ops for earlier in op.after}
+    ordered = constrained(graph)
 
     def shared(tensor: Tensor) -> Tensor:
         if not tensor.is_constant or tensor.name:
@@ -34,7 +36,7 @@ def merge_duplicates(graph: Graph) -> None:
 
     def merge(_: Emitter, op: Op) -> list[Tensor] | None:
         op.inputs = [shared(tensor) for tensor in op.inputs]
-        if op.after or op in ordered or effects(op):
+        if op.after or op in ordered or op.resources:
             return None
         first = seen.setdefault((signature(op), tuple(op.inputs), _place(op)), op)
         return None if first is op else first.outputs

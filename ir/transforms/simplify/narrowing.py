@@ -13,6 +13,10 @@ import numpy as np
 from ipusim.ir.editing import Emitter, rewrite
 from ipusim.ir.errors import Error
 from ipusim.ir.graph import Graph, Op, Spec, Tensor
+from ipusim.ir.ops.control import Call
+from ipusim.ir.ops.exchange import Transfer
+from ipusim.ir.ops.lookups import Gather
+from ipusim.ir.ops.opaque import Opaque
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
 
@@ -26,6 +30,8 @@ _BIT_LEVEL = ("bitcast_convert_type", "random_bits")
 
 @dataclass(frozen=True)
 class Narrow(Pass):
+    precedes = ("PlaceOps", "Autodiff")
+
     def run(self, program: Program) -> None:
         types = _narrowable_types(program)
         if not any(t.dtype in types for op in program.ops() for t in (*op.inputs, *op.outputs)):
@@ -39,7 +45,7 @@ def _narrowable_types(program: Program) -> _Types:
     """Integers that hold bit patterns, as on the way to a random float64, must stay whole."""
     types = dict(_NARROWER)
     for op in program.ops():
-        if op.kind == "opaque" and op.attrs["name"] in _BIT_LEVEL:
+        if isinstance(op, Opaque) and op.name in _BIT_LEVEL:
             for tensor in (*op.inputs, *op.outputs):
                 if tensor.dtype.kind in "iu" and types.pop(tensor.dtype, None) is not None:
                     program.note(
@@ -68,9 +74,9 @@ def _narrow_graph(
         return casts[x]
 
     def retype(emitter: Emitter, op: Op) -> None:
-        if "buffer" in op.attrs:
-            if op.kind.endswith("_store"):
-                op.inputs[-1] = emitter.cast(op.inputs[-1], op.attrs["buffer"].dtype)
+        if isinstance(op, Transfer):
+            if op.is_store:
+                op.inputs[-1] = emitter.cast(op.inputs[-1], op.buffer.dtype)
             return
         _narrow_attributes(op, original_types[op], narrow)
         op.inputs = [operand(emitter, tensor, op) for tensor in op.inputs]
@@ -96,14 +102,14 @@ def _narrow_attributes(
         return
     if attrs.get("dtype") is not None:
         attrs["dtype"] = narrow(np.dtype(attrs["dtype"]))
-    if attrs.get("fill_value") is not None and result_types[0].kind in "iu":
+    if isinstance(op, Gather) and op.fill_value is not None and result_types[0].kind in "iu":
         limits = np.iinfo(result_types[0])
-        attrs["fill_value"] = min(max(int(attrs["fill_value"]), limits.min), limits.max)
-    if "results" in attrs:
-        attrs["results"] = tuple(Spec(x.shape, narrow(x.dtype)) for x in attrs["results"])
-    for key in ("function", "derivative"):
-        if attrs.get(key):
-            attrs[key] = _BetweenCasts(attrs[key], operand_types, result_types)
+        op.fill_value = min(max(int(op.fill_value), limits.min), limits.max)
+    if isinstance(op, Opaque):
+        op.results = tuple(Spec(x.shape, narrow(x.dtype)) for x in op.results)
+        op.function = _BetweenCasts(op.function, operand_types, result_types)
+    if isinstance(op, Call) and op.derivative:
+        op.derivative = _BetweenCasts(op.derivative, operand_types, result_types)
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,17 @@
 """Small rewrites of one op, given the ops that make its operands. Each can be switched off."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ipusim.ir.editing import Emitter, rewrite
 from ipusim.ir.graph import Graph, Op, Tensor, constant
 from ipusim.ir.ops import elementwise
+from ipusim.ir.ops.compute import Matmul
+from ipusim.ir.ops.elementwise import Unary
+from ipusim.ir.ops.movement import Broadcast, Reshape, Slice, Transpose
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
 
@@ -20,10 +23,11 @@ class Producers(dict[Tensor, Op]):
     """The op that makes each tensor so far, and an upper bound on how often it is read."""
 
     def __init__(self, graph: Graph) -> None:
-        self.uses = Counter([*(x for op in graph.ops for x in op.inputs), *graph.results])
+        self.uses = graph.reads()
 
 
-Match = Callable[[Emitter, Op, Producers], Tensor | None]
+Match = Callable[[Emitter, Any, Producers], Tensor | None]  # given an op of the pattern's kinds
+Source = TypeVar("Source", bound=Op)
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,8 @@ def patterns_at(level: str, switches: Mapping[str, bool]) -> tuple[str, ...]:
 @dataclass(frozen=True)
 class ApplyPatterns(Pass):
     names: tuple[str, ...]
+
+    follows = ("Autodiff",)
 
     def run(self, program: Program) -> None:
         by_kind: dict[str, list[str]] = {}
@@ -83,16 +89,16 @@ def _round(graph: Graph, by_kind: Mapping[str, list[str]]) -> bool:
     return rewrite(graph, offer)
 
 
-def _source(op: Op, producers: Producers, kind: str) -> Op | None:
+def _source(op: Op, producers: Producers, kind: type[Source]) -> Source | None:
     """The op that makes the first operand, if it is of `kind`."""
     source = producers.get(op.inputs[0])
-    return source if source and source.kind == kind else None
+    return source if isinstance(source, kind) else None
 
 
 def _scalar(tensor: Tensor, producers: Producers) -> Tensor | None:
     """The scalar that every element of a tensor is a copy of."""
     source = producers.get(tensor)
-    if source and source.kind == "broadcast":
+    if isinstance(source, Broadcast):
         tensor = source.inputs[0]
     return None if tensor.shape else tensor
 
@@ -112,35 +118,33 @@ def remove_identities(e: Emitter, op: Op, producers: Producers) -> Tensor | None
 @pattern("minimal", "reshape", "broadcast")
 def merge_reshapes(e: Emitter, op: Op, producers: Producers) -> Tensor | None:
     x = op.inputs[0]
-    if op.kind == "broadcast":
-        only_adds_axes = x.size == op.output.size and list(op.attrs["axes"]) == sorted(
-            op.attrs["axes"]
-        )
+    if isinstance(op, Broadcast):
+        only_adds_axes = x.size == op.output.size and list(op.axes) == sorted(op.axes)
         return e.reshape(x, op.output.shape) if only_adds_axes and x.shape and x.size else None
-    source = _source(op, producers, "reshape")
+    source = _source(op, producers, Reshape)
     return e.reshape(source.inputs[0], op.output.shape) if source else None
 
 
 @pattern("minimal", "transpose")
-def merge_transposes(e: Emitter, op: Op, producers: Producers) -> Tensor | None:
-    if not (source := _source(op, producers, "transpose")):
+def merge_transposes(e: Emitter, op: Transpose, producers: Producers) -> Tensor | None:
+    if not (source := _source(op, producers, Transpose)):
         return None
-    order = tuple(source.attrs["permutation"][axis] for axis in op.attrs["permutation"])
+    order = tuple(source.permutation[axis] for axis in op.permutation)
     return e.op("transpose", source.inputs[0], permutation=order)
 
 
 @pattern("default", "transpose")
-def transpose_matmul(e: Emitter, op: Op, producers: Producers) -> Tensor | None:
+def transpose_matmul(e: Emitter, op: Transpose, producers: Producers) -> Tensor | None:
     """(a @ b).T is b.T @ a.T, which needs no transpose. Every weight gradient has this form."""
-    source = _source(op, producers, "matmul")
+    source = _source(op, producers, Matmul)
     if not source or producers.uses[source.output] > 1:
         return None
-    contract, batch = source.attrs["contract"], source.attrs["batch"]
+    contract, batch = source.contract, source.batch
     first, middle = len(batch[0]), source.inputs[0].rank - len(contract[0])
     swapped = (*range(first), *range(middle, op.output.rank), *range(first, middle))
-    precision = source.attrs["precision"]
+    precision = source.precision
     is_symmetric = not isinstance(precision, tuple) or precision == precision[::-1]
-    if op.attrs["permutation"] != swapped or not is_symmetric:
+    if op.permutation != swapped or not is_symmetric:
         return None
     with e.like(source):
         attrs = {**source.attrs, "contract": contract[::-1], "batch": batch[::-1]}
@@ -149,21 +153,20 @@ def transpose_matmul(e: Emitter, op: Op, producers: Producers) -> Tensor | None:
 
 @pattern("default", "broadcast", "reshape", "transpose", "slice")
 def merge_broadcasts(e: Emitter, op: Op, producers: Producers) -> Tensor | None:
-    source = _source(op, producers, "broadcast")
-    if not source or (op.kind != "broadcast" and source.inputs[0].shape):
+    source = _source(op, producers, Broadcast)
+    if not source or (not isinstance(op, Broadcast) and source.inputs[0].shape):
         return None
-    axes = tuple(op.attrs["axes"][axis] for axis in source.attrs["axes"])
+    axes = tuple(op.axes[axis] for axis in source.axes) if isinstance(op, Broadcast) else ()
     return e.op("broadcast", source.inputs[0], shape=op.output.shape, axes=axes)
 
 
 @pattern("default", "slice")
-def merge_slices(e: Emitter, op: Op, producers: Producers) -> Tensor | None:
-    source = _source(op, producers, "slice")
-    if not source or set(source.attrs["steps"]) != {1}:
+def merge_slices(e: Emitter, op: Slice, producers: Producers) -> Tensor | None:
+    source = _source(op, producers, Slice)
+    if not source or set(source.steps) != {1}:
         return None
-    offsets = source.attrs["starts"]
-    starts, stops = (tuple(map(int.__add__, op.attrs[k], offsets)) for k in ("starts", "stops"))
-    return e.op("slice", source.inputs[0], starts=starts, stops=stops, steps=op.attrs["steps"])
+    starts, stops = (tuple(map(int.__add__, ends, source.starts)) for ends in (op.starts, op.stops))
+    return e.op("slice", source.inputs[0], starts=starts, stops=stops, steps=op.steps)
 
 
 @pattern("default", *elementwise.BINARY, *elementwise.COMPARISONS)
@@ -189,8 +192,8 @@ def neutral_operands(e: Emitter, op: Op, producers: Producers) -> Tensor | None:
 
 @pattern("default", "neg")
 def double_negation(e: Emitter, op: Op, producers: Producers) -> Tensor | None:
-    source = _source(op, producers, "neg")
-    return source.inputs[0] if source else None
+    source = _source(op, producers, Unary)
+    return source.inputs[0] if source and source.kind == "neg" else None
 
 
 @pattern("all", "div")

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from ipusim.ir.dependencies import effects
 from ipusim.ir.editing import rewrite
 from ipusim.ir.graph import Graph, Op
+from ipusim.ir.ops.exchange import RemoteLoad
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
 
@@ -20,7 +20,7 @@ def prune(graph: Graph) -> None:
     needed = set(graph.results)
     dead: set[Op] = set()
     for op in reversed(graph.ops):
-        if not needed.isdisjoint(op.outputs) or (op.kind != "remote_load" and effects(op)):
+        if not needed.isdisjoint(op.outputs) or (op.resources and not isinstance(op, RemoteLoad)):
             needed.update(op.inputs)
         else:
             dead.add(op)

@@ -7,6 +7,7 @@ are read at its end. A variable that was written ends up in `Graph.updates`.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,8 @@ from ipusim.ir.dependencies import predecessors, successors
 from ipusim.ir.editing import Emitter, rewrite
 from ipusim.ir.errors import GraphError
 from ipusim.ir.graph import Graph, Kind, Op, Spec, Tensor, constant
-from ipusim.ir.ops import aliases  # noqa: F401  (defines the markers)
+from ipusim.ir.ops.aliases import Block, View
+from ipusim.ir.ops.movement import Concat, Reshape, Reverse, Slice, Transpose
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
 
@@ -27,7 +29,7 @@ class ResolveAliases(Pass):
 
     def run(self, program: Program) -> None:
         for graph in program.graphs():
-            if any(op.kind in ("view", "block") for op in graph.ops):
+            if any(isinstance(op, View | Block) for op in graph.ops):
                 storage = _Storage(graph)
                 if self.check_order:
                     _require_ordered_writes(graph, storage)
@@ -45,18 +47,19 @@ class _Storage:
     """Which tensors of a graph share storage."""
 
     def __init__(self, graph: Graph) -> None:
-        self.writes: list[tuple[Op, Tensor]] = []
-        self.views: dict[Tensor, tuple[Op, list[Tensor]]] = {}  # the op and its operands
+        self.writes: list[tuple[Block, Tensor]] = []
+        self.views: dict[Tensor, tuple[View, list[Tensor]]] = {}  # the op and its operands
         self._overwritten: dict[Tensor, Tensor] = {}
         self._bases: dict[Tensor, tuple[Tensor, ...]] = {}
         for op in graph.ops:
-            if op.kind == "view":
+            if isinstance(op, View):
                 self.views[op.output] = op, [self.handle(x) for x in op.inputs]
                 bases = (base for x in op.inputs for base in self.bases(x))
                 self._bases[op.output] = tuple(dict.fromkeys(bases))
-            for result, operand in op.attrs["writes"] if op.kind == "block" else ():
-                target = self._overwritten[op.outputs[result]] = self.handle(op.inputs[operand])
-                self.writes.append((op, target))
+            elif isinstance(op, Block):
+                for result, operand in op.writes:
+                    target = self._overwritten[op.outputs[result]] = self.handle(op.inputs[operand])
+                    self.writes.append((op, target))
 
     def handle(self, x: Tensor) -> Tensor:
         """The base or view that `x` is another name for."""
@@ -90,25 +93,14 @@ class _Storage:
         for x in (first, second):
             for view in self.path(x, addresses.__contains__):
                 op, operands = self.views[view]
-                addresses[view] = _select(op.attrs["body"], [addresses[v] for v in operands])
+                addresses[view] = _select(op.body, [addresses[v] for v in operands])
         return bool(np.isin(addresses[first], addresses[second]).any())
 
 
-_SELECTIONS: dict[str, Callable[..., np.ndarray]] = {
-    "identity": lambda x: x,
-    "stop_gradient": lambda x: x,
-    "reshape": lambda x, shape: x.reshape(shape),
-    "transpose": lambda x, permutation: x.transpose(permutation),
-    "reverse": lambda x, axes: np.flip(x, axes),
-    "slice": lambda x, starts, stops, steps: x[tuple(map(slice, starts, stops, steps))],
-    "concat": lambda *parts, axis: np.concatenate(parts, axis),
-}
-
-
 def _select(view: Graph, operands: Sequence[np.ndarray]) -> np.ndarray:
-    arrays = dict(zip(view.inputs, operands, strict=True))
+    arrays: dict[Tensor, Any] = dict(zip(view.inputs, operands, strict=True))
     for op in view.ops:
-        arrays[op.output] = _SELECTIONS[op.kind](*(arrays[x] for x in op.inputs), **op.attrs)
+        arrays[op.output] = op.fold(*(arrays[x] for x in op.inputs))
     return arrays[view.outputs[0]]
 
 
@@ -118,9 +110,9 @@ def _require_ordered_writes(graph: Graph, storage: _Storage) -> None:
         return
     own = dict.fromkeys(graph.ops, 0)
     to_base: dict[Tensor, int] = {}
-    for bit, (op, target) in enumerate(storage.writes):
-        own[op] |= 1 << bit
-        for base in storage.bases(target) if op.attrs["check_order"] else ():
+    for bit, (writer, target) in enumerate(storage.writes):
+        own[writer] |= 1 << bit
+        for base in storage.bases(target) if writer.check_order else ():
             to_base[base] = to_base.get(base, 0) | 1 << bit
 
     def reached(order: Sequence[Op], neighbours: dict[Op, list[Op]]) -> dict[Op, int]:
@@ -132,7 +124,7 @@ def _require_ordered_writes(graph: Graph, storage: _Storage) -> None:
 
     before = predecessors(graph)
     earlier, later = reached(graph.ops, before), reached(graph.ops[::-1], successors(before))
-    uses = ((op, x) for op in graph.ops if op.kind != "view" for x in op.inputs)
+    uses = ((op, x) for op in graph.ops if not isinstance(op, View) for x in op.inputs)
     for op, x in uses:
         for base in storage.bases(x):
             unordered = to_base.get(base, 0) & ~(earlier[op] | later[op])
@@ -150,7 +142,7 @@ def _require_ordered_writes(graph: Graph, storage: _Storage) -> None:
 
 
 def _describe(op: Op) -> str:
-    name = op.attrs["body"].name if op.kind == "block" else op.kind
+    name = op.body.name if isinstance(op, Block) else op.kind
     return f"{name} at {op.origin}" if str(op.origin) else name
 
 
@@ -173,15 +165,15 @@ class _Values:
         graph.updates = {x: self._read(new) for x, new in {**written, **updates}.items()}
 
     def _replace(self, e: Emitter, op: Op) -> list[Tensor] | None:
-        if op.kind == "view":
+        if isinstance(op, View):
             return [self._read(op.output)]
         operands = self._operands[op]
         op.inputs = [self._read(x) for x in operands]
-        if op.kind != "block":
+        if not isinstance(op, Block):
             return None
-        results = e.inline(op.attrs["body"], op.inputs)
+        results = e.inline(op.body, op.inputs)
         self._held.update(zip(op.outputs, results, strict=True))
-        for result, operand in op.attrs["writes"]:
+        for result, operand in op.writes:
             self._write(e, self._storage.handle(operands[operand]), results[result])
         return results
 
@@ -191,7 +183,7 @@ class _Values:
         for view in storage.path(x, self._is_current):
             op, operands = storage.views[view]
             with self._emitter.like(op):
-                (value,) = self._emitter.inline(op.attrs["body"], [*map(self._last, operands)])
+                (value,) = self._emitter.inline(op.body, [*map(self._last, operands)])
             self._seen[view] = value, [*map(self._last, storage.bases(view))]
         return self._last(x)
 
@@ -210,7 +202,7 @@ class _Values:
                 self._held[target] = value
                 continue
             op, operands = self._storage.views[target]
-            body = op.attrs["body"]
+            body = op.body
             values = dict(zip(body.inputs, map(self._read, operands), strict=True))
             e.copy_ops(body.ops, values)
             values[body.outputs[0]] = value
@@ -224,20 +216,17 @@ class _Values:
 
 def _undo(e: Emitter, view: Op, old: list[Tensor], new: Tensor) -> list[Tensor]:
     """What the operands of a view hold once `new` has been written through it."""
-    attrs = view.attrs
-    if view.kind == "reshape":
+    if isinstance(view, Reshape):
         return [e.reshape(new, old[0].shape)]
-    if view.kind == "transpose":
-        inverse = tuple(np.argsort(attrs["permutation"]).tolist())
-        return [e.op("transpose", new, permutation=inverse)]
-    if view.kind == "reverse":
-        return [e.op("reverse", new, **attrs)]
-    if view.kind == "concat":
-        axis = attrs["axis"]
-        ends = np.cumsum([0, *(x.shape[axis] for x in old)]).tolist()
-        return [e.slice_axis(new, axis, ends[i], ends[i + 1]) for i in range(len(old))]
-    if view.kind == "slice":
-        return [_patched(e, old[0], new, attrs["starts"], attrs["steps"])]
+    if isinstance(view, Transpose):
+        return [e.op("transpose", new, permutation=view.inverse)]
+    if isinstance(view, Reverse):
+        return [e.op("reverse", new, axes=view.axes)]
+    if isinstance(view, Concat):
+        ends = np.cumsum([0, *(x.shape[view.axis] for x in old)]).tolist()
+        return [e.slice_axis(new, view.axis, ends[i], ends[i + 1]) for i in range(len(old))]
+    if isinstance(view, Slice):
+        return [_patched(e, old[0], new, view.starts, view.steps)]
     return [new]
 
 

@@ -6,7 +6,8 @@ Autodiff and recomputation leave such stacks behind, and each holds a value for 
 from dataclasses import dataclass
 
 from ipusim.ir.editing import clone
-from ipusim.ir.graph import Graph, Op, Tensor
+from ipusim.ir.graph import Graph, Tensor
+from ipusim.ir.ops.control import Loop, Parts
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
 from ipusim.ir.transforms.simplify.prune import prune
@@ -14,6 +15,8 @@ from ipusim.ir.transforms.simplify.prune import prune
 
 @dataclass(frozen=True)
 class TrimLoops(Pass):
+    follows = ("Autodiff", "Recompute")
+
     def run(self, program: Program) -> None:
         _trim_graph(program.main)
 
@@ -24,7 +27,7 @@ def _trim_graph(graph: Graph) -> None:
     prune(graph)
     read = set(graph.results)
     for op in reversed(graph.ops):
-        if op.kind == "loop" and op.attrs["condition"] is None:
+        if isinstance(op, Loop) and op.condition is None:
             _trim_loop(op, read)
         else:
             for subgraph in op.subgraphs:
@@ -33,14 +36,14 @@ def _trim_graph(graph: Graph) -> None:
     prune(graph)
 
 
-def _trim_loop(op: Op, read: set[Tensor]) -> None:
-    body = op.attrs["body"] = clone(op.attrs["body"])  # another loop may share it
-    carried, end = op.attrs["carried"], op.attrs["carried"] + op.attrs["sliced"]
-    kept = [i for i, result in enumerate(op.outputs) if i < carried or result in read]
-    op.outputs, body.outputs = [op.outputs[i] for i in kept], [body.outputs[i] for i in kept]
+def _trim_loop(loop: Loop, read: set[Tensor]) -> None:
+    body = loop.body = clone(loop.body)  # another loop may share it
+    stacks = {stack: row for stack, row in loop.stacks.items() if stack in read}
+    loop.outputs = [*loop.result_parts(loop.outputs).carried, *stacks]
+    body.outputs = [*loop.result_parts(body.outputs).carried, *stacks.values()]
     prune(body)
     _trim_graph(body)
-    used = {*body.outputs, *(tensor for inner in body.ops for tensor in inner.inputs)}
-    kept = [i for i, tensor in enumerate(body.inputs) if i < carried or tensor in used]
-    op.inputs, body.inputs = [op.inputs[i] for i in kept], [body.inputs[i] for i in kept]
-    op.attrs["sliced"] = sum(carried <= i < end for i in kept)
+    used = body.reads()
+    carried, scanned, captured = loop.parameters
+    kept = Parts(carried, [x for x in scanned if used[x]], [x for x in captured if used[x]])
+    loop.rebind(kept, loop.bindings)

@@ -11,9 +11,12 @@ import numpy as np
 
 from ipusim.ir.editing import Emitter, rewrite
 from ipusim.ir.graph import Graph, Op, Tensor, constant
-from ipusim.ir.ops import Family, family
+from ipusim.ir.ops.control import Control
+from ipusim.ir.ops.lookups import ScatterReduce
+from ipusim.ir.ops.movement import Broadcast, Identity, Iota, Reshape, Reverse, Slice, Transpose
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
+from ipusim.ir.traits import Trait
 
 # For each integer tensor, the axes along which all its entries are equal.
 _Uniform = dict[Tensor, frozenset[int]]
@@ -21,9 +24,11 @@ _Uniform = dict[Tensor, frozenset[int]]
 
 @dataclass(frozen=True)
 class VectoriseIndices(Pass):
+    precedes = ("Autodiff",)  # so that the gradient gathers whole rows too
+
     def run(self, program: Program) -> None:
         graphs = program.graphs()
-        if not any(op.kind == "scatter_reduce" for op in program.ops()):
+        if not any(isinstance(op, ScatterReduce) for op in program.ops()):
             return
         uniform: _Uniform = {}
         for graph in reversed(graphs):  # callers first, since they know about the arguments
@@ -35,10 +40,10 @@ def _shrink_indices(graph: Graph, uniform: _Uniform) -> None:
     producers = graph.producers()
 
     def shrink(emitter: Emitter, op: Op) -> None:
-        if op.kind != "scatter_reduce":
+        if not isinstance(op, ScatterReduce):
             return
         index = op.inputs[1]
-        axes = _axes_of(index, uniform) - {op.attrs["axis"]}
+        axes = _axes_of(index, uniform) - {op.axis}
         shape = tuple(1 if axis in axes else n for axis, n in enumerate(index.shape))
         if shape != index.shape:
             op.inputs[1] = _corner(emitter, index, shape, producers)
@@ -53,8 +58,8 @@ def _corner(
     if index.is_constant and index.data is not None:
         return constant(index.data[tuple(slice(n) for n in shape)].copy())
     producer = producers.get(index)
-    if producer is not None and producer.kind == "broadcast":
-        source, axes = producer.inputs[0], producer.attrs["axes"]
+    if isinstance(producer, Broadcast):
+        source, axes = producer.inputs[0], producer.axes
         if all(n in (1, shape[axis]) for n, axis in zip(source.shape, axes, strict=True)):
             if source.shape == shape and axes == tuple(range(len(shape))):
                 return source
@@ -68,11 +73,12 @@ def _find_uniform_axes(graph: Graph, uniform: _Uniform) -> None:
         uniform.setdefault(tensor, frozenset())
     before_reshapes: dict[Tensor, Tensor] = {}
     for op in graph.ops:
-        for subgraph in op.subgraphs:
-            _pass_arguments(op, subgraph, uniform)
+        if isinstance(op, Control):
+            for subgraph in op.subgraphs:
+                _pass_arguments(op, subgraph, uniform)
         if len(op.outputs) != 1 or op.output.dtype.kind not in "biu" or not op.output.size:
             continue
-        if op.kind == "reshape":  # a flat shape on the way would hide the axes
+        if isinstance(op, Reshape):  # a flat shape on the way would hide the axes
             source = before_reshapes[op.output] = before_reshapes.get(op.inputs[0], op.inputs[0])
             known = _axes_of(source, uniform)
             uniform[op.output] = _reshaped_axes(source.shape, known, op.output.shape)
@@ -80,31 +86,30 @@ def _find_uniform_axes(graph: Graph, uniform: _Uniform) -> None:
             uniform[op.output] = _result_axes(op, uniform)
 
 
-def _pass_arguments(op: Op, callee: Graph, uniform: _Uniform) -> None:
+def _pass_arguments(op: Control, callee: Graph, uniform: _Uniform) -> None:
     """An input is uniform where every caller's argument is. What a loop changes is unknown."""
-    arguments = op.inputs[1:] if op.kind == "if" else op.inputs
-    changing = op.attrs["carried"] + op.attrs["sliced"] if op.kind == "loop" else 0
-    for position, (parameter, argument) in enumerate(zip(callee.inputs, arguments, strict=True)):
-        axes = _axes_of(argument, uniform) if position >= changing else frozenset()
+    captured = set(op.parts(callee.inputs).captured)
+    for parameter, argument in zip(callee.inputs, op.arguments, strict=True):
+        axes = _axes_of(argument, uniform) if parameter in captured else frozenset()
         uniform[parameter] = uniform.get(parameter, axes) & axes
 
 
 def _result_axes(op: Op, uniform: _Uniform) -> frozenset[int]:
     result = op.output
     every = frozenset(range(result.rank))
-    if op.kind == "iota":
-        return every - {op.attrs["axis"]}
-    if family(op.kind) is Family.ELEMENTWISE:
+    if isinstance(op, Iota):
+        return every - {op.axis}
+    if op.has(Trait.ELEMENTWISE):
         return every.intersection(*(_axes_of(x, uniform) for x in op.inputs if x.rank))
-    if family(op.kind) is not Family.VIEW:
+    if not op.has(Trait.VIEW):
         return frozenset()
     source = op.inputs[0]
     known = _axes_of(source, uniform)
-    if op.kind == "broadcast":
-        return every - {to for axis, to in enumerate(op.attrs["axes"]) if axis not in known}
-    if op.kind == "transpose":
-        return frozenset(to for to, axis in enumerate(op.attrs["permutation"]) if axis in known)
-    return known if op.kind in ("identity", "stop_gradient", "slice", "reverse") else frozenset()
+    if isinstance(op, Broadcast):
+        return every - {to for axis, to in enumerate(op.axes) if axis not in known}
+    if isinstance(op, Transpose):
+        return frozenset(to for to, axis in enumerate(op.permutation) if axis in known)
+    return known if isinstance(op, Identity | Slice | Reverse) else frozenset()
 
 
 def _reshaped_axes(

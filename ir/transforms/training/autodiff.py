@@ -8,13 +8,17 @@ import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from ipusim.ir.editing import Emitter, clone, map_subgraphs, rewrite
+from ipusim.ir.editing import Emitter, clone, rewrite
 from ipusim.ir.errors import GraphError
-from ipusim.ir.graph import Graph, Op, Section, Settings, Tensor, is_differentiable
+from ipusim.ir.graph import Graph, Op, Purpose, Section, Settings, Spec, Tensor, is_differentiable
+from ipusim.ir.ops.control import Branch, Call, Control, Loop, Parts
+from ipusim.ir.ops.exchange import HostLoad
+from ipusim.ir.ops.markers import Gradient
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
-from ipusim.ir.transforms.training.collective_gradients import COLLECTIVE_GRADIENTS
+from ipusim.ir.traits import Trait
 from ipusim.ir.transforms.simplify.prune import prune
+from ipusim.ir.transforms.training.collective_gradients import COLLECTIVE_GRADIENTS
 
 GRADIENT_PREFIX = "Gradient___"
 Mask = tuple[bool, ...]
@@ -28,18 +32,21 @@ LeafRule = Callable[[Op, Mask, Mask], Graph]
 class Autodiff(Pass):
     rule: LeafRule = field(repr=False)
 
+    follows = ("PlaceOps",)  # gradient ops inherit the places of their forward ops
+    precedes = ("MainLoops",)
+
     def run(self, program: Program) -> None:
         for graph in program.graphs():
-            if any(op.kind == "gradient" for op in graph.ops):
+            if any(isinstance(op, Gradient) for op in graph.ops):
                 self._expand(graph)
 
     def _expand(self, graph: Graph) -> None:
         def expand(e: Emitter, op: Op) -> list[Tensor] | None:
-            if op.kind != "gradient":
+            if not isinstance(op, Gradient):
                 return None
             loss, seed, *wrt = op.inputs
             found = backward(e, list(graph.ops), {loss: seed}, wrt, self.rule)
-            for position in op.attrs["required"]:
+            for position in op.required:
                 if wrt[position] not in found:
                     raise GraphError(
                         f"{wrt[position].name!r} exists, but its gradient is never computed: the "
@@ -59,6 +66,10 @@ class Autodiff(Pass):
         rewrite(graph, expand)
 
 
+def has_own_derivative(op: Op) -> bool:
+    return isinstance(op, Call) and op.derivative is not None
+
+
 def dependents(ops: Iterable[Op], sources: Iterable[Tensor]) -> set[Tensor]:
     """The tensors that vary differentiably with `sources`."""
     active = {x for x in sources if is_differentiable(x.dtype)}
@@ -67,13 +78,10 @@ def dependents(ops: Iterable[Op], sources: Iterable[Tensor]) -> set[Tensor]:
             continue
         varies: Iterable[bool] = [True] * len(op.outputs)
         mask = tuple(x in active for x in op.inputs)
-        if op.kind == "loop":
-            varies = _varying_outputs(op.attrs["body"], _loop_activity(op, mask))
-        elif op.kind == "call" and not op.attrs["derivative"]:
-            varies = _varying_outputs(op.attrs["body"], mask)
-        elif op.kind == "if":
-            by_branch = (_varying_outputs(g, mask[1:]) for g in op.attrs["branches"])
-            varies = map(any, zip(*by_branch, strict=True))
+        if isinstance(op, Control) and not has_own_derivative(op):
+            inside = _loop_activity(op, mask) if isinstance(op, Loop) else op.selection(mask)[1]
+            by_body = (_varying_outputs(body, inside) for body in op.bodies)
+            varies = map(any, zip(*by_body, strict=True))
         active.update(y for y in _chosen(op.outputs, varies) if is_differentiable(y.dtype))
     return active
 
@@ -94,12 +102,16 @@ def backward(
         wanted = tuple(x in active for x in op.inputs)
         if not any(given) or not any(wanted) or op.kind == "stop_gradient":
             continue
+        start = len(e.graph.ops)
         with e.like(op, **_BACKWARD):
             partials = _op_gradients(e, op, wanted, given, rule)
             # Each partial joins a running sum at once, so that it need not stay live.
             for x, partial in zip(_chosen(op.inputs, wanted), partials, strict=True):
                 if partial is not None:
                     gradients[x] = e.op("add", gradients[x], partial) if x in gradients else partial
+        found = {gradients.get(x) for x in op.inputs}
+        for y in (y for new in e.graph.ops[start:] for y in new.outputs if y in found):
+            y.purpose = Purpose.GRADIENT
     return gradients
 
 
@@ -110,7 +122,7 @@ def _chosen(values: Iterable[Tensor], mask: Iterable[object]) -> list[Tensor]:
     return [value for value, keep in zip(values, mask, strict=True) if keep]
 
 
-def _varying_outputs(graph: Graph, mask: Mask) -> Mask:
+def _varying_outputs(graph: Graph, mask: Sequence[bool]) -> Mask:
     active = dependents(graph.ops, _chosen(graph.inputs, mask))
     return tuple(y in active for y in graph.outputs)
 
@@ -121,7 +133,7 @@ def _op_gradients(
     """The gradients of the operands that are `wanted`."""
     cotangents = [x for x in given if x]
     has = tuple(x is not None for x in given)
-    if op.kind in ("identity", "ipu_copy", "tile_copy"):
+    if op.has(Trait.UNCHANGED):
         return [x for x, keep in zip(given, wanted, strict=True) if keep]
     if op.kind in COLLECTIVE_GRADIENTS:
         triples = zip(op.inputs, op.outputs, given, strict=True)
@@ -131,20 +143,21 @@ def _op_gradients(
             for (x, y, dy), keep in zip(triples, wanted, strict=True)
             if keep
         ]
-    if op.kind == "loop":
+    if isinstance(op, Loop):
         return _loop_gradients(e, op, wanted, given, rule)
-    if op.kind == "if":
-        branches = tuple(_reverse(g, wanted[1:], has, rule, op) for g in op.attrs["branches"])
+    if isinstance(op, Branch):
+        branches = tuple(_reverse(g, op.selection(wanted)[1], has, rule, op) for g in op.branches)
         return e.emit("if", [*op.inputs, *cotangents], branches=branches).outputs
-    if op.kind == "call" and not op.attrs["derivative"]:
-        body = _reverse(op.attrs["body"], wanted, has, rule, op)
+    if isinstance(op, Call) and not op.derivative:
+        body = _reverse(op.body, wanted, has, rule, op)
         return e.emit("call", [*op.inputs, *cotangents], body=body).outputs
     template = rule(op, wanted, has)
     mapping = dict(zip(template.inputs, [*op.inputs, *op.outputs, *cotangents], strict=True))
 
     def adopt(new: Op) -> None:
         new.settings, new.origin = e.settings, e.origin
-        map_subgraphs(new, lambda graph: _placed(clone(graph), e.settings))
+        if isinstance(new, Control):
+            new.map_subgraphs(lambda graph: _placed(clone(graph), e.settings))
 
     e.copy_ops(template.ops, mapping, adopt)
     return [mapping.get(x, x) for x in template.outputs]
@@ -156,7 +169,7 @@ def _placed(graph: Graph, settings: Settings) -> Graph:
     return graph
 
 
-def _reverse(graph: Graph, wanted: Mask, has: Mask, rule: LeafRule, site: Op) -> Graph:
+def _reverse(graph: Graph, wanted: Sequence[bool], has: Mask, rule: LeafRule, site: Op) -> Graph:
     """A graph from a subgraph's inputs and its outputs' gradients to its inputs' gradients.
 
     It computes the forward values that it needs again, so the forward op stays as it is.
@@ -183,79 +196,67 @@ def _make_repeatable(graph: Graph, forward: Sequence[Op]) -> None:
     rewrite(graph, lambda _, op: [] if not op.outputs else None)
     read = {x for op in graph.ops for x in op.inputs}
     for op in forward:
-        if op.kind == "host_load" and op.output in read:
+        if isinstance(op, HostLoad) and op.output in read:
             raise GraphError(
                 f"Cannot differentiate through {op}, which would load twice. "
                 "Load outside the subgraph, and pass the value in."
             )
-    rewrite(graph, lambda _, op: op.outputs if op.kind == "host_load" else None)
+    rewrite(graph, lambda _, op: op.outputs if isinstance(op, HostLoad) else None)
     prune(graph)
 
 
-def _loop_activity(op: Op, mask: Mask) -> Mask:
+def _loop_activity(loop: Loop, mask: Mask) -> Mask:
     """Which inputs of the body vary on any trip."""
-    carried = op.attrs["carried"]
     while True:
-        varies = _varying_outputs(op.attrs["body"], mask)[:carried]
-        wider = (*map(bool.__or__, mask[:carried], varies), *mask[carried:])
+        carried, scanned, captured = loop.parts(mask)
+        varies = loop.result_parts(_varying_outputs(loop.body, mask)).carried
+        wider = (*map(bool.__or__, carried, varies), *scanned, *captured)
         if wider == mask:
             return mask
         mask = wider
 
 
 def _loop_gradients(
-    e: Emitter, op: Op, wanted: Mask, given: Sequence[Tensor | None], rule: LeafRule
+    e: Emitter, loop: Loop, wanted: Mask, given: Sequence[Tensor | None], rule: LeafRule
 ) -> list[Tensor]:
     """Runs the trips backwards. Each starts from the carried values that the forward loop is
     made to stack, and adds into the gradients of the operands that all trips share."""
-    attrs = op.attrs
-    if attrs["count"] is None:
+    if loop.count is None:
         raise GraphError(
-            f"Cannot differentiate {op}: its trip count is unknown. Use a counted loop, such as "
+            f"Cannot differentiate {loop}: its trip count is unknown. Use a counted loop, such as "
             "lax.scan, or put stop_gradient on its results."
         )
-    body: Graph = attrs["body"]
-    carried, end = attrs["carried"], attrs["carried"] + attrs["sliced"]
-    active = _loop_activity(op, wanted)
-    has = (*active[:carried], *(x is not None for x in given[carried:]))
-    reverse = _reverse(body, active, has, rule, op)
+    active = _loop_activity(loop, wanted)
+    varies, operands = loop.parts(active), loop.operands
+    of_finals, of_stacks = loop.result_parts(given)
+    has = (*varies.carried, *(x is not None for x in of_stacks))
+    reverse = _reverse(loop.body, active, has, rule, loop)
 
-    finals = zip(op.outputs[:carried], given, active, strict=False)
+    finals = zip(operands.carried, of_finals, varies.carried, strict=True)
     state = [dy or e.full(y.spec) for y, dy, keep in finals if keep]
-    totals = [e.full(x.spec) for x in _chosen(op.inputs[end:], active[end:])]
-    rows = [*_stack_carried(op), *op.inputs[carried:end], *(x for x in given[carried:] if x)]
+    totals = [e.full(x.spec) for x in _chosen(operands.captured, varies.captured)]
+    loop.body = clone(loop.body)
+    saved = [*map(loop.add_stack, loop.parameters.carried), *operands.scanned]
+    cotangents = [x for x in of_stacks if x]
 
     step = Emitter(Graph(reverse.name))
     step.settings, step.origin = e.settings, e.origin
-    own_state = [step.parameter(x.spec) for x in state]
-    own_totals = [step.parameter(x.spec) for x in totals]
-    own_rows = [step.parameter(x.spec._replace(shape=x.shape[1:])) for x in rows]
-    shared = [step.parameter(x.spec) for x in op.inputs[end:]]
-    results = step.inline(reverse, [*own_rows[:end], *shared, *own_state, *own_rows[end:]])
-    first_total = len(results) - len(totals)
-    sums = [step.op("add", a, b) for a, b in zip(own_totals, results[first_total:], strict=True)]
-    step.graph.outputs = [*results[: len(state)], *sums, *results[len(state) : first_total]]
+    own_state, own_totals = ([step.parameter(x.spec) for x in xs] for xs in (state, totals))
+    own_saved, own_cotangents = (
+        [step.parameter(Spec(x.shape[1:], x.dtype)) for x in xs] for xs in (saved, cotangents)
+    )
+    shared = [step.parameter(x.spec) for x in operands.captured]
+    results = step.inline(reverse, [*own_saved, *shared, *own_state, *own_cotangents])
+    earlier, rows, terms = _grouped(results, len(state), sum(varies.scanned))
+    sums = [step.op("add", a, b) for a, b in zip(own_totals, terms, strict=True)]
+    step.graph.outputs = [*earlier, *sums, *rows]
 
-    outputs = e.emit(
-        "loop",
-        [*state, *totals, *rows, *op.inputs[end:]],
-        body=step.graph,
-        count=attrs["count"],
-        carried=len(state) + len(totals),
-        sliced=len(rows),
-        reverse=not attrs["reverse"],
-        unroll=attrs["unroll"],
-    ).outputs
-    split = len(state) + len(totals)
-    in_operand_order = [*outputs[: len(state)], *outputs[split:], *outputs[len(state) : split]]
-    return _chosen(in_operand_order, (keep for keep, on in zip(wanted, active, strict=True) if on))
+    parts = Parts([*state, *totals], [*saved, *cotangents], operands.captured)
+    back = e.loop(step.graph, parts, count=loop.count, reverse=not loop.reverse, unroll=loop.unroll)
+    of_carried, of_captured, of_scanned = _grouped(back.outputs, len(state), len(totals))
+    is_wanted = (keep for keep, on in zip(wanted, active, strict=True) if on)
+    return _chosen([*of_carried, *of_scanned, *of_captured], is_wanted)
 
 
-def _stack_carried(op: Op) -> list[Tensor]:
-    """Make a loop also return what it carried into each trip."""
-    body = op.attrs["body"] = clone(op.attrs["body"])
-    entering = body.inputs[: op.attrs["carried"]]
-    stacks = [Tensor((op.attrs["count"], *x.shape), x.dtype) for x in entering]
-    body.outputs += entering
-    op.outputs = [*op.outputs, *stacks]
-    return stacks
+def _grouped(values: list[Tensor], first: int, second: int) -> tuple[list[Tensor], ...]:
+    return values[:first], values[first : first + second], values[first + second :]

@@ -1,14 +1,23 @@
 """Gradients of collectives. Each is that of the sum of all replicas' losses, as in JAX."""
 
 from collections.abc import Callable
+from typing import Any
 
 from ipusim.ir.editing import Emitter
-from ipusim.ir.graph import Op, Tensor, constant
+from ipusim.ir.graph import Tensor, constant
+from ipusim.ir.ops.exchange import (
+    AllGather,
+    AllReduce,
+    AllToAll,
+    GroupReduction,
+    Permute,
+    ReduceScatter,
+)
 
 
-def _through_reduction(e: Emitter, op: Op, x: Tensor, total: Tensor) -> Tensor:
+def _through_reduction(e: Emitter, op: GroupReduction, x: Tensor, total: Tensor) -> Tensor:
     """The gradient of `x`, from that of the whole reduced tensor."""
-    groups, combine = op.attrs["groups"], op.attrs["op"]
+    groups, combine = op.groups, op.op
 
     def reduced(value: Tensor, how: str = "add") -> Tensor:
         return e.op("all_reduce", value, groups=groups, op=how)
@@ -32,30 +41,30 @@ def _through_reduction(e: Emitter, op: Op, x: Tensor, total: Tensor) -> Tensor:
     return e.op("mul", total, e.op("div", wins, reduced(wins)))
 
 
-def _all_reduce(e: Emitter, op: Op, x: Tensor, y: Tensor, dy: Tensor) -> Tensor:
-    return _through_reduction(e, op, x, e.op("all_reduce", dy, groups=op.attrs["groups"]))
+def _all_reduce(e: Emitter, op: AllReduce, x: Tensor, y: Tensor, dy: Tensor) -> Tensor:
+    return _through_reduction(e, op, x, e.op("all_reduce", dy, groups=op.groups))
 
 
-def _reduce_scatter(e: Emitter, op: Op, x: Tensor, y: Tensor, dy: Tensor) -> Tensor:
-    parts = e.op("all_gather", dy, groups=op.attrs["groups"])
+def _reduce_scatter(e: Emitter, op: ReduceScatter, x: Tensor, y: Tensor, dy: Tensor) -> Tensor:
+    parts = e.op("all_gather", dy, groups=op.groups)
     flat = e.slice_axis(e.reshape(parts, (parts.size,)), 0, 0, x.size)
     return _through_reduction(e, op, x, e.reshape(flat, x.shape))
 
 
-def _all_gather(e: Emitter, op: Op, x: Tensor, y: Tensor, dy: Tensor) -> Tensor:
-    return e.reshape(e.op("reduce_scatter", dy, groups=op.attrs["groups"]), x.shape)
+def _all_gather(e: Emitter, op: AllGather, x: Tensor, y: Tensor, dy: Tensor) -> Tensor:
+    return e.reshape(e.op("reduce_scatter", dy, groups=op.groups), x.shape)
 
 
-def _all_to_all(e: Emitter, op: Op, x: Tensor, y: Tensor, dy: Tensor) -> Tensor:
-    return e.op("all_to_all", dy, groups=op.attrs["groups"])
+def _all_to_all(e: Emitter, op: AllToAll, x: Tensor, y: Tensor, dy: Tensor) -> Tensor:
+    return e.op("all_to_all", dy, groups=op.groups)
 
 
-def _permute(e: Emitter, op: Op, x: Tensor, y: Tensor, dy: Tensor) -> Tensor:
-    return e.op("permute", dy, pairs=tuple(pair[::-1] for pair in op.attrs["pairs"]))
+def _permute(e: Emitter, op: Permute, x: Tensor, y: Tensor, dy: Tensor) -> Tensor:
+    return e.op("permute", dy, pairs=tuple(pair[::-1] for pair in op.pairs))
 
 
 # From an operand, its result and the result's gradient, to the operand's gradient.
-COLLECTIVE_GRADIENTS: dict[str, Callable[[Emitter, Op, Tensor, Tensor, Tensor], Tensor]] = {
+COLLECTIVE_GRADIENTS: dict[str, Callable[[Emitter, Any, Tensor, Tensor, Tensor], Tensor]] = {
     "all_reduce": _all_reduce,
     "reduce_scatter": _reduce_scatter,
     "all_gather": _all_gather,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ipusim.ir.editing import Emitter, rewrite
 from ipusim.ir.graph import Op, Tensor
+from ipusim.ir.ops.control import Call
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
 
@@ -13,12 +14,14 @@ from ipusim.ir.program import Program
 class DropDerivatives(Pass):
     """Inlines the calls that carry a custom derivative, and removes `stop_gradient`."""
 
+    follows = ("Autodiff",)
+
     def run(self, program: Program) -> None:
         for graph in program.graphs():
             rewrite(graph, _drop)
 
 
 def _drop(e: Emitter, op: Op) -> Sequence[Tensor] | None:
-    if op.kind == "call" and op.attrs["derivative"]:
-        return e.inline(op.attrs["body"], op.inputs)
+    if isinstance(op, Call) and op.derivative:
+        return e.inline(op.body, op.inputs)
     return op.inputs if op.kind == "stop_gradient" else None

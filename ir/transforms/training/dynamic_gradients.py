@@ -5,11 +5,14 @@ whole size in memory and in cycles; updating the patch of the total costs only t
 A loop that sums a gradient over its trips likewise starts from the total, and not from zeros.
 """
 
-from collections import Counter
 from dataclasses import dataclass
 
+from ipusim.ir.dependencies import constrained
 from ipusim.ir.editing import Emitter, rewrite
 from ipusim.ir.graph import Graph, Op, Section, Tensor
+from ipusim.ir.ops.control import Loop
+from ipusim.ir.ops.lookups import Scatter
+from ipusim.ir.ops.movement import DynamicUpdate, Transpose
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
 from ipusim.ir.transforms.simplify.prune import prune
@@ -18,28 +21,25 @@ from ipusim.ir.views import zero_tensors
 
 @dataclass(frozen=True)
 class AccumulateDynamicGradients(Pass):
+    follows = ("MainLoops",)  # which makes the accumulators
+    precedes = ("Pipeline", "Schedule")
+
     def run(self, program: Program) -> None:
         for graph in program.graphs():
-            if any(op.kind == "loop" for op in graph.ops):
+            if any(isinstance(op, Loop) for op in graph.ops):
                 _continue_sums(graph)
         for graph in program.graphs():
             if patches := _patches(graph):
                 _accumulate(graph, patches)
 
 
-def _reads(graph: Graph) -> Counter[Tensor]:
-    return Counter([*graph.results, *(tensor for op in graph.ops for tensor in op.inputs)])
-
-
-def _sums_in_loops(graph: Graph) -> dict[Tensor, tuple[Op, int]]:
+def _sums_in_loops(graph: Graph) -> dict[Tensor, tuple[Loop, int]]:
     """The results of loops that add one term a trip to zeros, with their loop and position."""
     zeros, found = zero_tensors(graph), {}
     for loop in graph.ops:
-        if loop.kind == "loop" and loop.attrs["condition"] is None:
-            body = loop.attrs["body"]
-            producers, reads = body.producers(), _reads(body)
-            for i in range(loop.attrs["carried"]):
-                old, new = body.inputs[i], body.outputs[i]
+        if isinstance(loop, Loop) and loop.condition is None:
+            producers, reads = loop.body.producers(), loop.body.reads()
+            for i, (old, new) in enumerate(loop.carries(loop.body)):
                 adds = new in producers and producers[new].kind == "add"
                 is_sum = adds and old in producers[new].inputs and reads[old] == reads[new] == 1
                 if is_sum and loop.inputs[i] in zeros:
@@ -48,16 +48,16 @@ def _sums_in_loops(graph: Graph) -> dict[Tensor, tuple[Op, int]]:
 
 
 def _continue_sums(graph: Graph) -> None:
-    sums, reads = _sums_in_loops(graph), _reads(graph)
+    sums, reads = _sums_in_loops(graph), graph.reads()
     producers, accumulators = graph.producers(), set(graph.inputs)
     absorbed: dict[Op, Tensor] = {}
-    starts: dict[Op, list[tuple[int, Tensor, Op | None]]] = {}
+    starts: dict[Op, list[tuple[int, Tensor, Transpose | None]]] = {}
     for op in graph.ops:
         if op.kind != "add" or op.settings.section is not Section.BACKWARD:
             continue
         total, term = op.inputs
-        view = producers.get(term)
-        view = view if view and view.kind == "transpose" else None
+        maker = producers.get(term)
+        view = maker if isinstance(maker, Transpose) else None
         result = view.inputs[0] if view else term
         is_private = reads[term] == reads[result] == 1 and total.spec == term.spec
         if total in accumulators and result in sums and is_private:
@@ -68,9 +68,7 @@ def _continue_sums(graph: Graph) -> None:
     def rule(emitter: Emitter, op: Op) -> list[Tensor] | None:
         for position, total, view in starts.get(op, ()):
             if view:
-                order = view.attrs["permutation"]
-                inverse = tuple(map(order.index, range(len(order))))
-                total = emitter.op("transpose", total, permutation=inverse)
+                total = emitter.op("transpose", total, permutation=view.inverse)
             op.inputs[position] = total
         return [absorbed[op]] if op in absorbed else None
 
@@ -84,13 +82,13 @@ def _patches(graph: Graph) -> dict[Tensor, Op]:
         op
         for op in graph.ops
         if op.settings.section is Section.BACKWARD
-        and (op.kind == "dynamic_update" or (op.kind == "scatter" and op.attrs["op"] == "add"))
+        and (isinstance(op, DynamicUpdate) or (isinstance(op, Scatter) and op.op == "add"))
     ]
     if not found:
         return {}
     zeros = zero_tensors(graph)
-    reads = _reads(graph)
-    ordered = {op for later in graph.ops if later.after for op in (later, *later.after)}
+    reads = graph.reads()
+    ordered = constrained(graph)
     return {
         op.output: op
         for op in found
@@ -107,7 +105,7 @@ def _accumulate(graph: Graph, patches: dict[Tensor, Op]) -> None:
         if source is None or source.settings.ipu != op.settings.ipu:
             return None
         emitter.origin = source.origin
-        if source.kind == "scatter":
+        if isinstance(source, Scatter):
             return [emitter.op("scatter", total, *source.inputs[1:], **source.attrs)]
         patch, *starts = source.inputs[1:]
         old = emitter.op("dynamic_slice", total, *starts, sizes=patch.shape)

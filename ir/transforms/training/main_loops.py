@@ -17,9 +17,12 @@ import numpy as np
 
 from ipusim.ir.editing import Emitter, extract, free_inputs, rewrite
 from ipusim.ir.errors import Error
-from ipusim.ir.graph import Graph, Kind, Op, Section, Tensor, constant
+from ipusim.ir.graph import Graph, Kind, Op, Purpose, Section, Tensor, constant
+from ipusim.ir.ops.control import Parts
+from ipusim.ir.ops.markers import Accumulate, MicroBatchIndex
 from ipusim.ir.passes import Pass
-from ipusim.ir.program import Anchor, Buffer, Program
+from ipusim.ir.ports import Anchor, Buffer
+from ipusim.ir.program import Program
 from ipusim.ir.transforms.simplify.prune import prune
 
 MICRO_BATCHES = "micro_batches"  # the roles of the two loops
@@ -31,6 +34,8 @@ _INDEX = np.dtype(np.int32)
 class MainLoops(Pass):
     steps: int = 1
     micro_batches: int = 1
+
+    follows = ("Autodiff",)
 
     def run(self, program: Program) -> None:
         for name, anchor in program.anchors.items():
@@ -46,9 +51,9 @@ class MainLoops(Pass):
 
 
 def _without_loops(e: Emitter, op: Op) -> list[Tensor] | None:
-    if op.kind == "accumulate":
+    if isinstance(op, Accumulate):
         return [e.cast(op.inputs[0], op.output.dtype)]
-    return [constant(0, _INDEX)] if op.kind == "micro_batch_index" else None
+    return [constant(0, _INDEX)] if isinstance(op, MicroBatchIndex) else None
 
 
 @dataclass
@@ -130,7 +135,7 @@ class _Nest:
         late_ops: set[Op] = set()
         for op in self._graph.ops:
             follows_update = not self._late.isdisjoint(op.inputs) or late_ops.intersection(op.after)
-            if op.kind == "accumulate":
+            if isinstance(op, Accumulate):
                 self._inner.sums[op.output] = op.inputs[0]
                 self._late.add(op.output)
             elif op.settings.section is Section.UPDATE or follows_update:
@@ -140,7 +145,7 @@ class _Nest:
                 self._update.append(op)
                 self._late.update(op.outputs)
             else:
-                if op.kind == "micro_batch_index":
+                if isinstance(op, MicroBatchIndex):
                     op.kind, op.inputs = "identity", [self._inner.index]
                 self._inner.ops.append(op)
 
@@ -202,10 +207,13 @@ def _emit_loop(e: Emitter, loop: _Loop) -> None:
     for after, x in {**loop.sums, **loop.finals}.items():
         with e.like(makers.get(x), recomputed=False):
             initial.append(e.full(after.spec))
-        state.append(value := Tensor(*after.spec))
-        for partial in _partials(x, makers, uses) if after in loop.sums else ():
+        after.purpose = Purpose.ACCUMULATOR if after in loop.sums else None
+        value = Tensor(*after.spec, purpose=after.purpose)
+        state.append(value)
+        for partial in gradient_terms(x, makers, uses) if after in loop.sums else ():
             with inside.like(makers.get(partial), recomputed=False):
                 value = inside.op("add", value, inside.cast(partial, after.dtype))
+            value.purpose = after.purpose
         results.append(value if after in loop.sums else x)
 
     _move_up(loop.ops, written)
@@ -214,15 +222,9 @@ def _emit_loop(e: Emitter, loop: _Loop) -> None:
     known = {*state, *rows}
     whole = [x for x in read if x not in known]
     indices = [e.op("iota", shape=(loop.count,), dtype=_INDEX, axis=0) for _ in rows]
-    e.emit(
-        "loop",
-        [*initial, *indices, *whole],
-        body=extract(loop.role, loop.ops, [*state, *rows, *whole], results),
-        count=loop.count,
-        carried=len(state),
-        sliced=len(rows),
-        role=loop.role,
-    ).outputs = [*loop.variables, *loop.sums, *loop.finals]
+    body = extract(loop.role, loop.ops, [*state, *rows, *whole], results)
+    op = e.loop(body, Parts(initial, indices, whole), count=loop.count, role=loop.role)
+    op.outputs = [*loop.variables, *loop.sums, *loop.finals]
 
 
 def _move_up(ops: list[Op], first: int) -> None:
@@ -236,7 +238,9 @@ def _move_up(ops: list[Op], first: int) -> None:
     ops.sort(key=turns.__getitem__)
 
 
-def _partials(total: Tensor, makers: dict[Tensor, Op], uses: Counter[Tensor]) -> Sequence[Tensor]:
+def gradient_terms(
+    total: Tensor, makers: dict[Tensor, Op], uses: Counter[Tensor]
+) -> Sequence[Tensor]:
     """The terms of a gradient's sum, which can go straight into its accumulator."""
     terms, pending = [], [total]
     while pending:

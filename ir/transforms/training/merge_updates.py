@@ -7,12 +7,12 @@ same arithmetic with the same scalars, and that cannot depend on one another.
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
-from ipusim.ir.dependencies import predecessors, sorted_ops
+from ipusim.ir.dependencies import constrained, predecessors, sorted_ops
 from ipusim.ir.editing import Emitter
 from ipusim.ir.graph import Graph, Op, Section, Tensor
-from ipusim.ir.ops import Family, family
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
+from ipusim.ir.traits import Trait
 
 _Chain = list[Op]
 
@@ -22,6 +22,9 @@ class MergeUpdates(Pass):
     """No merged tensor exceeds `threshold_bytes`. With None, all that can merge do."""
 
     threshold_bytes: int | None = None
+
+    follows = ("Autodiff", "ShardOptimizerState")
+    precedes = ("Offload", "MainLoops")
 
     def run(self, program: Program) -> None:
         for graph in program.graphs():
@@ -56,7 +59,7 @@ class MergeUpdates(Pass):
 
 def _chains(graph: Graph) -> list[tuple[int, _Chain]]:
     """Connected elementwise ops, with a level that rises along every path between two chains."""
-    ordered = {earlier for op in graph.ops for earlier in op.after}
+    ordered = constrained(graph)
     before = predecessors(graph)
     levels: dict[Op, int] = {}
     leaders: dict[Op, Op] = {}
@@ -68,7 +71,7 @@ def _chains(graph: Graph) -> list[tuple[int, _Chain]]:
         return op
 
     for op in graph.ops:
-        mergeable = _is_flat(op) and not op.after and op not in ordered
+        mergeable = _is_flat(op) and op not in ordered
         links = [p for p in before[op] if mergeable and p in leaders and p.settings == op.settings]
         levels[op] = max(
             (
@@ -91,7 +94,7 @@ def _chains(graph: Graph) -> list[tuple[int, _Chain]]:
 
 def _is_flat(op: Op) -> bool:
     """True for an update op that would do the same on its operands flattened."""
-    if op.settings.section is not Section.UPDATE or family(op.kind) is not Family.ELEMENTWISE:
+    if op.settings.section is not Section.UPDATE or not op.has(Trait.ELEMENTWISE):
         return False
     shape = op.output.shape
     return bool(shape) and all(tensor.shape in ((), shape) for tensor in op.inputs)

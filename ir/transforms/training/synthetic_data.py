@@ -7,6 +7,7 @@ import numpy as np
 
 from ipusim.ir.editing import Emitter, rewrite, substitute_results
 from ipusim.ir.graph import Kind, Op, Spec, Tensor, constant, is_float
+from ipusim.ir.ops.exchange import HostLoad
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
 
@@ -18,19 +19,20 @@ class SyntheticData(Pass):
     mode: str
     seed: int
 
+    precedes = ("Offload", "MainLoops")
+
     def run(self, program: Program) -> None:
         main = program.main
         # Only a batch is replaced: the weights of a jitted function arrive by stream too.
-        names = program.batch_axes or {x.name for x in main.inputs}
-        streams = [x for x in main.inputs if x.kind is Kind.STREAM and x.name in names]
+        streams = [x for x in program.batch_inputs() or main.inputs if x.kind is Kind.STREAM]
         data = {x: self._make(x.name, x.spec) for x in streams}
         main.inputs = [x for x in main.inputs if x not in data]
 
         def replace(_: Emitter, op: Op) -> list[Tensor] | None:
             op.inputs = [data.get(x, x) for x in op.inputs]
-            if op.kind != "host_load":
+            if not isinstance(op, HostLoad):
                 return None
-            return [self._make(op.attrs["buffer"].name, op.output.spec)]
+            return [self._make(op.buffer.name, op.output.spec)]
 
         for graph in program.graphs():
             rewrite(graph, replace)

@@ -1,6 +1,6 @@
 """How each kind of op is planned, one module a family. Importing a module registers its rules."""
 
-from ipusim.lowering.tiles.rules import (
+from ipusim.lowering.tiles.rules import (  # noqa: F401
     contractions,
     elementwise,
     exchanges,
@@ -11,18 +11,3 @@ from ipusim.lowering.tiles.rules import (
     reductions,
     tile_programs,
 )
-from ipusim.lowering.tiles.rules.registry import PLANNERS, planner
-
-__all__ = [
-    "PLANNERS",
-    "contractions",
-    "elementwise",
-    "exchanges",
-    "lookups",
-    "movement",
-    "opaque",
-    "planner",
-    "pooling",
-    "reductions",
-    "tile_programs",
-]

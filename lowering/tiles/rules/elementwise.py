@@ -3,7 +3,7 @@
 import numpy as np
 
 from ipusim.ir.graph import Op, Tensor, is_float
-from ipusim.ir.ops.elementwise import BINARY, COMPARISONS, UNARY
+from ipusim.ir.ops.elementwise import BINARY, COMPARISONS, UNARY, IntegerPow
 from ipusim.lowering.tiles import constants
 from ipusim.lowering.tiles.mapping import Layout, ceil_div, linear_layout, stored_itemsize
 from ipusim.lowering.tiles.op_plan import Choices, OpPlan, PerTile
@@ -122,8 +122,8 @@ def _fetch(tensor: Tensor, layout: Layout | None, beside: Layout, target: Target
 
 
 def _passes(op: Op) -> int:
-    if op.kind == "integer_pow":
-        exponent = op.attrs["exponent"]
+    if isinstance(op, IntegerPow):
+        exponent = op.exponent
         multiplications = abs(exponent).bit_length() + abs(exponent).bit_count() - 2
         return max(1, multiplications + 3 * (exponent < 0))
     return max(1, len(op.inputs) - 2) if op.kind == "select" else 1

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ipusim.ir.graph import Op, Tensor
+from ipusim.ir.ops.exchange import AllGather, AllReduce, Grouped, IpuCopy, Permute, Transfer
 from ipusim.lowering.tiles import transfers
 from ipusim.lowering.tiles.mapping import Layout, linear_layout, stored_itemsize
 from ipusim.lowering.tiles.op_plan import Choices, OpPlan
@@ -12,16 +13,16 @@ from ipusim.lowering.tiles.targets import Target
 
 
 @planner("host_load", "host_store", "remote_load", "remote_store")
-def _transfer(op: Op, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
-    plan = transfers.plan_host_transfer if "host" in op.kind else transfers.plan_streaming
+def _transfer(op: Transfer, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
+    plan = transfers.plan_host_transfer if op.buffer.space == "host" else transfers.plan_streaming
     if op.outputs:
         return plan(or_linear(None, op.output, target), target)
     return plan(or_linear(layouts[-1], op.inputs[-1], target), target).replace(output_layouts=())
 
 
 @planner("ipu_copy")
-def _ipu_copy(op: Op, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
-    hops = abs(op.attrs["destination"] - op.attrs["source"])
+def _ipu_copy(op: IpuCopy, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
+    hops = abs(op.destination - op.source)
     plan = transfers.plan_ipu_copy(_together(op.inputs, target), target, hops)
     return plan.replace(output_layouts=_unchanged(op, layouts, target))
 
@@ -32,19 +33,19 @@ def _tile_copy(op: Op, layouts: Layouts, target: Target, choices: Choices) -> Op
 
 
 @planner("all_reduce", "reduce_scatter", "all_gather", "all_to_all")
-def _collective(op: Op, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
-    group = sorted(op.attrs["groups"][0])
+def _collective(op: Grouped, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
+    group = sorted(op.groups[0])
     stride = group[1] - group[0] if len(group) > 1 else 1
-    whole = _together(op.outputs if op.kind == "all_gather" else op.inputs, target)
+    whole = _together(op.outputs if isinstance(op, AllGather) else op.inputs, target)
     plan = transfers.plan_collective(op.kind, whole, len(group), target, stride)
-    if op.kind == "all_reduce":
+    if isinstance(op, AllReduce):
         return plan.replace(output_layouts=_unchanged(op, layouts, target))
     return plan
 
 
 @planner("permute")
-def _permute(op: Op, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
-    pairs = op.attrs["pairs"]
+def _permute(op: Permute, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
+    pairs = op.pairs
     ring = 1 + max((max(pair) for pair in pairs), default=0)
     distances = [abs(source - destination) for source, destination in pairs]
     hops = max((min(distance, ring - distance) for distance in distances), default=0)

@@ -2,8 +2,7 @@
 
 import math
 
-from ipusim.ir.graph import Op
-from ipusim.ir.ops.scatter_reduce import scatter_form
+from ipusim.ir.ops.lookups import Gather, Scatter, ScatterReduce, scatter_form
 from ipusim.lowering.tiles.mapping import Layout, Shape, stored_itemsize
 from ipusim.lowering.tiles.op_plan import Choices, OpPlan
 from ipusim.lowering.tiles.rules.elementwise import plan_elementwise
@@ -14,48 +13,44 @@ from ipusim.lowering.tiles.targets import Target
 
 
 @planner("gather")
-def _gather(op: Op, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
+def _gather(op: Gather, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
     if not op.inputs[0].size:
         return plan_fill(op.output, target)
-    indexed, window = op.attrs["start_index_map"], op.attrs["slice_sizes"]
-    plan, table = _plan(op, indexed, window, op.output.size, None, target, choices)
+    plan, table = _plan(op, op.start_index_map, op.output.size, None, target, choices)
     # A table that lies elsewhere is fetched by the exchange that hands out copies of it.
     fetched = layouts[0] is not None and plan.lookup_split > 1
     return lookup_cost(plan, target).replace(input_layouts=(None if fetched else table,))
 
 
 @planner("scatter")
-def _scatter(op: Op, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
-    table, _, updates = op.inputs
+def _scatter(op: Scatter, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
+    updates = op.inputs[2]
     if not updates.size:
         return plan_fill(op.output, target)
-    attrs = op.attrs
-    single = (*attrs["inserted_window_dims"], *attrs.get("operand_batching_dims", ()))
-    sizes = (updates.shape[axis] for axis in attrs["update_window_dims"])
-    window = tuple(1 if axis in single else next(sizes) for axis in range(table.rank))
-    indexed = attrs["scatter_dims_to_operand_dims"]
-    plan, layout = _plan(op, indexed, window, updates.size, attrs["op"], target, choices)
+    plan, layout = _plan(op, op.scatter_dims_to_operand_dims, updates.size, op.op, target, choices)
     # A table that starts as a broadcast is filled in place, which the plan's cost covers.
-    filled = layouts[0] is not None and layouts[0].view_of == 1 and attrs["op"] != "set"
+    filled = layouts[0] is not None and layouts[0].view_of == 1 and op.op != "set"
     return lookup_cost(plan, target).replace(
         input_layouts=(None if filled else layout,),
         output_layouts=(layout,),
-        flops=0 if attrs["op"] == "set" else updates.size,
+        flops=0 if op.op == "set" else updates.size,
     )
 
 
 @planner("scatter_reduce")
-def _scatter_reduce(op: Op, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
+def _scatter_reduce(
+    op: ScatterReduce, layouts: Layouts, target: Target, choices: Choices
+) -> OpPlan:
     source, index, *initial = op.inputs
     if not source.size:
         return plan_fill(op.output, target)
-    form = scatter_form(source.shape, index.shape, op.attrs["axis"])
-    reduction, itemsize = op.attrs["reduction"], stored_itemsize(source.dtype)
-    combine = {"sum": "add", "mean": "add", "none": "set"}.get(reduction, reduction)
+    form = scatter_form(source.shape, index.shape, op.axis)
+    reduction, itemsize = op.reduction, stored_itemsize(source.dtype)
+    combine = op.combination
     proportion = choices.available_memory_proportion
 
     def scatter(features: int) -> SlicePlan:
-        sizes = (form.groups, op.attrs["size"], features, form.lookups)
+        sizes = (form.groups, op.size, features, form.lookups)
         return plan_lookup(Lookup(*sizes, itemsize, combine), target, proportion)
 
     plan = scatter(form.features)
@@ -75,17 +70,15 @@ def _scatter_reduce(op: Op, layouts: Layouts, target: Target, choices: Choices) 
 
 
 def _plan(
-    op: Op,
+    op: Gather | Scatter,
     indexed: Shape,
-    window: Shape,
     moved: int,
     combine: str | None,
     target: Target,
     choices: Choices,
 ) -> tuple[SlicePlan, Layout]:
     """The plan for moving `moved` elements in windows, and the layout wanted for the table."""
-    table = op.inputs[0]
-    group_axes = op.attrs.get("operand_batching_dims", ())
+    table, window, group_axes = op.inputs[0], op.slice_sizes, op.operand_batching_dims
     others = [axis for axis in range(table.rank) if axis not in group_axes]
     # A window of several rows counts as several lookups.
     row_axes = [axis for axis in others if axis in indexed or window[axis] < table.shape[axis]]
@@ -101,7 +94,7 @@ def _plan(
         moved // (groups * features),
         stored_itemsize(table.dtype),
         combine,
-        bool(op.attrs.get("indices_are_sorted")),
+        bool(op.indices_are_sorted),
     )
     plan = plan_lookup(problem, target, choices.available_memory_proportion)
     order = (*group_axes, *row_axes, *feature_axes)

@@ -4,6 +4,7 @@ import dataclasses
 import math
 
 from ipusim.ir.graph import Op, Tensor
+from ipusim.ir.ops.movement import Iota, Transpose
 from ipusim.lowering.tiles.mapping import Layout, ceil_div, layout_like, linear_layout
 from ipusim.lowering.tiles.op_plan import Choices, OpPlan
 from ipusim.lowering.tiles.phases import compute_phase, copy_phase, exchange_phase, loop_cycles
@@ -34,9 +35,9 @@ def _same_elements(op: Op, layouts: Layouts, target: Target, choices: Choices) -
 
 
 @planner("transpose")
-def _transpose(op: Op, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
+def _transpose(op: Transpose, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
     layout = or_linear(layouts[0], op.inputs[0], target)
-    return _view(layout.transposed(op.inputs[0].shape, op.attrs["permutation"]))
+    return _view(layout.transposed(op.inputs[0].shape, op.permutation))
 
 
 @planner("reverse")
@@ -89,9 +90,9 @@ def _window_copy(window: Tensor, target: Target) -> OpPlan:
 
 
 @planner("iota")
-def _iota(op: Op, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
+def _iota(op: Iota, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
     layout = linear_layout(op.output.shape, op.output.dtype, target)
-    length = op.output.shape[op.attrs["axis"]]
+    length = op.output.shape[op.axis]
     counted = linear_layout((length,), op.output.dtype, target)
     cycles = loop_cycles(counted.max_elements, 2, 1, target)
     plan = compute_phase("iota", cycles, counted.tiles_used, target)

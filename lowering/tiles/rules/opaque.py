@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from ipusim.ir.graph import Op, Tensor
+from ipusim.ir.ops.compute import ArgReduction
+from ipusim.ir.ops.opaque import RANDOM_BITS, Opaque
 from ipusim.lowering.tiles.mapping import Layout, ceil_div, linear_layout
 from ipusim.lowering.tiles.op_plan import Choices, OpPlan
 from ipusim.lowering.tiles.phases import compute_phase, loop_cycles
@@ -24,20 +27,20 @@ _COMPARE_CYCLES = 12
 
 @planner("opaque")
 def plan_unknown(op: Op, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
-    if op.attrs.get("cycles") is not None:
-        return compute_phase(_name(op), op.attrs["cycles"], _largest(op, target).tiles_used, target)
-    estimate = _ESTIMATES.get(_name(op), _one_pass)
+    if isinstance(op, Opaque) and op.cycles is not None:
+        return compute_phase(op.title, op.cycles, _largest(op, target).tiles_used, target)
+    estimate = _ESTIMATES.get(op.title, _one_pass)
     if not all(tensor.size for tensor in op.inputs):
         estimate = _one_pass
     return estimate(op, target, choices).replace(rough=True, input_layouts=(), output_layouts=())
 
 
 @planner("arg_reduce")
-def _arg_reduce(op: Op, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
+def _arg_reduce(op: ArgReduction, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
     """Each tile scans its part of the axis; winners then meet in stages of up to 32."""
     layout = _linear(op.inputs[0], target)
     plan = plan_move(layout, target).then(_per_element("arg_reduce", 6, layout, target))
-    winners = ceil_div(op.inputs[0].shape[op.attrs["axis"]], max(1, layout.max_elements))
+    winners = ceil_div(op.inputs[0].shape[op.axis], max(1, layout.max_elements))
     while winners > 1:
         merged = linear_layout((op.output.size * winners,), np.int64, target)
         plan = plan.then(plan_move(merged, target))
@@ -46,8 +49,8 @@ def _arg_reduce(op: Op, layouts: Layouts, target: Target, choices: Choices) -> O
     return plan
 
 
-def _name(op: Op) -> str:
-    return op.attrs.get("name", op.kind)
+def _params(op: Op) -> dict[str, Any]:
+    return dict(op.params) if isinstance(op, Opaque) else {}
 
 
 def _linear(tensor: Tensor, target: Target) -> Layout:
@@ -63,7 +66,7 @@ def _largest(op: Op, target: Target) -> Layout:
 
 def _axis_length(op: Op, parameter: str) -> int:
     shape = op.inputs[0].shape
-    return shape[dict(op.attrs.get("params", ())).get(parameter, -1)] if shape else 1
+    return shape[_params(op).get(parameter, -1)] if shape else 1
 
 
 def _per_element(name: str, cycles: float, layout: Layout, target: Target) -> OpPlan:
@@ -73,7 +76,7 @@ def _per_element(name: str, cycles: float, layout: Layout, target: Target) -> Op
 
 def _one_pass(op: Op, target: Target, choices: Choices) -> OpPlan:
     layout = _largest(op, target)
-    return plan_move(layout, target).then(_per_element(_name(op), _UNKNOWN_CYCLES, layout, target))
+    return plan_move(layout, target).then(_per_element(op.title, _UNKNOWN_CYCLES, layout, target))
 
 
 def _reinterpret(op: Op, target: Target, choices: Choices) -> OpPlan:
@@ -90,7 +93,7 @@ def _random_bits(op: Op, target: Target, choices: Choices) -> OpPlan:
 def _prefix_scan(op: Op, target: Target, choices: Choices) -> OpPlan:
     """Scan on each tile, pass totals along in doubling steps, and add them in."""
     layout, dtype = _largest(op, target), op.inputs[0].dtype
-    plan = plan_move(layout, target).then(_per_element(_name(op), 4, layout, target))
+    plan = plan_move(layout, target).then(_per_element(op.title, 4, layout, target))
     tiles_a_row = ceil_div(_axis_length(op, "axis"), layout.max_elements)
     if tiles_a_row == 1:
         return plan
@@ -103,8 +106,8 @@ def _prefix_scan(op: Op, target: Target, choices: Choices) -> OpPlan:
 def _sort(op: Op, target: Target, choices: Choices) -> OpPlan:
     """A bitonic network, with an exchange for each step that spans tiles."""
     layout = _largest(op, target)
-    length = _axis_length(op, "dimension" if _name(op) == "sort" else "axis")
-    kept = dict(op.attrs.get("params", ())).get("k", length)
+    length = _axis_length(op, "dimension" if op.title == "sort" else "axis")
+    kept = _params(op).get("k", length)
     levels, kept_levels = (math.ceil(math.log2(max(2, size))) for size in (length, kept))
     # Choosing the top k sorts runs of k, and then merges halves that shrink as it goes.
     steps = kept_levels * (kept_levels + 1) // 2 + min(levels - kept_levels, 2) * kept_levels
@@ -117,7 +120,7 @@ def _sort(op: Op, target: Target, choices: Choices) -> OpPlan:
 
 def _fft(op: Op, target: Target, choices: Choices) -> OpPlan:
     layout = _largest(op, target)
-    lengths = dict(op.attrs.get("params", ())).get("fft_lengths") or op.inputs[0].shape[-1:]
+    lengths = _params(op).get("fft_lengths") or op.inputs[0].shape[-1:]
     levels = max(1, math.ceil(math.log2(max(2, math.prod(lengths)))))
     plan = plan_move(layout, target).repeated(2 * len(lengths))
     plan = plan.then(_per_element("fft", 8, layout, target).repeated(levels))
@@ -129,7 +132,7 @@ def _no_work(op: Op, target: Target, choices: Choices) -> OpPlan:
 
 
 _ESTIMATES: dict[str, Estimate] = {
-    **dict.fromkeys(("random_bits", "threefry2x32", "rng_bit_generator"), _random_bits),
+    **dict.fromkeys(RANDOM_BITS, _random_bits),
     # Views of random keys have no op of their own.
     **dict.fromkeys(("random_wrap", "random_unwrap", "slice", "squeeze", "reshape"), _no_work),
     **dict.fromkeys(("bitcast_convert_type", "optimization_barrier", "copy"), _reinterpret),

@@ -2,7 +2,7 @@
 
 import math
 
-from ipusim.ir.graph import Op
+from ipusim.ir.ops.compute import PoolGradient, Pooling
 from ipusim.lowering.tiles import constants
 from ipusim.lowering.tiles.mapping import Shape, ceil_div, layout_like, on_tiles, vector_width
 from ipusim.lowering.tiles.op_plan import Choices, OpPlan
@@ -14,12 +14,12 @@ _VECTORS_OF_CHANNELS = 2
 
 
 @planner("pool", "pool_grad")
-def _pool(op: Op, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
-    backward = op.kind == "pool_grad"
+def _pool(op: Pooling, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
+    backward = isinstance(op, PoolGradient)
     x, pooled = (op.inputs[1], op.inputs[0]) if backward else (op.inputs[0], op.output)
     source = or_linear(layouts[backward], x, target)
     output = layout_like(op.output.shape, op.output.dtype, source, x.shape, target)
-    window, strides = op.attrs["window"], op.attrs["strides"]
+    window, strides = op.window, op.strides
 
     field = [axis for axis in range(x.rank) if window[axis] > 1 or strides[axis] > 1]
     planes = math.prod(pooled.shape[axis] for axis in range(x.rank) if axis not in field)
@@ -45,7 +45,7 @@ def _pool(op: Op, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
     else:
         per_tap = constants.POOL_TAP_CYCLES + ceil_div(positions, target.workers) * per_position
         worker = taps * per_tap
-    name = f"{op.kind}_{op.attrs['op']}_{x.dtype.name}"
+    name = f"{op.kind}_{op.op}_{x.dtype.name}"
     plan = exchange_phase(nbytes, tiles, target, messages=min(64, ceil_div(reach, 2))).then(
         compute_phase(name, target.workers * (40 + worker), tiles, target)
     )

@@ -1,15 +1,16 @@
 """The table of planners by op kind."""
 
 from collections.abc import Callable
+from typing import Any
 
-from ipusim.ir.graph import Op, Tensor
+from ipusim.ir.graph import Tensor
 from ipusim.lowering.tiles.mapping import Layout, linear_layout
 from ipusim.lowering.tiles.op_plan import Choices, OpPlan
 from ipusim.lowering.tiles.targets import Target
 
 # One entry an input; None for an input that has not been laid out yet.
 Layouts = tuple[Layout | None, ...]
-Planner = Callable[[Op, Layouts, Target, Choices], OpPlan]
+Planner = Callable[[Any, Layouts, Target, Choices], OpPlan]  # given an op of its kinds
 
 PLANNERS: dict[str, Planner] = {}
 

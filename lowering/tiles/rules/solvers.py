@@ -89,4 +89,4 @@ def plan_factorisation(op: Op, target: Target, choices: Choices) -> OpPlan:
     rows, columns = op.inputs[0].shape[-2:]
     pivot = steps.product(1, rows, 1).then(steps.apply(rows, "div"))
     column = pivot.then(steps.apply(rows * columns, "mul", "sub"))
-    return column.repeated(steps.order * SWEEPS[op.attrs["name"]])
+    return column.repeated(steps.order * SWEEPS[op.title])

@@ -1,11 +1,13 @@
 """Tile programming: the user has said where everything lives, so only the cost is left to find."""
 
-import dataclasses
+from collections.abc import Callable
 
 import numpy as np
 
 from ipusim.ir.errors import Error
 from ipusim.ir.graph import Graph, Op, Tensor
+from ipusim.ir.ops.control import Loop
+from ipusim.ir.ops.tile_programs import OnTiles, TileGather, TileMap
 from ipusim.lowering.tiles import constants
 from ipusim.lowering.tiles.mapping import Ints, Layout, placed_layout, stored_itemsize
 from ipusim.lowering.tiles.op_plan import Choices, OpPlan
@@ -17,8 +19,8 @@ from ipusim.lowering.tiles.targets import Target
 CLOCK_CYCLES = 45
 
 
-def check_tiles(op: Op, target: Target) -> None:
-    highest = max(op.attrs["tiles"])
+def check_tiles(op: OnTiles, target: Target) -> None:
+    highest = max(op.tiles)
     if highest >= target.tiles:
         raise Error(
             f"{op} uses tile {highest}, but target {target.name!r} has {target.tiles} tiles. "
@@ -27,13 +29,13 @@ def check_tiles(op: Op, target: Target) -> None:
 
 
 @planner("tile_put")
-def _put(op: Op, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
+def _put(op: OnTiles, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
     home = _placed(op, op.output, target)
     return OpPlan(input_layouts=(home,), output_layouts=(home,), is_view=True)
 
 
 @planner("tile_clock")
-def _clock(op: Op, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
+def _clock(op: OnTiles, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
     home = _placed(op, op.output, target)
     return _vertices("cycle_count", CLOCK_CYCLES, _entries(op, target)).replace(
         output_layouts=(home,)
@@ -41,10 +43,10 @@ def _clock(op: Op, layouts: Layouts, target: Target, choices: Choices) -> OpPlan
 
 
 @planner("tile_gather")
-def _gather(op: Op, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
+def _gather(op: TileGather, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
     """An entry that many tiles want is sent once. One that is already there is copied."""
     x, home = op.inputs[0], _placed(op, op.output, target)
-    source, indices = or_linear(layouts[0], x, target).stored(), np.array(op.attrs["indices"])
+    source, indices = or_linear(layouts[0], x, target).stored(), np.array(op.indices)
     entry = x.size // x.shape[0]
     first, last = (source.tile_of(indices * entry + at) for at in (0, entry - 1))
     tiles = home.block_tiles()
@@ -68,15 +70,14 @@ def _gather(op: Op, layouts: Layouts, target: Target, choices: Choices) -> OpPla
     return plan
 
 
-@planner("tile_map")
-def _map(op: Op, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
-    """Entries that share a tile take turns."""
+def plan_map(op: TileMap, target: Target, plan_leaf: Callable[[Op], OpPlan]) -> OpPlan:
+    """Entries that share a tile take turns. `plan_leaf` plans an op for a chip of one tile."""
     homes = [_placed(op, tensor, target) for tensor in (*op.inputs, *op.outputs)]
-    work, entries = op.attrs["work"], _entries(op, target)
+    work, entries = op.work, _entries(op, target)
     if work.cycles is None:
-        one = _on_one_tile(work.graph, dataclasses.replace(target, tiles=1), choices)
+        one = _on_one_tile(work.graph, plan_leaf)
     else:
-        one = _vertices(op.attrs["name"], work.cycles, np.ones(1, dtype=np.int64))
+        one = _vertices(op.name, work.cycles, np.ones(1, dtype=np.int64))
     return OpPlan(
         compute_cycles=one.compute_cycles * int(entries.max()),
         flops=one.flops * int(entries.sum()),
@@ -90,21 +91,20 @@ def _map(op: Op, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
     )
 
 
-def _on_one_tile(graph: Graph, tile: Target, choices: Choices) -> OpPlan:
-    """A graph's ops, each planned for a chip of one tile. Its results are not temporaries."""
-    from ipusim.lowering.tiles.planner import plan_op  # which imports this module
+def _on_one_tile(graph: Graph, plan_leaf: Callable[[Op], OpPlan]) -> OpPlan:
+    """A graph's results are not temporaries."""
 
     last_use = {tensor: op for op in graph.ops for tensor in (*op.outputs, *op.inputs)}
     live: dict[Tensor, int] = {}
     total = OpPlan()
     for op in graph.ops:
         if op.subgraphs:
-            plans = [_on_one_tile(subgraph, tile, choices) for subgraph in op.subgraphs]
-            count = op.attrs.get("count", 1)
+            plans = [_on_one_tile(subgraph, plan_leaf) for subgraph in op.subgraphs]
+            count = op.count if isinstance(op, Loop) else 1
             plan = max(plans, key=lambda plan: plan.cycles).repeated(1 if count is None else count)
             plan = plan.replace(rough=plan.rough or count is None)
         else:
-            plan = plan_op(op, [None] * len(op.inputs), tile, choices)
+            plan = plan_leaf(op)
         if not plan.is_view:
             made = (tensor for tensor in op.outputs if tensor not in graph.outputs)
             live.update((tensor, tensor.size * stored_itemsize(tensor.dtype)) for tensor in made)
@@ -122,10 +122,10 @@ def _vertices(name: str, cycles: int, counts: Ints) -> OpPlan:
     )
 
 
-def _entries(op: Op, target: Target) -> Ints:
-    return np.bincount(op.attrs["tiles"], minlength=target.tiles)
+def _entries(op: OnTiles, target: Target) -> Ints:
+    return np.bincount(op.tiles, minlength=target.tiles)
 
 
-def _placed(op: Op, tensor: Tensor, target: Target) -> Layout:
+def _placed(op: OnTiles, tensor: Tensor, target: Target) -> Layout:
     check_tiles(op, target)
-    return placed_layout(tensor.shape, tensor.dtype, op.attrs["tiles"], target)
+    return placed_layout(tensor.shape, tensor.dtype, op.tiles, target)

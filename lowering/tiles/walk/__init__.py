@@ -7,6 +7,7 @@ their bytes, and `timing` puts their steps on clocks.
 from dataclasses import dataclass
 
 from ipusim.ir.graph import Op
+from ipusim.ir.ops.exchange import IpuCopy
 from ipusim.ir.program import Program
 from ipusim.lowering.tiles.op_plan import Choices, OpPlan
 from ipusim.lowering.tiles.targets import Target
@@ -37,8 +38,8 @@ def plan_program(
 ) -> TileProgram:
     """Plan a prepared program for `ipus` IPUs, or for as many more as its ops are placed on."""
     for op in program.ops():
-        last = op.attrs["destination"] if op.kind == "ipu_copy" else 0
-        ipus = max(ipus, last + 1, op.attrs.get("source", 0) + 1, (op.settings.ipu or 0) + 1)
+        last = max(op.source, op.destination) if isinstance(op, IpuCopy) else 0
+        ipus = max(ipus, last + 1, (op.settings.ipu or 0) + 1)
     walker = Walker(Machine(target, choices, io_tiles, ipus))
     walker.main(program.main)
     routines = list(walker.routines.values())
@@ -46,9 +47,7 @@ def plan_program(
     for routine in routines:
         walker.machine.spreader.spread(routine.temporaries)
         find_peaks(routine, lambda place: walker.machine.at(place).tiles)
-    return TileProgram(
-        walker.machine, routines, find_memory(walker.machine, routines, program.roles)
-    )
+    return TileProgram(walker.machine, routines, find_memory(walker.machine, routines, program))
 
 
 def plan_ops(

@@ -9,8 +9,10 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 
 from ipusim.ir.graph import Graph, Kind, Op, Origin, Settings, Tensor
-from ipusim.ir.ops import Family, family
+from ipusim.ir.ops.control import Call, Control, Loop
+from ipusim.ir.traits import Trait
 from ipusim.lowering.tiles import constants
+from ipusim.lowering.tiles.mapping import Layout
 from ipusim.lowering.tiles.op_plan import OpPlan
 from ipusim.lowering.tiles.phases import copy_phase, exchange_phase
 from ipusim.lowering.tiles.transfers import plan_host_transfer
@@ -72,9 +74,9 @@ class Walker:
 
     def _write_ops(self, writer: StepWriter, graph: Graph) -> None:
         for op in graph.ops:
-            if op.kind == "loop":
+            if isinstance(op, Loop):
                 self._loop(writer, op)
-            elif op.subgraphs:
+            elif isinstance(op, Control):
                 self._call(writer, op)
             else:
                 writer.write(op)
@@ -131,7 +133,7 @@ class Walker:
             is_view = argument and argument.layout and argument.layout.view_of
             if argument is not None and not (is_view and tensor in self._computed_inputs):
                 storage.layout, storage.place = argument.layout, argument.storage.place
-                storage.origin = _NOWHERE if "origins" in op.attrs else argument.storage.origin
+                storage.origin = _NOWHERE if isinstance(op, Call) else argument.storage.origin
             parameters.append(Value(storage))
         return StepWriter(self.machine, graph, parameters, _ipu_of(caller, op))
 
@@ -153,15 +155,12 @@ class Walker:
             return argument
         return writer.bring(argument, tensor, parameter.layout, parameter.place, step.op)
 
-    def _call(self, writer: StepWriter, op: Op) -> None:
-        is_branch = op.kind == "if"
-        tensors = op.inputs[is_branch:]
+    def _call(self, writer: StepWriter, op: Control) -> None:
+        selector, tensors = op.selection(op.inputs)
         arguments = [writer.value(tensor) for tensor in tensors]
         step = _control_step(writer, op)
-        if origins := op.attrs.get("origins"):
-            step.origins = dict(
-                zip((id(x.origin) for x in op.attrs["body"].ops), origins, strict=False)
-            )
+        if isinstance(op, Call) and op.origins:
+            step.origins = dict(zip((id(x.origin) for x in op.body.ops), op.origins, strict=False))
         passed = {}
         for graph in op.subgraphs:
             callee = self._callee(writer, op, graph, arguments)
@@ -174,8 +173,8 @@ class Walker:
             step.reads += [value.storage for value in passed[callee]]
         timed = max(passed, key=lambda callee: callee.work)
         step.callees = tuple((callee, int(callee is timed)) for callee in passed)
-        if is_branch:
-            step.reads.append(writer.value(op.inputs[0]).storage)
+        if selector:
+            step.reads += [writer.value(x).storage for x in selector]
             step.plan = self._decision(step.place)
         self._return(writer, step, op, timed, passed[timed])
         writer.routine.steps.append(step)
@@ -216,81 +215,78 @@ class Walker:
 
     # Loops.
 
-    def _loop(self, writer: StepWriter, op: Op) -> None:
-        carried, sliced = op.attrs["carried"], op.attrs["sliced"]
-        count = WHILE_TRIPS if op.attrs["count"] is None else op.attrs["count"]
+    def _loop(self, writer: StepWriter, op: Loop) -> None:
+        count = WHILE_TRIPS if op.count is None else op.count
         arguments = [writer.value(tensor) for tensor in op.inputs]
         body = self._body(writer, op, arguments, count)
         step = _control_step(writer, op)
         step.callees = ((body, count),)
 
+        scanned = set(op.parts(body.parameters).scanned)
         for index, (tensor, value) in enumerate(zip(op.inputs, body.parameters, strict=True)):
             parameter = value.storage
-            if carried <= index < carried + sliced and parameter.layout and parameter.place:
+            if value in scanned and parameter.layout and parameter.place:
                 stack = stacked(parameter.layout, tensor, self.machine.at(parameter.place))
                 parameter = dataclasses.replace(parameter, layout=stack)
             arguments[index] = self._pass(writer, step, tensor, arguments[index], parameter)
         step.reads = [value.storage for value in arguments]
         uses = Counter(step.reads)
 
-        for index, tensor in enumerate(op.outputs):
-            entry = body.parameters[index] if index < carried else body.results[index]
-            layout, place = entry.layout, entry.storage.place
-            if index < carried and body.results[index].storage is entry.storage and not layout:
-                writer.values[tensor] = arguments[index]  # no trip touches it
-                continue
-            storage = new_storage(tensor, entry.storage.origin, layout, place)
+        def make(tensor: Tensor, entry: Value, layout: Layout | None) -> Storage:
+            storage = new_storage(tensor, entry.storage.origin, layout, entry.storage.place)
             storage.is_stash |= entry.storage.is_stash
-            if index >= carried and layout and place:
-                storage.layout = stacked(layout.stored(), tensor, self.machine.at(place))
             self.machine.settle(storage, step.place)
             step.makes.append(storage)
             writer.values[tensor] = Value(storage)
-            if index < carried:
-                self.machine.settle(arguments[index].storage, step.place)
-                if uses[arguments[index].storage] == 1:
-                    step.reuses.append(Reuse(storage, arguments[index].storage))
+            return storage
 
-        if op.attrs["condition"] is not None:
-            condition = self._callee(writer, op, op.attrs["condition"], arguments)
+        finals, stacks = op.result_parts(list(zip(op.outputs, body.results, strict=True)))
+        given = op.parts(list(zip(arguments, body.parameters, strict=True))).carried
+        for (tensor, result), (argument, entry) in zip(finals, given, strict=True):
+            if result.storage is entry.storage and not entry.layout:
+                writer.values[tensor] = argument  # no trip touches it
+                continue
+            storage = make(tensor, entry, entry.layout)
+            self.machine.settle(argument.storage, step.place)
+            if uses[argument.storage] == 1:
+                step.reuses.append(Reuse(storage, argument.storage))
+        for tensor, row in stacks:
+            layout, place = row.layout, row.storage.place
+            if layout and place:
+                layout = stacked(layout.stored(), tensor, self.machine.at(place))
+            make(tensor, row, layout)
+        if op.condition is not None:
+            condition = self._callee(writer, op, op.condition, arguments)
             step.callees += ((condition, count + 1),)
             step.plan = self._decision(step.place).repeated(count + 1)
         writer.routine.steps.append(step)
 
-    def _body(self, caller: StepWriter, op: Op, arguments: list[Value], count: int) -> Routine:
-        graph, carried, sliced = op.attrs["body"], op.attrs["carried"], op.attrs["sliced"]
-        key = (graph, _ipu_of(caller, op), carried, sliced)
+    def _body(self, caller: StepWriter, op: Loop, arguments: list[Value], count: int) -> Routine:
+        graph = op.body
+        key = (graph, _ipu_of(caller, op), op.carried, op.sliced)
         if key in self.routines:
             return self.routines[key]
 
-        entries: list[Value | None] = list(arguments)
-        for index, argument in enumerate(arguments[: carried + sliced]):
-            layout = argument.layout
-            if index >= carried:
-                entry = layout and entry_of(layout, count)
-                place = argument.storage.place if entry else None
-                entries[index] = Value(
-                    dataclasses.replace(argument.storage, layout=entry, place=place)
-                )
-            elif layout and (layout.view_of or argument.storage.tensor.is_constant):
-                entries[index] = None  # filled in before the loop, however the body wants it
+        carried, scanned, captured = op.parts(arguments)
+        entries = [*map(_first_value, carried), *(_row(x, count) for x in scanned), *captured]
         writer = self._enter(caller, op, graph, entries)
         self._write_ops(writer, graph)
         routine = writer.routine
-        homes = routine.parameters[:carried]
-        write_backs = self._write_back(writer, homes, graph.outputs[:carried], op)
-
-        for row in routine.results[carried:]:
+        homes, following = (
+            op.parts(routine.parameters).carried,
+            op.result_parts(graph.outputs).carried,
+        )
+        write_backs = self._write_back(writer, homes, following, op)
+        for row in op.result_parts(routine.results).rest:
             self.machine.settle(row.storage, caller.place_of(op))
         self._add_row_copies(op, routine)
         return self._finish(writer, key, [], write_backs)
 
-    def _add_row_copies(self, op: Op, body: Routine) -> None:
+    def _add_row_copies(self, op: Loop, body: Routine) -> None:
         """Slice each entry just before its first use, and stack each as soon as it is made."""
-        carried, sliced = op.attrs["carried"], op.attrs["sliced"]
-        inputs = {row.storage: row for row in body.parameters[carried : carried + sliced]}
+        inputs = {row.storage: row for row in op.parts(body.parameters).scanned}
         outputs: dict[Storage, list[Value]] = {}
-        for row in body.results[carried:]:
+        for row in op.result_parts(body.results).rest:
             outputs.setdefault(row.storage, []).append(row)
         steps = []
         for step in body.steps:
@@ -306,29 +302,41 @@ class Walker:
         ]
         body.steps = steps
 
-    def _row_copy(self, op: Op, kind: str, row: Value) -> Step:
+    def _row_copy(self, op: Loop, kind: str, row: Value) -> Step:
         """Copying one trip's entry out of a stack, or into one."""
         layout, place = row.layout, row.storage.place
         assert layout is not None and place is not None
         target = self.machine.at(place)
         plan = copy_phase(layout.max_elements, layout.itemsize, layout.tiles_used, target)
-        if not stacks_evenly(layout, op.attrs["count"], target):
+        if not stacks_evenly(layout, op.trips, target):
             plan = exchange_phase(layout.max_bytes, layout.tiles_used, target).then(plan)
         step = Step(kind, plan, place, op.origin, op.settings)
         (step.makes if kind == "loop_slice" else step.reads).append(row.storage)
         return step
 
 
+def _first_value(argument: Value) -> Value | None:
+    """A view or a constant is filled in before the loop, however the body wants it."""
+    layout = argument.layout
+    return None if layout and (layout.view_of or argument.storage.tensor.is_constant) else argument
+
+
+def _row(stack: Value, count: int) -> Value:
+    entry = stack.layout and entry_of(stack.layout, count)
+    place = stack.storage.place if entry else None
+    return Value(dataclasses.replace(stack.storage, layout=entry, place=place))
+
+
 def _computed_inputs(main: Graph) -> set[Tensor]:
     """The inputs of called graphs for which some call passes a tensor that an op computes."""
     found: set[Tensor] = set()
     for graph in main.graphs():
-        calls = [op for op in graph.ops if op.kind == "call"]
+        calls = [op for op in graph.ops if isinstance(op, Call)]
         makers = graph.producers() if calls else {}
         for call in calls:
-            found.update(call.attrs["body"].inputs[: call.attrs.get("carried", 0)])
-            for inner, outer in zip(call.attrs["body"].inputs, call.inputs, strict=True):
-                if outer in makers and family(makers[outer].kind) is not Family.VIEW:
+            found.update(call.parts(call.body.inputs).carried)
+            for inner, outer in zip(call.body.inputs, call.inputs, strict=True):
+                if outer in makers and not makers[outer].has(Trait.VIEW):
                     found.add(inner)
     return found
 

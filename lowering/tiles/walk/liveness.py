@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 import numpy as np
 
+from ipusim.ir.ops.control import Call
 from ipusim.lowering.tiles.mapping import Ints
 from ipusim.lowering.tiles.walk.routine import Place, Routine, Step, Storage
 
@@ -97,7 +98,7 @@ def hand_over_arguments(routines: list[Routine]) -> None:
         for index, step in enumerate(routine.steps):
             for callee, _ in step.callees:
                 dying: list[Storage | None] = [None] * len(callee.parameters)
-                if step.kind == "call":
+                if isinstance(step.op, Call):
                     uses = Counter(storage.root for storage in step.reads)
                     roots = (storage.root for storage in step.reads)
                     dying = [

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ipusim.ir.graph import Kind, Origin
+from ipusim.ir.program import Program
 from ipusim.lowering.tiles.mapping import Ints
 from ipusim.lowering.tiles.op_plan import OpPlan
 from ipusim.lowering.tiles.walk.liveness import held_on_tile, needed_by_step
@@ -51,15 +52,13 @@ class Peak:
         return self.path[-1][0].steps[self.path[-1][1]] if self.path else None
 
 
-def find_memory(
-    machine: Machine, routines: list[Routine], roles: dict[str, str]
-) -> dict[Place, Memory]:
+def find_memory(machine: Machine, routines: list[Routine], program: Program) -> dict[Place, Memory]:
     main = routines[-1]
     residents: dict[Place | None, list[tuple[Storage, str]]] = defaultdict(list)
     for value in main.parameters:
         tensor = value.storage.tensor
         if tensor.kind is not Kind.STREAM:
-            category = roles.get(tensor.name, "variables")
+            category = program.port(tensor).category or "variables"
             residents[value.storage.place].append((value.storage, category))
     for value in machine.constants.values():
         # A scalar lives in the state of the vertices that read it.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ipusim.ir.graph import Op, Origin, Settings, Shape, Tensor
-from ipusim.ir.program import Buffer
+from ipusim.ir.ports import Buffer
 from ipusim.lowering.tiles.mapping import Ints, Layout
 from ipusim.lowering.tiles.op_plan import OpPlan
 

@@ -4,8 +4,10 @@ import dataclasses
 from collections.abc import Sequence
 
 from ipusim.ir.errors import Error
-from ipusim.ir.graph import Graph, Op, Origin, Settings, Tensor
-from ipusim.ir.ops import Family, family
+from ipusim.ir.graph import Graph, Op, Origin, Purpose, Settings, Tensor
+from ipusim.ir.ops.exchange import AllReduce, Grouped, IpuCopy, TileCopy, Transfer
+from ipusim.ir.ops.movement import Identity, Reshape, Transpose
+from ipusim.ir.traits import Trait
 from ipusim.lowering.tiles import constants
 from ipusim.lowering.tiles.index_wraps import index_wraps
 from ipusim.lowering.tiles.mapping import Layout, linear_layout
@@ -17,9 +19,6 @@ from ipusim.lowering.tiles.targets import Target
 from ipusim.lowering.tiles.transfers import plan_ipu_copy
 from ipusim.lowering.tiles.walk.liveness import Spreader
 from ipusim.lowering.tiles.walk.routine import Place, Reuse, Routine, Step, Storage, Value
-
-STASH_PREFIX = "stash"  # of the names of the tensors in which a pipeline keeps activations
-_SAME_ELEMENTS = ("identity", "stop_gradient", "reshape")
 
 
 class Machine:
@@ -63,7 +62,7 @@ class Machine:
 def new_storage(
     tensor: Tensor, origin: Origin, layout: Layout | None = None, place: Place | None = None
 ) -> Storage:
-    return Storage(tensor, origin, layout, place, is_stash=tensor.name.startswith(STASH_PREFIX))
+    return Storage(tensor, origin, layout, place, is_stash=tensor.purpose is Purpose.STASH)
 
 
 class StepWriter:
@@ -85,28 +84,28 @@ class StepWriter:
 
     def place_of(self, op: Op) -> Place:
         """Where an op is placed, or else where its caller is, or else beside its operands."""
-        ipu = op.attrs["source"] if op.kind == "ipu_copy" else op.settings.ipu
+        ipu = op.source if isinstance(op, IpuCopy) else op.settings.ipu
         if ipu is None:
             ipu = self.ipu
         if ipu is None:
             places = (self.value(x).storage.place for x in op.inputs if not x.is_constant)
             ipu = next((place.ipu for place in places if place), 0)
-        if op.kind == "tile_copy":
-            return self.machine.place(ipu, "compute" if op.attrs["destination"] == "io" else "io")
+        if isinstance(op, TileCopy):
+            return self.machine.place(ipu, op.source)
         return self.machine.place(ipu, op.settings.tile_set)
 
     def write(self, op: Op) -> None:
         """Add the steps of an op that has no subgraph."""
         place = self.place_of(op)
         operands = [self.value(tensor, place) for tensor in op.inputs]
-        if op.kind in _SAME_ELEMENTS:
+        if isinstance(op, Identity | Reshape):
             self.values[op.output] = operands[0]
             return
-        if op.kind == "transpose":
-            turn = (op.inputs[0].shape, op.attrs["permutation"])
+        if isinstance(op, Transpose):
+            turn = (op.inputs[0].shape, op.permutation)
             self.values[op.output] = operands[0].transposed((turn,))
             return
-        if family(op.kind) is Family.VIEW:
+        if op.has(Trait.VIEW):
             place = operands[0].storage.place or place
 
         operands = [
@@ -127,21 +126,21 @@ class StepWriter:
         reads = [value.storage for value in operands]
         step = Step(op.kind, plan, place, op.origin, op.settings, reads, op=op)
         self._make_results(step, op)
-        if op.attrs.get("merged") is not None:
-            step.plan = self.merged(plan, (place, op.kind.partition("_")[0], op.attrs["merged"]))
-        if op.attrs.get("overlapped"):
+        if isinstance(op, Transfer) and op.merged is not None:
+            step.plan = self.merged(plan, (place, op.buffer.space, op.merged))
+        if isinstance(op, Transfer) and op.overlapped:
             step.clock = self.machine.place(place.ipu, "io")
-        elif family(op.kind) is Family.EXCHANGE:
+        elif op.has(Trait.EXCHANGE):
             step.clock = Place(place.ipu)  # the compute tiles wait, wherever the data lies
         self.routine.steps.append(step)
 
     def _make_results(self, step: Step, op: Op) -> None:
         place = step.place
         layouts: Sequence[Layout] = step.plan.output_layouts
-        if op.kind == "ipu_copy":
-            place = Place(op.attrs["destination"], place.tile_set)
-        elif op.kind == "tile_copy":
-            place = self.machine.place(place.ipu, op.attrs["destination"])
+        if isinstance(op, IpuCopy):
+            place = Place(op.destination, place.tile_set)
+        elif isinstance(op, TileCopy):
+            place = self.machine.place(place.ipu, op.destination)
             source, sent = self.machine.at(step.place), sum(x.max_bytes for x in layouts)
             layouts = [linear_layout(x.shape, x.dtype, self.machine.at(place)) for x in op.outputs]
             received = sum(x.max_bytes for x in layouts)
@@ -154,15 +153,15 @@ class StepWriter:
             step.reuses = [
                 Reuse(step.makes[new], step.reads[old], True) for new, old in op.in_place
             ]
-        elif op.kind == "all_reduce":
+        elif isinstance(op, AllReduce):
             step.reuses = list(map(Reuse, step.makes, step.reads))
 
     def _on_ipus(self, op: Op) -> Op:
         """A collective among replicas, as one among the IPUs that do this part of each."""
         ipus = self.machine.ipus
-        if ipus == 1 or "groups" not in op.attrs or family(op.kind) is not Family.COLLECTIVE:
+        if ipus == 1 or not isinstance(op, Grouped):
             return op
-        groups = tuple(tuple(ipus * replica for replica in group) for group in op.attrs["groups"])
+        groups = tuple(tuple(ipus * replica for replica in group) for group in op.groups)
         return dataclasses.replace(op, attrs={**op.attrs, "groups": groups})
 
     def merged(self, plan: OpPlan, exchange: tuple[object, ...]) -> OpPlan:

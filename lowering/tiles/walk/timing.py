@@ -6,7 +6,8 @@ A step with subgraphs starts and ends on all of their clocks together, and so do
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 
-from ipusim.ir.program import Buffer
+from ipusim.ir.ops.exchange import RemoteLoad, RemoteStore
+from ipusim.ir.ports import Buffer
 from ipusim.lowering.tiles.walk.routine import Place, Routine, Step
 
 
@@ -34,7 +35,7 @@ def buffers_of(step: Step) -> Iterable[Buffer]:
     """The buffers in streaming memory that a step touches, through which IPUs may pass data."""
     if step.callees:
         return {buffer: None for callee, _ in step.callees for buffer in callee.buffers}
-    return (step.op.attrs["buffer"],) if step.op and step.kind.startswith("remote_") else ()
+    return (step.op.buffer,) if isinstance(step.op, RemoteLoad | RemoteStore) else ()
 
 
 def schedule(

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from ipusim.ir.editing import Emitter
 from ipusim.ir.graph import Op, Tensor
+from ipusim.ir.ops.control import Control, Loop
 from ipusim.ir.program import Program
 
 
@@ -19,7 +20,7 @@ def carry_through(
     result what they made of it. A loop's condition only reads it.
     """
     graphs = program.graphs()
-    conditions = {op.attrs["condition"] for op in program.ops() if op.kind == "loop"}
+    conditions = {op.condition for op in program.ops() if isinstance(op, Loop)}
     spec = None
     for graph in reversed(graphs):
         originals, graph.ops = graph.ops, []
@@ -31,7 +32,7 @@ def carry_through(
             value = Tensor(*spec)
             graph.inputs.insert(0, value)
         for op in originals:
-            if op.subgraphs:
+            if isinstance(op, Control):
                 _pass_down(op, value)
             graph.ops.append(op)
             with emitter.like(op):
@@ -43,9 +44,10 @@ def carry_through(
     return last
 
 
-def _pass_down(op: Op, value: Tensor) -> None:
-    op.inputs.insert(1 if op.kind == "if" else 0, value)
+def _pass_down(op: Control, value: Tensor) -> None:
+    selector, arguments = op.selection(op.inputs)
+    op.inputs = [*selector, value, *arguments]
     op.outputs.insert(0, Tensor(*value.spec))
     op.in_place = ()
-    if op.kind == "loop":
-        op.attrs["carried"] += 1
+    if isinstance(op, Loop):
+        op.carried += 1

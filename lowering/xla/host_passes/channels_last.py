@@ -1,17 +1,20 @@
 """Keeps channels last between the convolutions of a channels-first network.
 
 Each convolution runs channels-last anyway. If the ops between two of them do so too, the
-transposes on either side meet and cancel. This is for the host alone: reports never see it.
+transposes on either side meet and cancel.
 """
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from ipusim.ir.editing import Emitter, clone_program, rewrite
+from ipusim.ir.editing import Emitter, rewrite
 from ipusim.ir.graph import Graph, Op, Tensor
-from ipusim.ir.ops import Family, family
+from ipusim.ir.ops.compute import Conv, Reduction
+from ipusim.ir.ops.movement import Concat
+from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
+from ipusim.ir.traits import Trait
 from ipusim.ir.transforms.simplify.prune import prune
 
 # The attributes that have one entry for each axis.
@@ -24,24 +27,21 @@ _BY_AXIS = {
 }
 
 
-def with_channels_last(program: Program) -> Program:
-    """The program itself, or a copy that gives the same values sooner."""
-    if not any(map(_is_channels_first, program.ops())):
-        return program
-    program = clone_program(program)
-    for graph in program.graphs():
-        rewrite(graph, _inline)
-        _move_channels(graph)
-    return program
+@dataclass(frozen=True)
+class ChannelsLast(Pass):
+    follows = ("InlineCalls",)
+
+    @staticmethod
+    def pays_off(program: Program) -> bool:
+        return any(map(_is_channels_first, program.ops()))
+
+    def run(self, program: Program) -> None:
+        for graph in program.graphs():
+            _move_channels(graph)
 
 
 def _is_channels_first(op: Op) -> bool:
-    return op.kind == "conv" and op.attrs["out_spec"] == tuple(range(max(op.output.rank, 3)))
-
-
-def _inline(e: Emitter, op: Op) -> Sequence[Tensor] | None:
-    is_plain_call = op.kind == "call" and not op.attrs["derivative"]
-    return e.inline(op.attrs["body"], op.inputs) if is_plain_call else None
+    return isinstance(op, Conv) and op.out_spec == tuple(range(max(op.output.rank, 3)))
 
 
 def _move_channels(graph: Graph) -> None:
@@ -64,16 +64,16 @@ def _move_channels(graph: Graph) -> None:
         attrs = dict(op.attrs)
         if is_conv:
             result = e.op("conv", *op.inputs, **{**attrs, "out_spec": tuple(place)})
-        elif op.kind == "reduce":
-            kept = [axis for axis in order if axis not in attrs["axes"]]
-            attrs["axes"] = tuple(sorted(place[axis] for axis in attrs["axes"]))
+        elif isinstance(op, Reduction):
+            kept = [axis for axis in order if axis not in op.axes]
+            attrs.update(axes=tuple(sorted(place[axis] for axis in op.axes)))
             reduced = e.op("reduce", *operands(), **attrs)
             return [e.op("transpose", reduced, permutation=tuple(np.argsort(kept).tolist()))]
-        elif op.kind in _BY_AXIS or family(op.kind) is Family.ELEMENTWISE:
+        elif op.kind in _BY_AXIS or op.has(Trait.ELEMENTWISE):
             for key in _BY_AXIS.get(op.kind, ()):
                 attrs[key] = tuple(attrs[key][axis] for axis in order)
-            if op.kind == "concat":
-                attrs["axis"] = place[attrs["axis"]]
+            if isinstance(op, Concat):
+                attrs.update(axis=place[op.axis])
             result = e.op(op.kind, *operands(), **attrs)
         else:
             return None

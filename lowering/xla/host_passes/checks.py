@@ -1,28 +1,38 @@
 """Checks at run time, whose first failure leaves the program as one more output."""
 
 import itertools
+from dataclasses import dataclass
 
 import numpy as np
 
 from ipusim.ir.editing import Emitter
 from ipusim.ir.graph import Op, Tensor, is_float
-from ipusim.ir.ops import Family, family
-from ipusim.ir.ops.numerics import FAULT, LOG2_SCALES, overflow_threshold
+from ipusim.ir.ops.elementwise import Cast
+from ipusim.ir.ops.numerics import FAULT, LOG2_SCALES, Pow2Scale, RoundTo, overflow_threshold
+from ipusim.ir.ops.opaque import Opaque
+from ipusim.ir.passes import Pass
+from ipusim.ir.ports import Anchor
 from ipusim.ir.program import Program
+from ipusim.ir.traits import Trait
 from ipusim.lowering.xla.host_passes.carrying import carry_through
 from ipusim.lowering.xla.host_passes.rounding import is_arithmetic
 
-FAULT_OUTPUT = "<first fault>"
 
+@dataclass(frozen=True)
+class AddChecks(Pass):
+    """Sets `Program.faults`: for floats that overflow or are NaN, and FP8 scales out of range."""
 
-def add_checks(program: Program, *, floats: bool, scales: bool) -> tuple[str, ...]:
-    """Add a last output, which is 0 or else the position, from 1, of a message returned here."""
-    checker = _Checker(program, floats, scales)
-    fault = carry_through(program, lambda emitter: emitter.full(FAULT), checker.advance)
-    if checker.messages:
-        program.main.outputs.append(fault)
-        program.output_names.append(FAULT_OUTPUT)
-    return tuple(checker.messages)
+    floats: bool
+    scales: bool
+
+    follows = ("RoundResults", "SeedRounding")
+
+    def run(self, program: Program) -> None:
+        checker = _Checker(program, self.floats, self.scales)
+        fault = carry_through(program, lambda emitter: emitter.full(FAULT), checker.advance)
+        if checker.messages:
+            program.add_output(fault, "<first fault>", Anchor())
+            program.faults = tuple(checker.messages)
 
 
 class _Checker:
@@ -42,13 +52,13 @@ class _Checker:
         self._stored_as = {
             op.inputs[0]: op.output.dtype
             for op in program.ops()
-            if op.kind == "round_to" and op.attrs["of"] != "cast"
+            if isinstance(op, RoundTo) and op.of != "cast"
         }
 
     def advance(self, emitter: Emitter, op: Op, fault: Tensor) -> Tensor:
         if op.subgraphs:
             return op.outputs[0]
-        if op.kind == "pow2_scale":
+        if isinstance(op, Pow2Scale):
             if self._scales:
                 self._check_scale(emitter, op)
         elif self._floats and _may_fault(op):
@@ -68,7 +78,7 @@ class _Checker:
 
     def _check_floats(self, emitter: Emitter, op: Op, result: Tensor) -> None:
         dtype = self._stored_as.get(result, result.dtype)
-        name = op.attrs.get("of") or op.attrs.get("name") or op.kind
+        name = op.of if isinstance(op, RoundTo) else op.title
         what = f"Floating-point check: {name}{_place(op)}"
         self.messages += [
             f"{what} overflowed {dtype} or divided by zero. Scale the values, use a wider type, "
@@ -77,21 +87,21 @@ class _Checker:
         ]
         check = emitter.op(
             "check_floats",
-            op.inputs[0] if op.kind == "round_to" else result,
+            op.inputs[0] if isinstance(op, RoundTo) else result,
             *filter(_is_float, op.inputs),
             code=len(self.messages) - 1,
             limit=overflow_threshold(dtype),
-            elementwise=family(op.kind) is Family.ELEMENTWISE,
+            elementwise=op.has(Trait.ELEMENTWISE),
         )
         self._pending.append(check)
 
 
 def _may_fault(op: Op) -> bool:
-    if op.kind == "round_to":
-        return op.attrs["of"] == "cast"
-    if op.kind == "cast":
+    if isinstance(op, RoundTo):
+        return op.of == "cast"
+    if isinstance(op, Cast):
         return not np.can_cast(op.inputs[0].dtype, op.output.dtype)
-    return is_arithmetic(op) or op.kind == "opaque"
+    return is_arithmetic(op) or isinstance(op, Opaque)
 
 
 def _is_float(tensor: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """Gives `tile_clock` ops their values, by making a program count its own modelled cycles."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +9,10 @@ from jax import Array
 
 from ipusim.ir.editing import Emitter, rewrite
 from ipusim.ir.graph import Graph, Op, Tensor, constant
-from ipusim.ir.program import Buffer, Program
+from ipusim.ir.ops.tile_programs import TileClock
+from ipusim.ir.passes import Pass
+from ipusim.ir.ports import Buffer
+from ipusim.ir.program import Program
 from ipusim.lowering.tiles.walk import TileProgram
 
 # A buffer is the one kind of state that reaches into every loop and branch, so the count follows
@@ -16,8 +20,18 @@ from ipusim.lowering.tiles.walk import TileProgram
 _CLOCK = Buffer("<clock>", (2,), np.dtype(np.uint32), space="remote", scratch=True)
 
 
-def count_cycles(program: Program, planned: TileProgram) -> None:
-    """Rewrite `program` in place. The result is for running only: the counting has no cost."""
+@dataclass(frozen=True)
+class CountCycles(Pass):
+    plan: Callable[[Program], TileProgram] = field(repr=False)
+
+    # It has to plan the very program that is costed.
+    precedes = ("RollPipeline", "HalfPartials", "RoundResults", "AddChecks", "InlineCalls")
+
+    def run(self, program: Program) -> None:
+        _count_cycles(program, self.plan(program))
+
+
+def _count_cycles(program: Program, planned: TileProgram) -> None:
     graph_of = {op: graph for graph in program.graphs() for op in graph.ops}
     cycles: dict[Op | Graph, int] = {}
     for routine in planned.routines:
@@ -39,7 +53,7 @@ def _count_in(graph: Graph, cycles: Mapping[Op | Graph, int]) -> None:
     def rule(emitter: Emitter, op: Op) -> list[Tensor] | None:
         nonlocal uncounted
         uncounted += cycles.get(op, 0)
-        if op.kind != "tile_clock" and not op.subgraphs:
+        if not isinstance(op, TileClock) and not op.subgraphs:
             return None
         now, uncounted = _advance(emitter, uncounted), 0
         if op.subgraphs:

@@ -1,4 +1,4 @@
-"""Folds a pipeline's fill and flush back into its loop, in the copy that XLA compiles.
+"""Folds a pipeline's fill and flush back into its loop.
 
 An IPU holds a stage's code once however often it is called, but XLA compiles every call afresh:
 seven times over for four stages. The folded loop runs the same calls on the same operands in the
@@ -7,62 +7,66 @@ same ticks, each under a condition. That is checked op by op, and if it fails no
 
 from collections import deque
 from collections.abc import Hashable
+from dataclasses import dataclass
 
 import numpy as np
 
-from ipusim.ir.editing import Emitter, clone_program, extract, rewrite
+from ipusim.ir.editing import Emitter, extract, rewrite
 from ipusim.ir.graph import Graph, Op, Tensor, constant
+from ipusim.ir.ops.control import Call, Loop, Parts
+from ipusim.ir.ops.exchange import IpuCopy, TileCopy, Transfer
+from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
-from ipusim.ir.transforms.distribute.pipelining.schedule import STEADY_STATE
 
 LEAST_SAVED_OPS = 400  # fewer compile in a moment, and run faster without conditions
 _INDEX = np.dtype(np.int32)
 
 
-def rolled(program: Program) -> Program:
-    """The program itself, or an equal one that compiles faster."""
-    if not any(_saved_ops(graph) >= LEAST_SAVED_OPS for graph in program.graphs()):
-        return program
-    program = clone_program(program)
-    graphs = program.graphs()
-    for graph in graphs:
-        rewrite(graph, lambda _, op: op.inputs if op.kind in ("ipu_copy", "tile_copy") else None)
-    for graph in graphs:
-        if loop := _steady_loop(graph):
-            _Roller(graph, loop).run()
-    return program
+@dataclass(frozen=True)
+class RollPipeline(Pass):
+    precedes = ("SeedRounding", "AddChecks", "InlineCalls")
+
+    @staticmethod
+    def pays_off(program: Program) -> bool:
+        return any(_saved_ops(graph) >= LEAST_SAVED_OPS for graph in program.graphs())
+
+    def run(self, program: Program) -> None:
+        graphs = program.graphs()
+        for graph in graphs:
+            rewrite(graph, lambda _, op: op.inputs if isinstance(op, IpuCopy | TileCopy) else None)
+        for graph in graphs:
+            if loop := _steady_loop(graph):
+                _Roller(graph, loop).run()
 
 
-def _steady_loop(graph: Graph) -> Op | None:
-    loops = (op for op in graph.ops if op.kind == "loop")
-    return next((op for op in loops if op.attrs["body"].name == STEADY_STATE), None)
+def _steady_loop(graph: Graph) -> Loop | None:
+    return next((op for op in graph.ops if isinstance(op, Loop) and op.steady), None)
 
 
 def _saved_ops(graph: Graph) -> int:
-    calls = [op for op in graph.ops if op.kind == "call"] if _steady_loop(graph) else []
-    return sum(len(below.ops) for op in calls for below in op.attrs["body"].graphs())
+    calls = [op for op in graph.ops if isinstance(op, Call)] if _steady_loop(graph) else []
+    return sum(len(below.ops) for op in calls for below in op.body.graphs())
 
 
 def _key(op: Op) -> Hashable:
     """What a tick's op has in common with its twins in other ticks."""
-    return op.kind, op.attrs.get("body") or op.attrs.get("buffer") or op, op.settings.priority
+    work = op.buffer if isinstance(op, Transfer) else op.subgraphs or op
+    return op.kind, work, op.settings.priority
 
 
 class _Roller:
     """An op of the folded loop runs in a window of ticks, and otherwise leaves things be."""
 
-    def __init__(self, graph: Graph, loop: Op) -> None:
-        self._graph, self._loop = graph, loop
-        self._body: Graph = loop.attrs["body"]
-        carried = loop.attrs["carried"]
-        self._state, self._whole = self._body.inputs[:carried], loop.inputs[carried:]
+    def __init__(self, graph: Graph, loop: Loop) -> None:
+        self._graph, self._loop, self._body = graph, loop, loop.body
+        self._state, self._whole = loop.parameters.carried, loop.operands.captured
         self._previous = dict(zip(self._body.outputs, self._state, strict=True))
         self._first: dict[Tensor, Tensor | None] = dict.fromkeys(self._state)
 
         position = graph.ops.index(loop)
         self._fill, self._flush = map(self._twins, (graph.ops[:position], graph.ops[position:]))
         start = max(map(len, self._fill.values()))
-        self._steady = range(start, start + loop.attrs["count"])
+        self._steady = range(start, start + loop.trips)
         self._windows = {
             op: range(start - len(self._fill[op]), self._steady.stop + len(self._flush[op]))
             for op in self._body.ops
@@ -89,8 +93,8 @@ class _Roller:
         e = Emitter(graph)
         first = [given or e.full(x.spec) for x, given in self._first.items()]
         ticks = e.op("iota", shape=(self._ticks,), dtype=_INDEX, axis=0)
-        attrs = {**loop.attrs, "body": self._guarded(), "count": self._ticks, "sliced": 1}
-        folded = e.emit("loop", [*first, ticks, *self._whole], **attrs)
+        operands = Parts(first, [ticks], self._whole)
+        folded = e.loop(self._guarded(), operands, count=self._ticks, role=loop.role)
         for x, index in {x: index for index, x in enumerate(last)}.items():
             folded.outputs[index] = x
         graph.ops += kept[position + 1 :]
@@ -133,9 +137,9 @@ class _Roller:
         return state
 
     def _guarded(self) -> Graph:
-        e = Emitter(Graph("ticks", list(self._body.inputs), self._body.outputs))
         tick = Tensor((), _INDEX)
-        e.graph.inputs.insert(len(self._state), tick)
+        inputs = [*self._state, tick, *self._loop.parameters.captured]
+        e = Emitter(Graph("ticks", inputs, self._body.outputs))
         for op, window in self._windows.items():
             start, stop = constant(window.start, _INDEX), constant(window.stop, _INDEX)
             is_active = e.op("and", e.op("ge", tick, start), e.op("lt", tick, stop))

@@ -8,46 +8,30 @@ import ml_dtypes
 import numpy as np
 
 from ipusim.ir.editing import Emitter, rewrite
-from ipusim.ir.graph import Kind, Op, Tensor, is_float
-from ipusim.ir.ops import Family, family
-from ipusim.ir.ops.exchange import all_replicas
-from ipusim.ir.ops.numerics import FP8_FORMATS
+from ipusim.ir.graph import Op, Tensor, is_float
+from ipusim.ir.ops.elementwise import Cast
+from ipusim.ir.ops.numerics import FP8_FORMATS, SEED, RoundTo
+from ipusim.ir.ops.opaque import Opaque
+from ipusim.ir.ops.registry import Combining
 from ipusim.ir.passes import Pass
+from ipusim.ir.ports import Port, Residence, Role
 from ipusim.ir.program import Program
+from ipusim.ir.traits import Trait
 from ipusim.lowering.xla.host_passes.carrying import carry_through
+from ipusim.lowering.xla.host_passes.partials import InHalves
 
 _FLOAT = np.dtype(np.float32)
 _IPU_FORMATS = (np.dtype(np.float16), *FP8_FORMATS.values())
 _NARROW_FORMATS = (*_IPU_FORMATS, np.dtype(ml_dtypes.bfloat16))
 
-_EXACT_ELEMENTWISE = frozenset(
-    ["neg", "abs", "sign", "floor", "ceil", "round", "max", "min", "select", "clamp", "rem"]
-)
-_COMBINING = frozenset(
-    ["reduce", "pool", "scatter", "scatter_reduce", "all_reduce", "reduce_scatter"]
-)
-_SELECTIONS = ("max", "min", "set", "none")
+RUN_SEED = "<seed of the run>"
 # These can overflow even float32, so their infinities are overflows too.
 _FAST_GROWING = frozenset(["exp", "exp2", "expm1", "sinh", "cosh", "pow", "integer_pow"])
-_OPAQUE_ARITHMETIC = frozenset(["cumsum", "cumprod"])
-_LARGEST_COUNTER = 4  # elements of a variable that may be a step counter or a key
 
 
 def is_arithmetic(op: Op) -> bool:
     """True if the op makes new floating-point values, and does not just move or pick them."""
-    if not any(is_float(tensor.dtype) for tensor in op.outputs):
-        return False
-    if op.kind in _COMBINING:
-        return _combination(op) not in _SELECTIONS
-    if op.kind == "opaque":
-        return op.attrs["name"] in _OPAQUE_ARITHMETIC
-    if family(op.kind) is Family.ELEMENTWISE:
-        return op.kind not in _EXACT_ELEMENTWISE
-    return op.kind in ("matmul", "conv", "pool_grad", "half_partials")
-
-
-def _combination(op: Op) -> str | None:
-    return op.attrs.get("op") or op.attrs.get("reduction")
+    return op.has(Trait.ARITHMETIC) and any(is_float(tensor.dtype) for tensor in op.outputs)
 
 
 @dataclass(frozen=True)
@@ -68,15 +52,17 @@ class RoundResults(Pass):
         # Left alone, a float32 product would be fused, unrounded, into the sum that follows it.
         if not narrow and not (op.kind in ("mul", "square") and op.output.dtype == _FLOAT):
             return None
-        if op.kind == "cast" and _holds_exactly(op.output.dtype, op.inputs[0].dtype):
+        if isinstance(op, Cast) and _holds_exactly(op.output.dtype, op.inputs[0].dtype):
             return None
 
-        overflows = op.kind in _FAST_GROWING or _combination(op) == "mul"
-        if op.kind == "cast":
+        overflows = op.kind in _FAST_GROWING or (
+            isinstance(op, Combining) and op.combination == "mul"
+        )
+        if isinstance(op, Cast):
             wide = op.inputs
-        elif op.kind in ("opaque", "half_partials") or _keeps_half_partials(op):
+        elif isinstance(op, Opaque | InHalves) or _keeps_half_partials(op):
             wide, overflows = emitter.emit(op.kind, op.inputs, **op.attrs).outputs, True
-        elif op.kind in ("matmul", "conv"):
+        elif op.has(Trait.PRODUCT):
             wide = emitter.emit(op.kind, op.inputs, **op.attrs | {"dtype": _FLOAT}).outputs
         else:
             operands = [_widened(emitter, tensor) for tensor in op.inputs]
@@ -97,7 +83,7 @@ class RoundResults(Pass):
             emitter.cast(value, _FLOAT),
             dtype=dtype,
             overflow=self.overflow if on_ipu else "inf",
-            of=op.attrs.get("name", op.kind),
+            of=op.title,
             stochastic=self.stochastic and on_ipu,
             infinity_overflows=overflows,
         )
@@ -105,7 +91,7 @@ class RoundResults(Pass):
 
 def _keeps_half_partials(op: Op) -> bool:
     """Such an op is left for tiled execution, which ignores partials narrower than the result."""
-    return op.kind in ("matmul", "conv") and op.settings.partials == "float16"
+    return op.has(Trait.PRODUCT) and op.settings.partials == "float16"
 
 
 def _holds_exactly(result: np.dtype, operand: np.dtype) -> bool:
@@ -122,40 +108,29 @@ def _widened(emitter: Emitter, x: Tensor) -> Tensor:
 class SeedRounding(Pass):
     """Gives each run of each stochastic `round_to` a seed of its own.
 
-    All replicas draw the same bits, so whatever is equal among them stays equal.
+    They all derive from a new input, `RUN_SEED`. Every replica gets the same one, so whatever is
+    equal among replicas stays equal.
     """
 
-    seed: int = 0
+    follows = ("RoundResults",)
 
     def run(self, program: Program) -> None:
         sites = itertools.count()
         last_ops = {graph.ops[-1] for graph in program.graphs()[:-1] if graph.ops}
 
         def advance(emitter: Emitter, op: Op, seed: Tensor) -> Tensor:
-            if op.attrs.get("stochastic"):
+            if isinstance(op, RoundTo) and op.stochastic:
                 op.inputs.append(seed)
-                op.attrs["site"] = next(sites)
+                op.site = next(sites)
             # What a subgraph returns is not used: replicas may differ in branch or trip count.
             if op.subgraphs or op in last_ops:
                 return emitter.op("digest", seed, seed=next(sites))
             return seed
 
-        if any(op.attrs.get("stochastic") for op in program.ops()):
-            carry_through(program, lambda emitter: self._first_seed(emitter, program), advance)
+        def first_seed(emitter: Emitter) -> Tensor:
+            seed = emitter.parameter(SEED)
+            program.declare(seed, RUN_SEED, Residence.HOST, Port(Role.SEED))
+            return seed
 
-    def _first_seed(self, emitter: Emitter, program: Program) -> Tensor:
-        """A program is a pure function, so its seed can differ by step only as its inputs do."""
-        main = program.main
-        counters = [
-            tensor
-            for tensor in main.inputs
-            if tensor.kind is Kind.VARIABLE
-            and tensor.dtype.kind in "iu"
-            and tensor.size <= _LARGEST_COUNTER
-        ]
-        counts_steps = any(main.updates.get(tensor, tensor) is not tensor for tensor in counters)
-        seed = emitter.op("digest", *(counters if counts_steps else main.inputs), seed=self.seed)
-        if program.replicas > 1:
-            seed = emitter.op("all_reduce", seed, groups=all_replicas(program.replicas))
-            seed = emitter.op("digest", seed, seed=self.seed)
-        return seed
+        if any(isinstance(op, RoundTo) and op.stochastic for op in program.ops()):
+            carry_through(program, first_seed, advance)

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from ipusim.ir.graph import Op
-from ipusim.ir.ops.numerics import LOG2_SCALES
+from ipusim.ir.ops.numerics import LOG2_SCALES, CheckFloats, CheckScale, Digest, RoundTo
 from ipusim.lowering.xla.numerics.rounding import mix, round_to, spread_positions
 from ipusim.lowering.xla.rules import rule
 
@@ -30,17 +31,20 @@ def _pow2_scale(op: Op, log2_scale: Array) -> Array:
 
 
 @rule("round_to")
-def _round_to(op: Op, x: Array, seed: Array | None = None) -> Array:
-    attrs = op.attrs
+def _round_to(op: RoundTo, x: Array, seed: Array | None = None) -> Array:
     if seed is not None:
-        seed = seed * (_salt("site", attrs["site"]) | 1) + _salt("offset", attrs["site"])
-    return round_to(x, seed, attrs["dtype"], attrs["overflow"], attrs["infinity_overflows"])
+        seed = seed * (_salt("site", op.site) | 1) + _salt("offset", op.site)
+    return round_to(x, seed, op.dtype, op.overflow, op.infinity_overflows)
 
 
 @rule("digest")
-def _digest(op: Op, *operands: Any) -> Array:
+def _digest(op: Digest, *operands: Any) -> Array:
+    return digest(operands, op.seed)
+
+
+def digest(operands: Iterable[Any], seed: int) -> Array:
     # XLA copies cheap scalar code into each of its readers, so this is kept shallow.
-    sums = [_salt("seed", op.attrs["seed"])]
+    sums = [_salt("seed", seed)]
     for position, x in enumerate(map(jnp.asarray, operands)):
         if jnp.issubdtype(x.dtype, jnp.inexact):
             x = lax.bitcast_convert_type(x.real.astype(np.float32), np.uint32)
@@ -55,20 +59,20 @@ def _salt(purpose: str, number: int) -> Any:
 
 
 @rule("check_floats")
-def _check_floats(op: Op, x: Array, *operands: Array) -> Array:
+def _check_floats(op: CheckFloats, x: Array, *operands: Array) -> Array:
     x = jnp.asarray(x, np.float32 if x.dtype.itemsize < 4 else x.dtype)
     size = jnp.abs(x)
     # An infinity that came in, such as a mask's, is no overflow.
-    infinite = [jnp.isinf(y) if op.attrs["elementwise"] else jnp.isinf(y).any() for y in operands]
+    infinite = [jnp.isinf(y) if op.elementwise else jnp.isinf(y).any() for y in operands]
     inherited = (size == np.inf) & functools.reduce(operator.or_, infinite, jnp.bool_(False))
-    code = np.int32(op.attrs["code"])
-    overflow = jnp.where((size >= op.attrs["limit"]) & ~inherited, code, 0)
+    code = np.int32(op.code)
+    overflow = jnp.where((size >= op.limit) & ~inherited, code, 0)
     return jnp.max(jnp.where(x != x, code + 1, overflow), initial=0)
 
 
 @rule("check_scale")
-def _check_scale(op: Op, log2_scale: Array) -> Array:
-    return jnp.where(_in_range(log2_scale), 0, np.int32(op.attrs["code"]))
+def _check_scale(op: CheckScale, log2_scale: Array) -> Array:
+    return jnp.where(_in_range(log2_scale), 0, np.int32(op.code))
 
 
 @rule("first_fault")

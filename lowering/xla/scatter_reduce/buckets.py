@@ -6,9 +6,6 @@ bucket, and a short list repeats its last row, which changes no maximum.
 """
 
 import functools
-import timeit
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,26 +18,7 @@ _FEWEST_FEATURES = 8
 
 def pays_off(lookups: int, features: int) -> bool:
     large = features >= _FEWEST_FEATURES and lookups * features >= _FEWEST_ELEMENTS
-    return large and jax.default_backend() == "cpu" and _scatter_max_is_slow()
-
-
-@functools.cache
-def _scatter_max_is_slow() -> bool:
-    """Measured once a process. The answer changes speed only: both ways give the same values."""
-
-    def seconds(scatter: Any) -> float:
-        random = np.random.default_rng(0)
-        rows = jnp.asarray(random.standard_normal((8192, 64), np.float32))
-        slots = jnp.asarray(random.integers(0, 1024, len(rows), np.int32))
-        run = jax.jit(scatter, static_argnums=2)
-        return min(
-            timeit.repeat(lambda: run(rows, slots, 1024).block_until_ready(), number=1, repeat=10)
-        )
-
-    # Another thread is outside whatever JAX is tracing in this one.
-    with ThreadPoolExecutor(1) as pool:
-        largest, total = pool.map(seconds, (jax.ops.segment_max, jax.ops.segment_sum))
-    return largest > 2 * total
+    return large and jax.default_backend() == "cpu"
 
 
 def extreme_rows(

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from ipusim.ir.graph import Op
+from ipusim.ir.ops.lookups import ScatterReduce
 from ipusim.lowering.xla.marking import as_op
 from ipusim.lowering.xla.rules import rule
 from ipusim.lowering.xla.scatter_reduce.rows import (
@@ -29,7 +29,7 @@ def scatter_reduce_op(*operands: Any, axis: int, size: int, reduction: str) -> A
 
 
 @rule("scatter_reduce")
-def _scatter_reduce(op: Op, src: Array, index: Any, *initial: Array) -> list[Array]:
+def _scatter_reduce(op: ScatterReduce, src: Array, index: Any, *initial: Array) -> list[Array]:
     known_index = index if isinstance(index, np.ndarray) else None
     return _differentiable(known_index, op.attrs)(src, index, *initial)
 

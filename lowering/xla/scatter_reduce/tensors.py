@@ -8,7 +8,7 @@ import numpy as np
 
 from ipusim.ir.errors import Error
 from ipusim.ir.graph import Shape
-from ipusim.ir.ops.scatter_reduce import scatter_form
+from ipusim.ir.ops.lookups import scatter_form
 from ipusim.lowering.xla.scatter_reduce.rows import reduce_rows
 
 

@@ -5,7 +5,7 @@ parts that it varies over, since the exchange sends the same block to a whole li
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ipusim.ir.ops.compute import Conv, Matmul
 from ipusim.lowering.tiles.contraction.problem import ContractionPlan
 from ipusim.lowering.tiles.mapping import Shape, ceil_div
 from ipusim.lowering.xla.tiled.tile_axis import Devices, TileAxis, fold, join_axes, split_axis
@@ -31,7 +32,7 @@ def run_matmul(
     plan: ContractionPlan,
     lhs: Array,
     rhs: Array,
-    attrs: Mapping[str, Any],
+    op: Matmul,
     arithmetic: Arithmetic,
     devices: Devices,
 ) -> Array:
@@ -39,8 +40,7 @@ def run_matmul(
     problem = plan.problem
 
     def arranged(x: Array, side: int) -> Array:
-        batch, depth = attrs["batch"][side], attrs["contract"][side]
-        free = [axis for axis in range(x.ndim) if axis not in (*batch, *depth)]
+        batch, depth, free = op.batch[side], op.contract[side], op.free_axes(side)
         x = x.transpose(*batch, *free, *depth) if side == 0 else x.transpose(*batch, *depth, *free)
         inner = (problem.rows, 1, 1, problem.depth) if side == 0 else (1, 1, problem.depth, -1)
         return x.reshape(problem.groups, *inner)
@@ -52,7 +52,7 @@ def run_convolution(
     plan: ContractionPlan,
     lhs: Array,
     rhs: Array,
-    attrs: Mapping[str, Any],
+    op: Conv,
     arithmetic: Arithmetic,
     devices: Devices,
 ) -> Array:
@@ -71,13 +71,13 @@ def run_convolution(
         math.prod(taps[len(kept) :]) * problem.depth,
     )
 
-    batch, feature, *field = attrs["lhs_spec"]
+    batch, feature, *field = op.lhs_spec
     x = lhs.transpose(batch, *field, feature)
-    if attrs["batch_groups"] > 1:
+    if op.batch_groups > 1:
         x = x.reshape(groups, -1, *x.shape[1:])
     else:
         x = jnp.moveaxis(x.reshape(*x.shape[:-1], groups, -1), -2, 0)
-    x = _windows(x, plan, attrs["padding"])
+    x = _windows(x, plan, op.padding)
     field_order = [*plan.expanded, *kept]
     x = x.transpose(0, 1, *(2 + 2 * a for a in field_order), *(3 + 2 * a for a in tap_order), -1)
     position_sizes = (
@@ -86,14 +86,14 @@ def run_convolution(
     )
     x = x.reshape(groups, *position_sizes, *summed)
 
-    features, depth, *kernel = attrs["rhs_spec"]
+    features, depth, *kernel = op.rhs_spec
     w = rhs.transpose(*(kernel[axis] for axis in tap_order), depth, features)
     w = jnp.moveaxis(w.reshape(*summed, groups, problem.columns), -2, 0)
 
     y = _contract(plan, x, w, arithmetic, devices)
     y = jnp.moveaxis(y, 0, -2).reshape(problem.rows, *(outputs[a] for a in field_order), -1)
     y = y.transpose(0, -1, *(1 + np.argsort(field_order)))
-    return y.transpose(np.argsort(attrs["out_spec"]))
+    return y.transpose(np.argsort(op.out_spec))
 
 
 def _windows(x: Array, plan: ContractionPlan, padding: Sequence[tuple[int, int]]) -> Array:

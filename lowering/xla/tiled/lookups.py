@@ -1,7 +1,7 @@
 """Runs the plan of a gather or a scatter, on a table of (groups, rows, features)."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,8 +10,10 @@ import numpy as np
 from jax import Array, lax
 
 from ipusim.ir.graph import is_float
+from ipusim.ir.ops.lookups import Gather, Scatter
 from ipusim.lowering.tiles.mapping import Shape, ceil_div
 from ipusim.lowering.tiles.slicing import SlicePlan
+from ipusim.lowering.xla.rules import lookup_axes
 from ipusim.lowering.xla.tiled.tile_axis import Devices, TileAxis, fold, join_axes, split_axis
 
 NO_ROW = -1
@@ -133,20 +135,11 @@ class RowForm:
         )
 
     @classmethod
-    def of_gather(cls, table: Shape, result: Shape, attrs: Mapping[str, Any]) -> "RowForm":
-        axes = lax.GatherDimensionNumbers(
-            *(attrs[key] for key in lax.GatherDimensionNumbers._fields)
-        )
-        return cls(table, result, axes, attrs["slice_sizes"])
-
-    @classmethod
-    def of_scatter(cls, table: Shape, updates: Shape, attrs: Mapping[str, Any]) -> "RowForm":
-        mirrored = (attrs[key] for key in lax.ScatterDimensionNumbers._fields)
-        axes = lax.GatherDimensionNumbers(*mirrored)
-        single = (*axes.collapsed_slice_dims, *axes.operand_batching_dims)
-        sizes = (updates[axis] for axis in axes.offset_dims)
-        window = tuple(1 if axis in single else next(sizes) for axis in range(len(table)))
-        return cls(table, updates, axes, window)
+    def of(cls, op: Gather | Scatter) -> "RowForm":
+        """A scatter mirrors the gather that would read its updates."""
+        slices = op.output if isinstance(op, Gather) else op.inputs[2]
+        axes = lax.GatherDimensionNumbers(*lookup_axes(op))
+        return cls(op.inputs[0].shape, slices.shape, axes, op.slice_sizes)
 
     def rows(self, indices: Array, clip: bool) -> Array:
         """Each lookup's row, as (groups, lookups): the same gather, from a table of numbers."""

@@ -10,7 +10,9 @@ import numpy as np
 from jax import Array, lax
 
 from ipusim.ir.graph import Op, is_float
+from ipusim.ir.ops.compute import Conv, Matmul
 from ipusim.ir.ops.elementwise import BINARY, COMPARISONS, UNARY
+from ipusim.ir.ops.lookups import Gather, Scatter, ScatterReduce
 from ipusim.lowering.tiles.contraction.problem import ContractionPlan
 from ipusim.lowering.tiles.coverage import runs_whole
 from ipusim.lowering.tiles.op_plan import OpPlan
@@ -80,7 +82,7 @@ class _Tiles:
     def reduce(self, op: Op, plan: ReductionPlan, x: Array) -> Array:
         return run_reduction(plan, x, self.devices)
 
-    def contract(self, op: Op, plan: ContractionPlan, lhs: Array, rhs: Array) -> Array:
+    def contract(self, op: Matmul | Conv, plan: ContractionPlan, lhs: Array, rhs: Array) -> Array:
         result = jax.dtypes.canonicalize_dtype(op.output.dtype)
         wide = next((t for t in (result, lhs.dtype, rhs.dtype) if t.itemsize == 8), None)
         if wide is None:
@@ -95,39 +97,44 @@ class _Tiles:
                 return lax.reduce_precision(sums, exponent_bits=8, mantissa_bits=10)
             return self.to_half(sums).astype(wide)
 
-        arithmetic = contraction.Arithmetic(wide, stored, op.attrs["precision"])
-        run = contraction.run_matmul if op.kind == "matmul" else contraction.run_convolution
-        return run(plan, lhs, rhs, op.attrs, arithmetic, self.devices)
+        arithmetic = contraction.Arithmetic(wide, stored, op.precision)
+        if isinstance(op, Matmul):
+            return contraction.run_matmul(plan, lhs, rhs, op, arithmetic, self.devices)
+        return contraction.run_convolution(plan, lhs, rhs, op, arithmetic, self.devices)
 
-    def gather(self, op: Op, plan: SlicePlan, table: Array, indices: Array) -> Array:
-        form = RowForm.of_gather(table.shape, op.output.shape, op.attrs)
-        fills = op.attrs["mode"] == "fill"
+    def gather(self, op: Gather, plan: SlicePlan, table: Array, indices: Array) -> Array:
+        form = RowForm.of(op)
+        fills = op.mode == "fill"
         rows = form.rows(indices, clip=not fills)
         found = lookups.gather_rows(plan, form.table_rows(table), rows, self.devices)
         if fills:
             # What JAX itself gives out of bounds, which by default depends on the type.
             nothing = jnp.zeros(1, table.dtype).at[np.array([1])]
-            fill = nothing.get(mode="fill", fill_value=op.attrs["fill_value"])
+            fill = nothing.get(mode="fill", fill_value=op.fill_value)
             found = jnp.where((rows == NO_ROW)[..., None], fill, found)
         return form.as_slices(found)
 
     def scatter(
-        self, op: Op, plan: SlicePlan, table: Array, indices: Array, updates: Array
+        self, op: Scatter, plan: SlicePlan, table: Array, indices: Array, updates: Array
     ) -> Array:
-        form = RowForm.of_scatter(table.shape, updates.shape, op.attrs)
-        rows = form.rows(indices, clip=op.attrs["mode"] == "clip")
-        combine = op.attrs["op"]
+        form = RowForm.of(op)
+        rows = form.rows(indices, clip=op.mode == "clip")
+        combine = op.op
         if combine == "sub":
             combine, updates = "add", -updates
         operands = (form.table_rows(table), rows, form.slice_rows(updates))
         return form.as_table(lookups.scatter_rows(plan, combine, *operands, self.devices))
 
     def scatter_reduce(
-        self, op: Op, plan: SlicePlan, src: Array, index: Array, initial: Array | None = None
+        self,
+        op: ScatterReduce,
+        plan: SlicePlan,
+        src: Array,
+        index: Array,
+        initial: Array | None = None,
     ) -> Array:
-        size, reduction = op.attrs["size"], op.attrs["reduction"]
-        combine = {"sum": "add", "mean": "add", "none": "set"}.get(reduction, reduction)
-        matrices = Matrices(src.shape, index.shape, op.attrs["axis"], size)
+        size, reduction, combine = op.size, op.reduction, op.combination
+        matrices = Matrices(src.shape, index.shape, op.axis, size)
         _, groups, _, features = matrices.form
         wide = src.dtype
         if wide.itemsize < 4:

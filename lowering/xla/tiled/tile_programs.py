@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array
 
 from ipusim.ir.graph import Graph, Op
-from ipusim.ir.ops import tile_programs  # noqa: F401  (defines the ops)
+from ipusim.ir.ops.tile_programs import TileGather, TileMap
 from ipusim.lowering.xla.evaluate import Evaluator
 from ipusim.lowering.xla.rules import rule
 
@@ -17,13 +17,13 @@ def _put(op: Op, x: Array, *awaited: Array) -> Array:
 
 
 @rule("tile_gather")
-def _gather(op: Op, x: Array) -> Array:
-    return jnp.asarray(x)[np.array(op.attrs["indices"])]
+def _gather(op: TileGather, x: Array) -> Array:
+    return jnp.asarray(x)[np.array(op.indices)]
 
 
 @rule("tile_map")
-def _map(op: Op, *operands: Array) -> list[Array]:
-    return on_every_tile(op.attrs["work"].graph, *operands)
+def _map(op: TileMap, *operands: Array) -> list[Array]:
+    return on_every_tile(op.work.graph, *operands)
 
 
 def on_every_tile(graph: Graph, *operands: Array) -> list[Array]:

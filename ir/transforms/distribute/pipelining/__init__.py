@@ -1,8 +1,7 @@
 """Pipelining: stages, and host transfers, work on different micro-batches at the same time.
 
 `stages` and `overlap` divide the innermost main loop into cells, and `schedule` writes out the
-fill, the steady state and the flush, with `stashes` for the values that wait. `rolling`
-spares XLA from compiling each stage once a tick.
+fill, the steady state and the flush, with `stashes` for the values that wait.
 """
 
 from dataclasses import dataclass
@@ -10,9 +9,9 @@ from dataclasses import dataclass
 from ipusim.ir.editing import Emitter, rewrite
 from ipusim.ir.errors import GraphError, suggest
 from ipusim.ir.graph import Graph, Op, Section, Tensor
+from ipusim.ir.ops.control import Loop
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
-from ipusim.ir.transforms.training.main_loops import MICRO_BATCHES, STEPS
 from ipusim.ir.transforms.distribute.pipelining.accumulators import SplitAccumulators
 from ipusim.ir.transforms.distribute.pipelining.overlap import (
     movable_transfers,
@@ -22,6 +21,7 @@ from ipusim.ir.transforms.distribute.pipelining.overlap import (
 from ipusim.ir.transforms.distribute.pipelining.schedule import Cell, Label, Schedule, Unit
 from ipusim.ir.transforms.distribute.pipelining.stages import Stages, open_calls
 from ipusim.ir.transforms.distribute.pipelining.stashes import Stashes
+from ipusim.ir.transforms.training.main_loops import MICRO_BATCHES, STEPS
 
 __all__ = ["PIPELINE", "Pipeline", "SplitAccumulators"]
 
@@ -30,19 +30,19 @@ PIPELINE = "pipeline"  # the role of a pipeline's steady loop
 
 @dataclass(frozen=True)
 class Pipeline(Pass):
-    """Follows the main loops and placement."""
-
     stages: bool = True
     overlap: str = "just_in_time"  # or "inner_loop", or "all_loops"
     overlap_streams: tuple[tuple[str, str], ...] = ()  # those that differ from `overlap`
     remote_stashes: bool = False
 
+    follows = ("PlaceOps", "MainLoops")
+
     def run(self, program: Program) -> None:
         loops = {
-            op.attrs["role"]: (graph, op)
+            op.role: (graph, op)
             for graph in program.graphs()
             for op in graph.ops
-            if op.kind == "loop"
+            if isinstance(op, Loop)
         }
         graph, loop = loops.get(MICRO_BATCHES) or loops.get(STEPS) or (program.main, None)
         if self.stages:
@@ -50,8 +50,8 @@ class Pipeline(Pass):
         modes = self._modes(program)
         streams = {name for name, mode in modes.items() if mode != "just_in_time"}
         if loop and self.stages:
-            open_calls(loop.attrs["body"])
-        transfers = movable_transfers(loop.attrs["body"], streams) if loop else set()
+            open_calls(loop.body)
+        transfers = movable_transfers(loop.body, streams) if loop else set()
         if not transfers and (streams or self.overlap != "just_in_time"):
             program.note(
                 "Overlapping host transfers has no effect: no stream is read or written once a "
@@ -64,7 +64,7 @@ class Pipeline(Pass):
             early = {name for name, mode in modes.items() if mode == "all_loops"}
             rewrite(
                 program.main,
-                lambda e, op: prefetch_across_trips(e, op, early) if op is outer else None,
+                lambda e, op: prefetch_across_trips(e, outer, early) if op is outer else None,
             )
 
     def _modes(self, program: Program) -> dict[str, str]:
@@ -75,8 +75,8 @@ class Pipeline(Pass):
             modes[name] = mode
         return modes
 
-    def _rewrite(self, graph: Graph, loop: Op, transfers: set[Op]) -> None:
-        body = loop.attrs["body"]
+    def _rewrite(self, graph: Graph, loop: Loop, transfers: set[Op]) -> None:
+        body = loop.body
         if self.stages:
             cells, labels = Stages(loop).cells()
         else:
@@ -87,7 +87,7 @@ class Pipeline(Pass):
             cells, labels = dict.fromkeys(body.ops, whole), {whole: Label(body.name)}
         separate_transfers(body, cells, transfers)
         schedule = Schedule(loop, cells, labels, Stashes(self.remote_stashes))
-        role = PIPELINE if self.stages else loop.attrs["role"]
+        role = PIPELINE if self.stages else loop.role
 
         def replace(e: Emitter, op: Op) -> list[Tensor] | None:
             return schedule.emit(e, role) if op is loop else None
@@ -95,7 +95,7 @@ class Pipeline(Pass):
         rewrite(graph, replace)
 
 
-def _require_depth(program: Program, loop: Op | None) -> None:
+def _require_depth(program: Program, loop: Loop | None) -> None:
     ops = list(program.ops())
     stages = 1 + max((op.settings.stage or 0 for op in ops), default=0)
     if stages < 2:
@@ -105,8 +105,8 @@ def _require_depth(program: Program, loop: Op | None) -> None:
         )
     # Weights change between steps, so training cannot have two steps under way at once.
     trains = program.main.updates and any(op.settings.section is not Section.FORWARD for op in ops)
-    is_usable = loop is not None and (loop.attrs["role"] == MICRO_BATCHES or not trains)
-    count = loop.attrs["count"] if loop and is_usable else 1
+    is_usable = loop is not None and (loop.role == MICRO_BATCHES or not trains)
+    count = loop.trips if loop and is_usable else 1
     if count < stages:
         option = "accumulation" if trains else "accumulation, or else device_iterations,"
         raise GraphError(

@@ -4,16 +4,17 @@ import dataclasses
 from collections import Counter
 from collections.abc import Collection
 
-from ipusim.ir.dependencies import effects
 from ipusim.ir.editing import Emitter
 from ipusim.ir.graph import Graph, Op, Tensor, constant
+from ipusim.ir.ops.control import Loop, Parts
+from ipusim.ir.ops.exchange import HostLoad, HostStore, TileCopy, Transfer
 from ipusim.ir.transforms.distribute.pipelining.schedule import Cell, Unit
 
 
 def movable_transfers(body: Graph, streams: Collection[str]) -> set[Op]:
     """The transfers of these streams that run exactly once a trip."""
-    uses = Counter(buffer for op in body.ops for buffer in effects(op))
-    transfers = {op: op.attrs["buffer"] for op in body.ops if op.kind.startswith("host_")}
+    uses = Counter(buffer for op in body.ops for buffer in op.resources)
+    transfers = {op: op.buffer for op in body.ops if isinstance(op, HostLoad | HostStore)}
     return {op for op, buffer in transfers.items() if buffer.name in streams and uses[buffer] == 1}
 
 
@@ -24,15 +25,15 @@ def separate_transfers(body: Graph, cells: dict[Op, Cell], transfers: Collection
     e = Emitter(body)
     for op in originals:
         # The schedule makes its own copies between the tile sets.
-        if op.kind == "tile_copy" and len(op.inputs) == 1 and touched & {*op.inputs, op.output}:
+        if isinstance(op, TileCopy) and len(op.inputs) == 1 and touched & {*op.inputs, op.output}:
             op.kind, op.attrs = "identity", {}
             op.settings = dataclasses.replace(op.settings, tile_set="compute")
-        if op not in transfers:
+        if not isinstance(op, Transfer) or op not in transfers:
             body.ops.append(op)
             continue
         # An identity takes the transfer's old place, so that one cell meets the IO tiles.
         e.settings = dataclasses.replace(op.settings, tile_set="compute")
-        e.origin, cell, is_load = op.origin, cells[op], op.kind == "host_load"
+        e.origin, cell, is_load = op.origin, cells[op], not op.is_store
         if is_load:
             outputs, op.outputs = op.outputs, [Tensor(*op.output.spec)]
             body.ops.append(op)
@@ -43,25 +44,24 @@ def separate_transfers(body: Graph, cells: dict[Op, Cell], transfers: Collection
             op.inputs = [stand_in.output]
             body.ops.append(op)
         op.settings = dataclasses.replace(op.settings, tile_set="io")
-        op.attrs["overlapped"] = True
+        op.overlapped = True
         op.after, stand_in.after = (), op.after
         cells[stand_in] = cell
         cells[op] = Cell(cell.time + (-1 if is_load else 1), Unit(op.settings.ipu, "io"))
 
 
-def prefetch_across_trips(e: Emitter, loop: Op, streams: Collection[str]) -> list[Tensor] | None:
+def prefetch_across_trips(e: Emitter, loop: Loop, streams: Collection[str]) -> list[Tensor] | None:
     """Move the first loads of a loop's trip into the trip before, behind that one's last loads.
 
     The last trip has nothing to load for, so it follows the loop.
     """
-    body, attrs = loop.attrs["body"], loop.attrs
-    carried, end, count = attrs["carried"], attrs["carried"] + attrs["sliced"], attrs["count"]
+    body, count = loop.body, loop.trips
     first_users: dict[object, Op] = {}
     for op in body.ops:
-        for buffer in effects(op):
+        for buffer in op.resources:
             first_users.setdefault(buffer, op)
-    loads = [op for op in first_users.values() if op.kind == "host_load" and op.attrs["overlapped"]]
-    loads = [op for op in loads if op.attrs["buffer"].name in streams]
+    loads = [op for op in first_users.values() if isinstance(op, HostLoad) and op.overlapped]
+    loads = [op for op in loads if op.buffer.name in streams]
     if not loads:
         return None
     rest = [op for op in body.ops if op not in loads]
@@ -77,16 +77,18 @@ def prefetch_across_trips(e: Emitter, loop: Op, streams: Collection[str]) -> lis
         emitter.copy_ops(rest, mapping)
         return [mapping.get(x, x) for x in body.outputs]
 
-    inner = Emitter(Graph(body.name))
-    arguments = [inner.parameter(x.spec, x.name) for x in body.inputs]
+    arguments = [x.twin() for x in body.inputs]
     loaded = [Tensor(*op.output.spec) for op in loads]
-    inner.graph.inputs[carried:carried] = loaded
+    own = loop.parts(arguments)
+    inner = Emitter(Graph(body.name, [*own.carried, *loaded, *own.scanned, *own.captured]))
     inner.graph.outputs = [*trip(inner, arguments, loaded), *load(inner)]
 
-    whole = loop.inputs[end:]
-    rows = [e.slice_axis(x, 0, 0, count - 1) for x in loop.inputs[carried:end]]
-    changes = {"body": inner.graph, "count": count - 1, "carried": carried + len(loads)}
-    operands = [*loop.inputs[:carried], *load(e), *rows, *whole]
-    state = e.emit("loop", operands, **{**attrs, **changes}).outputs
+    first, stacks, whole = loop.operands
+    rows = [e.slice_axis(x, 0, 0, count - 1) for x in stacks]
+    attrs = {name: value for name, value in loop.attrs.items() if name != "body"}
+    shorter = e.loop(
+        inner.graph, Parts([*first, *load(e)], rows, whole), **attrs | {"count": count - 1}
+    )
+    state, last_loaded = loop.result_parts(shorter.outputs)
     indices = [constant(count - 1, x.dtype) for x in rows]
-    return trip(e, [*state[:carried], *indices, *whole], state[carried:])
+    return trip(e, [*state, *indices, *whole], last_loaded)

@@ -22,9 +22,9 @@ import numpy as np
 
 from ipusim.ir.editing import Emitter
 from ipusim.ir.graph import Graph, Op, Origin, Section, Settings, Tensor, constant
+from ipusim.ir.ops.control import Loop, Parts
 from ipusim.ir.transforms.distribute.pipelining.stashes import Stash, Stashes
 
-STEADY_STATE = "steady_state"  # the name of the loop's body
 _INDEX = np.dtype(np.int32)
 
 
@@ -80,23 +80,21 @@ class Schedule:
 
     def __init__(
         self,
-        loop: Op,
+        loop: Loop,
         cells: Mapping[Op, Cell],
         labels: Mapping[Cell, Label],
         stashes: Stashes,
     ) -> None:
-        self._loop, self._labels, self._stashes = loop, labels, stashes
-        self._trips: int = loop.attrs["count"]
-        body, carried = loop.attrs["body"], loop.attrs["carried"]
-        end = carried + loop.attrs["sliced"]
-        self._carried, self._indices = body.inputs[:carried], body.inputs[carried:end]
-        self._whole = dict(zip(body.inputs[end:], loop.inputs[end:], strict=True))
-        self._first = dict(zip(self._carried, loop.inputs, strict=False))
+        self._labels, self._stashes, self._trips = labels, stashes, loop.trips
+        body, given = loop.body, loop.bindings
+        self._carried, self._indices, captured = loop.parameters
+        self._whole = {x: given[x] for x in captured}
+        self._first = {x: given[x] for x in self._carried}
         self._parts: dict[Cell, _Part] = {}
         self._fills: dict[Tensor, Settings] = {}  # the values between ticks that start as zeros
 
         homes = {y: cells[op] for op in body.ops for y in op.outputs}
-        for old, new in zip(self._carried, body.outputs, strict=True):
+        for old, new in loop.carries(body):
             homes[old] = homes[new]
             self._part(homes[new]).carried[old] = new
         for op in body.ops:
@@ -159,7 +157,7 @@ class Schedule:
         values: dict[Tensor, Tensor] = {}
 
         def take(key: Tensor) -> Tensor:
-            return values.setdefault(key, e.parameter(key.spec, key.name))
+            return values.setdefault(key, e.parameter_like(key))
 
         operands = dict.fromkeys(x for op in part.ops for x in op.inputs)
         # A counter for each size of ring, since an IPU divides slowly, and None for the trip's.
@@ -257,14 +255,14 @@ class Schedule:
     def _steady(
         self, e: Emitter, state: dict[Tensor, Tensor], count: int, role: str, last: dict[Unit, Op]
     ) -> None:
-        body = Emitter(Graph(STEADY_STATE))
-        inner = {key: body.parameter(key.spec, key.name) for key in state}
-        whole = {key: body.parameter(key.spec, key.name) for key in self._whole}
+        body = Emitter(Graph("steady_state"))
+        inner = {key: body.parameter_like(key) for key in state}
+        whole = {key: body.parameter_like(key) for key in self._whole}
         self._tick(body, inner, whole, None, {}, "steady state")
         body.graph.outputs = list(inner.values())
         e.settings, e.origin = Settings(), body.origin
-        operands = [*state.values(), *self._whole.values()]
-        loop = e.emit("loop", operands, body=body.graph, count=count, carried=len(state), role=role)
+        operands = Parts(list(state.values()), [], list(self._whole.values()))
+        loop = e.loop(body.graph, operands, count=count, role=role, steady=True)
         loop.after = tuple(last.values())
         last.update(dict.fromkeys(last, loop))
         state.update(zip(list(state), loop.outputs, strict=True))

@@ -4,13 +4,14 @@ Of S stages, stage s runs its forward ops at time s and its backward ops at time
 the same IPU. So the last stage does both at once.
 """
 
-from ipusim.ir.dependencies import effects
 from ipusim.ir.editing import Emitter, rewrite
 from ipusim.ir.errors import GraphError
 from ipusim.ir.graph import Graph, Op, Section, Tensor
-from ipusim.ir.ops import Family, family
+from ipusim.ir.ops.control import Call, Loop
+from ipusim.ir.ops.exchange import HostLoad, RemoteLoad, Transfer
+from ipusim.ir.traits import Trait
 from ipusim.ir.transforms.distribute.pipelining.schedule import Cell, Label, Unit
-from ipusim.ir.transforms.distribute.placement.places import Place, move
+from ipusim.ir.transforms.distribute.placement.places import Place, move, ops_inside
 from ipusim.ir.transforms.distribute.repeat import is_free, repeat_for_readers
 
 
@@ -20,21 +21,20 @@ def open_calls(body: Graph) -> None:
     def inline(e: Emitter, op: Op) -> list[Tensor] | None:
         if op.settings.ipu is not None:
             return None
-        if op.kind != "call":
+        if not isinstance(op, Call):
             raise GraphError(
                 f"Cannot pipeline {op}: it holds ops of several stages, but runs as a whole. "
                 "Put all of it in one stage, or write it out."
             )
-        return e.inline(op.attrs["body"], op.inputs)
+        return e.inline(op.body, op.inputs)
 
     while rewrite(body, inline):
         pass
 
 
 class Stages:
-    def __init__(self, loop: Op) -> None:
-        self._loop = loop
-        self._body: Graph = loop.attrs["body"]
+    def __init__(self, loop: Loop) -> None:
+        self._loop, self._body = loop, loop.body
         self._ipus = {op.settings.stage or 0: op.settings.ipu or 0 for op in self._body.ops}
         self._last = max(self._ipus)
         self._times: dict[Op, int] = {}
@@ -71,7 +71,7 @@ class Stages:
         producers, readers = self._body.producers(), self._body.consumers()
         for op in ops:
             stage = op.settings.stage or 0
-            if op.kind == "host_load" and op.output in readers:
+            if isinstance(op, HostLoad) and op.output in readers:
                 stage = min(reader.settings.stage or 0 for reader in readers[op.output])
             earlier = [*(producers[x] for x in op.inputs if x in producers), *op.after]
             ready = max((times[each] for each in earlier), default=0)
@@ -82,18 +82,20 @@ class Stages:
 
     def _repeat_cheap_ops(self) -> None:
         """Views, and what is made of weights alone, are made again instead of being stashed."""
-        attrs, times = self._loop.attrs, self._times
-        fixed = set(self._body.inputs[attrs["carried"] + attrs["sliced"] :])
+        times, fixed = self._times, set(self._loop.parameters.captured)
         for op in self._body.ops:
-            is_pure = not effects(op) and family(op.kind) is not Family.COLLECTIVE
-            if is_pure and all(x in fixed or x.is_constant for x in op.inputs):
+            if (
+                not op.resources
+                and not op.has(Trait.COLLECTIVE)
+                and all(x in fixed or x.is_constant for x in op.inputs)
+            ):
                 fixed.update(op.outputs)
 
         def is_cheap(op: Op, reader: Op) -> bool:
             if is_free(op) or fixed.isdisjoint(op.outputs):
                 return is_free(op)
             same_stage = self._stage(times[op]) == self._stage(times[reader])
-            return same_stage or family(op.kind) is Family.ELEMENTWISE
+            return same_stage or op.has(Trait.ELEMENTWISE)
 
         def adopt(copy: Op, _: Op, reader: Op) -> None:
             times[copy] = times[reader]
@@ -105,8 +107,7 @@ class Stages:
         body, times = self._body, self._times
         producers, readers = body.producers(), body.consumers()
         e = Emitter(body)
-        for index, old in enumerate(body.inputs[: self._loop.attrs["carried"]]):
-            new = body.outputs[index]
+        for index, (old, new) in enumerate(self._loop.carries(body)):
             first = min(readers.get(old, ()), key=times.__getitem__, default=None)
             if new not in producers:
                 copy = e.emit("identity", [new])
@@ -121,7 +122,7 @@ class Stages:
             if x is new:
                 times.update(dict.fromkeys(chain, time))
         producers = body.producers()
-        for old, new in zip(body.inputs, body.outputs, strict=False):
+        for old, new in self._loop.carries(body):
             for reader in readers.get(old, ()):
                 if times[reader] < times[producers[new]]:
                     raise GraphError(self._recurrence(old, reader, producers[new]))
@@ -137,12 +138,10 @@ class Stages:
     def _require_ordered_effects(self) -> None:
         """Stages work on different micro-batches, so they cannot share what changes."""
         users: dict[object, Op] = {}
-        transfers = (
-            op for graph in self._body.graphs() for op in graph.ops if "buffer" in op.attrs
-        )
-        changing = {op.attrs["buffer"] for op in transfers if op.kind != "remote_load"}
+        transfers = (op for op in ops_inside(self._loop) if isinstance(op, Transfer))
+        changing = {op.buffer for op in transfers if not isinstance(op, RemoteLoad)}
         for op in self._body.ops:
-            for buffer in effects(op) & changing:
+            for buffer in op.resources & changing:
                 other = users.setdefault(buffer, op)
                 if self._times[other] != self._times[op]:
                     raise GraphError(

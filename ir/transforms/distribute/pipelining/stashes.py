@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ipusim.ir.editing import Emitter
-from ipusim.ir.graph import Spec, Tensor, constant
-from ipusim.ir.program import Buffer
+from ipusim.ir.graph import Purpose, Spec, Tensor, constant
+from ipusim.ir.ports import Buffer
 
 STASH_PREFIX, RESTORE_PREFIX = "stash/", "restore/"
 _ZERO = constant(0, np.int32)
@@ -28,7 +28,8 @@ class Stash:
             return
         entry = e.reshape(x, (1, *x.shape))
         ring = e.op("dynamic_update", values[self.ring], entry, slot, *[_ZERO] * x.rank)
-        ring.name, values[self.ring] = f"{self.ring.name}.next", ring
+        ring.name, ring.purpose = f"{self.ring.name}.next", Purpose.STASH
+        values[self.ring] = ring
 
     def read(self, e: Emitter, values: dict[Tensor, Tensor], slot: Tensor) -> Tensor:
         shape = self.spec.shape
@@ -55,5 +56,5 @@ class Stashes:
     def new(self, x: Tensor, entries: int) -> Stash:
         name = f"{self.count}/{x.name}" if x.name else str(self.count)
         self.count += 1
-        ring = Tensor((entries, *x.shape), x.dtype, STASH_PREFIX + name)
+        ring = Tensor((entries, *x.shape), x.dtype, STASH_PREFIX + name, purpose=Purpose.STASH)
         return Stash(name, x.spec, entries, None if self.remote and x.size > 1 else ring)

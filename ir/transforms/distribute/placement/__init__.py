@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 
 from ipusim.ir.errors import GraphError
 from ipusim.ir.graph import Op
+from ipusim.ir.ops.control import Loop
+from ipusim.ir.ops.exchange import IpuCopy
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
 from ipusim.ir.transforms.distribute.placement import marks
@@ -24,13 +26,13 @@ _UNROLL = "A loop is placed whole, so write layers out rather than scan them."
 
 @dataclass(frozen=True)
 class PlaceOps(Pass):
-    """Runs before autodiff, so that gradient ops inherit the places of their forward ops."""
-
     ipus: int
     costs: Costs = field(repr=False)
     pipeline: bool = False
     cuts: tuple[float, ...] = ()
     phases: int = 1  # with more than one, each phase is a stage
+
+    precedes = ("Autodiff",)
 
     def run(self, program: Program) -> None:
         ops = list(program.ops())
@@ -67,7 +69,7 @@ class PlaceOps(Pass):
             self._tell_of_long_loop(program, [op for ops in stages for op in ops], parts)
 
     def _tell_of_long_loop(self, program: Program, ops: list[Op], parts: int) -> None:
-        loop = max((op for op in ops if op.kind == "loop"), key=self.costs.of, default=None)
+        loop = max((op for op in ops if isinstance(op, Loop)), key=self.costs.of, default=None)
         if loop and self.costs.of(loop) * parts > _UNEVEN * sum(map(self.costs.of, ops)):
             program.note(f"The stages are uneven: {loop} is more than a stage's share. {_UNROLL}")
 
@@ -81,8 +83,8 @@ class PlaceOps(Pass):
         if self.pipeline or any(marks.is_marked(op) and not place_of(op) for op in ops):
             marks.require_every_stage(ops)
         marks.give_stages_ipus(ops, self.ipus, self.pipeline)
-        for op in (op for op in ops if op.kind == "ipu_copy"):
-            move(op, Place(op.settings.stage, op.attrs["source"]))
+        for op in (op for op in ops if isinstance(op, IpuCopy)):
+            move(op, Place(op.settings.stage, op.source))
         if in_stages:
             if all(op.settings.stage is None for op in ops):
                 marks.infer_stages(program.main, self.ipus)
@@ -104,6 +106,8 @@ class PlaceOps(Pass):
 @dataclass(frozen=True)
 class FollowPlacement(Pass):
     """Places what other passes have added, if anything is placed."""
+
+    follows = ("PlaceOps",)
 
     def run(self, program: Program) -> None:
         if places := set(filter(None, map(place_of, program.ops()))):

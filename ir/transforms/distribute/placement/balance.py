@@ -7,10 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from ipusim.ir.graph import Graph, Op, Tensor
+from ipusim.ir.ops.control import Loop
+from ipusim.ir.ops.lookups import Gather, ScatterReduce
+from ipusim.ir.traits import Trait
 from ipusim.ir.transforms.distribute.placement.places import after_the_loss
 from ipusim.ir.views import is_view, view_bases
 
-_LAYERS = ("matmul", "conv", "gather", "scatter_reduce", "loop")
 _MOST_CANDIDATES = 512
 # A weight brings a gradient and optimizer state. Inference counts them too, so that it is cut
 # where training is and finds each weight on the same IPU.
@@ -28,7 +30,7 @@ class Costs:
         if not op.subgraphs:
             return 0 if is_view(op) else self.cycles(op)
         once = max(sum(map(self.of, graph.ops)) for graph in op.subgraphs)
-        return once * (op.attrs.get("count") or 1)
+        return once * (op.count or 1) if isinstance(op, Loop) else once
 
 
 def divide(graph: Graph, parts: int, costs: Costs, fractions: Sequence[float]) -> list[list[Op]]:
@@ -59,6 +61,10 @@ def divide(graph: Graph, parts: int, costs: Costs, fractions: Sequence[float]) -
     return [spine[start:stop] for start, stop in itertools.pairwise(cuts)]
 
 
+def _is_layer(op: Op) -> bool:
+    return op.has(Trait.PRODUCT) or isinstance(op, Gather | ScatterReduce | Loop)
+
+
 def _spine(graph: Graph) -> list[Op]:
     """The forward ops from the first layers on. What only prepares their operands will follow."""
     late = after_the_loss(graph)
@@ -67,7 +73,7 @@ def _spine(graph: Graph) -> list[Op]:
     reached: set[Tensor] = set()
     spine = []
     for op in work:
-        if op.kind in _LAYERS or any(bases.get(x, x) in reached for x in op.inputs):
+        if _is_layer(op) or any(bases.get(x, x) in reached for x in op.inputs):
             reached.update(op.outputs)
             spine.append(op)
     return spine or work
@@ -107,7 +113,7 @@ def _candidates(spine: list[Op], link: np.ndarray, parts: int) -> np.ndarray:
 
     With too few layers, any op may start a stage.
     """
-    starts = [index for index, op in enumerate(spine) if op.kind in _LAYERS]
+    starts = [index for index, op in enumerate(spine) if _is_layer(op)]
     if len(starts) < parts:
         starts = list(range(len(spine)))
     starts = starts[:: -(-len(starts) // max(_MOST_CANDIDATES, 2 * parts))]

@@ -5,9 +5,12 @@ So a loss follows the last layer, a cast its weight, and an optimizer's ops and 
 
 from collections.abc import Iterable
 
-from ipusim.ir.editing import Emitter, extract, map_subgraphs, rewrite
+from ipusim.ir.editing import Emitter, rewrite, unshared
 from ipusim.ir.graph import Graph, Op, Section, Tensor
-from ipusim.ir.ops import Family, family
+from ipusim.ir.ops.control import Control
+from ipusim.ir.ops.exchange import IpuCopy
+from ipusim.ir.ops.markers import Gradient
+from ipusim.ir.traits import Trait
 from ipusim.ir.transforms.distribute.placement.places import (
     Place,
     after_the_loss,
@@ -51,7 +54,7 @@ class _Follower:
         graph = self._graph
         self._homes.update(given)
         for op in graph.ops:
-            if op.subgraphs:
+            if isinstance(op, Control):
                 self._look_inside(op)
         limits = self._first_needs()
         self._homes.update((x, limits[x]) for x in graph.inputs if x in limits)
@@ -74,29 +77,29 @@ class _Follower:
     def _wants(self, op: Op) -> Iterable[tuple[Tensor, Place | None]]:
         if op in self._spanning:
             return zip(op.inputs, self._spanning[op], strict=True)
-        operands = op.inputs[:2] if op.kind == "gradient" else op.inputs
+        operands = op.inputs[:2] if isinstance(op, Gradient) else op.inputs
         return ((x, place_of(op)) for x in operands)
 
-    def _look_inside(self, op: Op) -> None:
+    def _look_inside(self, op: Control) -> None:
         inner, own = ops_inside(op), place_of(op)
         places = {place_of(each) or (None if each.subgraphs else own) for each in inner} - {None}
-        if len(places) > 1 or any(each.kind == "ipu_copy" for each in inner):
+        if len(places) > 1 or any(isinstance(each, IpuCopy) for each in inner):
             self._span(op, [None] * len(op.inputs))
         elif places:
             move(op, places.pop())
 
-    def _span(self, op: Op, known: list[Place | None]) -> None:
+    def _span(self, op: Control, known: list[Place | None]) -> None:
         default = place_of(op) or self._default
         move(op, None)
-        wants = self._spanning[op] = list(known)
-        first = int(op.kind == "if")
+        selector, wants = op.selection(known)
         for graph in busiest_first(op):
-            is_condition = graph is op.attrs.get("condition")
-            results = [] if is_condition else list(zip(op.outputs, graph.outputs, strict=True))
-            given = {x: home for x, home in zip(graph.inputs, wants[first:], strict=True) if home}
+            is_body = graph in op.bodies
+            results = list(zip(op.outputs, graph.outputs, strict=True)) if is_body else []
+            given = {x: home for x, home in zip(graph.inputs, wants, strict=True) if home}
             wanted = {x: self._homes[outer] for outer, x in results if outer in self._homes}
             homes = _Follower(graph, default).run(given, wanted)
-            wants[first:] = map(homes.get, graph.inputs)
+            wants = list(map(homes.get, graph.inputs))
+            self._spanning[op] = [*selector, *wants]
             for outer, x in results:
                 if x in homes:
                     self._homes.setdefault(outer, homes[x])
@@ -122,11 +125,11 @@ class _Follower:
             # What grows, such as a mask or random bits, is made where it is needed.
             grows = largest is None or largest.size < size
             move(op, limit if limit and grows else _latest(homes[x] for x in known))
-        elif op.kind == "gradient":
+        elif isinstance(op, Gradient):
             move(op, homes.get(op.inputs[0], self._default))
         elif largest is None or largest.size <= 1 < size:
             return
-        elif family(op.kind) is Family.COLLECTIVE and len({homes[x] for x in known}) > 1:
+        elif op.has(Trait.COLLECTIVE) and len({homes[x] for x in known}) > 1:
             move(op, homes[largest])
             self._scattered[op] = [homes.get(x, homes[largest]) for x in op.inputs]
         elif largest.size <= 1:
@@ -134,21 +137,21 @@ class _Follower:
         elif op.settings.section is Section.BACKWARD:
             # A gradient moves back a stage on meeting something that only that stage had.
             move(op, _earliest(self._last_read.get(x, homes[x]) for x in known if x.size > 1))
-        elif op.subgraphs and len({homes[x] for x in known if x.size > 1}) > 1:
-            map_subgraphs(op, lambda g: extract(g.name, g.ops, g.inputs, g.outputs))
+        elif isinstance(op, Control) and len({homes[x] for x in known if x.size > 1}) > 1:
+            op.map_subgraphs(unshared)
             self._span(op, [homes.get(x) for x in op.inputs])
         else:
             move(op, homes[largest])
 
     def _record(self, op: Op) -> None:
         place = place_of(op)
-        if op.kind == "gradient":
-            wrt = zip(op.inputs[2:], op.outputs, strict=True)
+        if isinstance(op, Gradient):
+            wrt = zip(op.wrt, op.outputs, strict=True)
             self._homes.update((dx, self._homes[x]) for x, dx in wrt if x in self._homes)
         elif op in self._scattered:
             self._homes.update(zip(op.outputs, self._scattered[op], strict=True))
         elif place:
-            result = Place(None, op.attrs["destination"]) if op.kind == "ipu_copy" else place
+            result = Place(None, op.destination) if isinstance(op, IpuCopy) else place
             self._homes.update(dict.fromkeys(op.outputs, result))
             if op not in self._late:
                 for x in (*op.inputs, *op.outputs):

@@ -5,11 +5,14 @@ from collections.abc import Collection, Sequence
 from ipusim.ir.editing import rewrite
 from ipusim.ir.errors import GraphError
 from ipusim.ir.graph import Graph, Op, Tensor
+from ipusim.ir.ops.elementwise import Cast
+from ipusim.ir.ops.exchange import IpuCopy
+from ipusim.ir.ops.lookups import Gather
 from ipusim.ir.program import Program
+from ipusim.ir.traits import Trait
 from ipusim.ir.transforms.distribute.placement.places import Place, after_the_loss, move, ops_inside
 from ipusim.ir.views import is_view
 
-_PRODUCTS = ("matmul", "conv")
 _MOST_SHOWN = 5
 
 
@@ -19,7 +22,7 @@ def is_marked(op: Op) -> bool:
 
 def require_ipus(ops: Sequence[Op], ipus: int) -> None:
     for op in ops:
-        ends = (op.attrs["source"], op.attrs["destination"]) if op.kind == "ipu_copy" else ()
+        ends = (op.source, op.destination) if isinstance(op, IpuCopy) else ()
         for ipu in (op.settings.ipu, *ends):
             if ipu is not None and not 0 <= ipu < ipus:
                 advice = f"Set ipus_per_replica={ipu + 1}." if ipu > 0 else "IPUs count from 0."
@@ -57,7 +60,7 @@ def give_stages_ipus(ops: Sequence[Op], ipus: int, pipeline: bool) -> None:
 
 def drop_copies(graph: Graph) -> None:
     """A pipeline times its own copies. The results stay, since their gradients may be wanted."""
-    copies = {op for op in graph.ops if op.kind == "ipu_copy"}
+    copies = {op for op in graph.ops if isinstance(op, IpuCopy)}
     for op in copies:
         move(op, None)
     rewrite(graph, lambda e, op: [e.op("identity", x) for x in op.inputs] if op in copies else None)
@@ -123,7 +126,7 @@ def _stage(op: Op) -> int:
 def refuse_omissions(program: Program) -> None:
     """Layers need a place from the user. Losses, optimizers and glue can follow them."""
     main = program.main
-    known = [x for x in main.inputs if program.roles.get(x.name) == "weights" and x.size > 1]
+    known = [x for x in main.inputs if program.port(x).category == "weights" and x.size > 1]
     omitted = _omissions(main, known, known or main.inputs)
     if omitted:
         lines = list(dict.fromkeys(map(str, omitted)))
@@ -149,7 +152,7 @@ def _omissions(graph: Graph, known: Collection[Tensor], likely: Collection[Tenso
     activations: set[Tensor] = set()
     found: list[Op] = []
     for op in forward:
-        if is_view(op) or op.kind == "cast":
+        if is_view(op) or isinstance(op, Cast):
             for weights in (known, likely):
                 weights.update(op.outputs if op.inputs[0] in weights else ())
         inner = ops_inside(op)
@@ -161,10 +164,10 @@ def _omissions(graph: Graph, known: Collection[Tensor], likely: Collection[Tenso
             continue
         if has_marks:
             found += (each for g in op.subgraphs for each in _omissions(g, (), g.inputs))
-        elif any(each.kind in _PRODUCTS for each in (op, *inner)):
+        elif any(each.has(Trait.PRODUCT) for each in (op, *inner)):
             has_weight = any(x in likely or (x.is_constant and x.rank > 1) for x in op.inputs)
             if has_weight or not needed.isdisjoint(op.outputs):
                 found.append(op)
-        elif not known.isdisjoint(op.inputs) and (op.kind == "gather" or reads_activations):
+        elif not known.isdisjoint(op.inputs) and (isinstance(op, Gather) or reads_activations):
             found.append(op)
     return found

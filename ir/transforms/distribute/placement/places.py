@@ -5,6 +5,8 @@ import functools
 from typing import NamedTuple
 
 from ipusim.ir.graph import Graph, Op, Section, Settings, Tensor
+from ipusim.ir.ops.control import Branch
+from ipusim.ir.ops.markers import Gradient
 
 
 class Place(NamedTuple):
@@ -39,7 +41,7 @@ def ops_inside(op: Op) -> list[Op]:
 def busiest_first(op: Op) -> list[Graph]:
     """An op's subgraphs share one signature. The one that does most says where its tensors lie."""
     graphs = list(dict.fromkeys(op.subgraphs))
-    return sorted(graphs, key=lambda graph: -len(graph.ops)) if op.kind == "if" else graphs
+    return sorted(graphs, key=lambda graph: -len(graph.ops)) if isinstance(op, Branch) else graphs
 
 
 def after_the_loss(graph: Graph) -> set[Op]:
@@ -50,7 +52,7 @@ def after_the_loss(graph: Graph) -> set[Op]:
     found: set[Op] = set()
     results: set[Tensor] = set()
     for op in graph.ops:
-        is_marked = op.settings.section is not Section.FORWARD or op.kind == "gradient"
+        is_marked = op.settings.section is not Section.FORWARD or isinstance(op, Gradient)
         if is_marked or not results.isdisjoint(op.inputs):
             found.add(op)
             results.update(op.outputs)

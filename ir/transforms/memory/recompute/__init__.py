@@ -21,9 +21,12 @@ _NOTHING_LEFT = "what it would choose is not kept for the backward pass, or is r
 
 @dataclass(frozen=True)
 class Recompute(Pass):
-    """Acts on the marks in `Settings.recompute`, and on what `policy` chooses. Follows autodiff."""
+    """Acts on the marks in `Settings.recompute`, and on what `policy` chooses."""
 
     policy: str = "none"
+
+    follows = ("Autodiff", "MergeDuplicates")  # which would merge some of the copies again
+    precedes = ("Offload", "MainLoops")
 
     def __post_init__(self) -> None:
         if self.policy not in POLICIES:

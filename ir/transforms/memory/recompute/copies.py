@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection, Iterable, Mapping
 
 from ipusim.ir.editing import Emitter
-from ipusim.ir.graph import Graph, Op, Section, Tensor
+from ipusim.ir.graph import Graph, Op, Purpose, Section, Tensor
 from ipusim.ir.transforms.simplify.prune import prune
 from ipusim.ir.views import is_view
 
@@ -42,6 +42,8 @@ def emit_again(
 
     def mark(copy: Op) -> None:
         copy.settings = dataclasses.replace(copy.settings, **changes)  # type: ignore[arg-type]
+        for tensor in copy.outputs:
+            tensor.purpose = Purpose.RECOMPUTED
 
     emitter.copy_ops(ops, copies, mark)
 

@@ -5,8 +5,11 @@ computes them again, only what they are made from has to be stacked: as a rule, 
 `TrimLoops` then removes the stacks that are left unread.
 """
 
+import dataclasses
+
 from ipusim.ir.editing import Emitter, clone, free_inputs
 from ipusim.ir.graph import Graph, Op, Section, Tensor
+from ipusim.ir.ops.control import Loop, Parts
 from ipusim.ir.transforms.memory.recompute.copies import Copier, emit_again
 from ipusim.ir.transforms.memory.recompute.policies import chosen_in_body, marked_ops, place_of
 
@@ -16,13 +19,14 @@ def recompute_across_loops(graph: Graph, policy: str) -> tuple[bool, set[Op]]:
     stackers = {
         tensor: op
         for op in graph.ops
-        if op.kind == "loop" and op.settings.section is Section.FORWARD
-        for tensor in op.outputs[op.attrs["carried"] :]
+        if isinstance(op, Loop) and op.settings.section is Section.FORWARD
+        for tensor in op.stacks
     }
-    changed, paired = False, set()
+    changed = False
+    paired: set[Op] = set()
     for backward in graph.ops:
-        if backward.kind == "loop" and backward.settings.section is Section.BACKWARD:
-            sources = (stackers[x] for x in _parts(backward, backward.inputs)[1] if x in stackers)
+        if isinstance(backward, Loop) and backward.settings.section is Section.BACKWARD:
+            sources = (stackers[x] for x in backward.operands.scanned if x in stackers)
             for forward in dict.fromkeys(sources):
                 paired.add(forward)
                 if place_of(forward) == place_of(backward):
@@ -30,19 +34,12 @@ def recompute_across_loops(graph: Graph, policy: str) -> tuple[bool, set[Op]]:
     return changed, paired
 
 
-def _parts(loop: Op, values: list[Tensor]) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
-    """A loop's operands, or its body's inputs, as the carried, the sliced and the whole ones."""
-    carried, end = loop.attrs["carried"], loop.attrs["carried"] + loop.attrs["sliced"]
-    return values[:carried], values[carried:end], values[end:]
-
-
-def _move(forward: Op, backward: Op, policy: str) -> bool:
-    body, carried = clone(forward.attrs["body"]), forward.attrs["carried"]
-    old_body = backward.attrs["body"]
+def _move(original: Loop, backward: Loop, policy: str) -> bool:
+    forward = dataclasses.replace(original, attrs={**original.attrs, "body": clone(original.body)})
+    body, old_body = forward.body, backward.body
     copier = Copier(body, chosen_in_body(body, policy))
-    entries = dict(zip(forward.outputs[carried:], body.outputs[carried:], strict=True))
-    state, rows, shared = _parts(backward, old_body.inputs)
-    operands = dict(zip(old_body.inputs, backward.inputs, strict=True))
+    entries, operands = forward.stacks, backward.bindings
+    state, rows, shared = backward.parameters
     replaced = {
         row: entries[operands[row]]
         for row in rows
@@ -51,8 +48,7 @@ def _move(forward: Op, backward: Op, policy: str) -> bool:
     needed = copier.needed(replaced.values())
     leaves = free_inputs(needed)
 
-    _, own_rows, own_shared = _parts(forward, body.inputs)
-    given = dict(zip(body.inputs, forward.inputs, strict=True))
+    (_, own_rows, own_shared), given = forward.parameters, forward.bindings
     at_hand = {entry: stack for stack, entry in entries.items()}
     at_hand.update((x, given[x]) for x in (*own_rows, *own_shared))
     missing = [leaf for leaf in leaves if leaf not in at_hand]
@@ -60,25 +56,23 @@ def _move(forward: Op, backward: Op, policy: str) -> bool:
     if not needed or (saving <= 0 and not marked_ops(body)):
         return False
 
-    for leaf in missing:
-        at_hand[leaf] = Tensor((forward.attrs["count"], *leaf.shape), leaf.dtype)
-        forward.outputs.append(at_hand[leaf])
-        body.outputs.append(leaf)
-    forward.attrs["body"] = body
+    original.body = body
+    at_hand.update((leaf, original.add_stack(leaf)) for leaf in missing)
 
     # The new backward body: the copies, then the old body.
     rows = [row for row in rows if row not in replaced]
-    mapping = {x: Tensor(x.shape, x.dtype, x.name) for x in (*state, *rows, *shared)}
+    mapping = {x: x.twin() for x in (*state, *rows, *shared)}
     for leaf in leaves:
         mapping[leaf] = Tensor(leaf.shape, leaf.dtype)
         operands[leaf] = at_hand[leaf]
         (shared if leaf in own_shared else rows).append(leaf)
-    inputs = [*state, *rows, *shared]
-    emitter = Emitter(Graph(old_body.name, [mapping[x] for x in inputs]))
+    parameters = Parts(*([mapping[x] for x in part] for part in (state, rows, shared)))
+    bindings = {new: operands[old] for old, new in mapping.items()}
+    emitter = Emitter(Graph(old_body.name))
     emit_again(emitter, needed, mapping, backward)
     mapping.update((row, mapping[entry]) for row, entry in replaced.items())
     emitter.copy_ops(old_body.ops, mapping)
     emitter.graph.outputs = [mapping.get(tensor, tensor) for tensor in old_body.outputs]
-    backward.inputs = [operands[x] for x in inputs]
-    backward.attrs.update(body=emitter.graph, sliced=len(rows))
+    backward.body = emitter.graph
+    backward.rebind(parameters, bindings)
     return True

@@ -5,13 +5,12 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from ipusim.ir.dependencies import effects
 from ipusim.ir.graph import Graph, Op, Section, Tensor
-from ipusim.ir.ops import Family, family
+from ipusim.ir.ops.compute import Reduction
+from ipusim.ir.traits import Trait
 from ipusim.ir.views import is_view, view_bases
 
 POLICIES = ("none", "auto", "norm_only", "pipeline", "all")
-_RUN_ONCE = (Family.EXCHANGE, Family.COLLECTIVE, Family.MARKER)
 
 
 def chosen_ops(graph: Graph, policy: str, settled: Collection[Op] = ()) -> set[Op]:
@@ -56,12 +55,7 @@ def marked_ops(graph: Graph) -> set[Op]:
 
 def _can_repeat(op: Op) -> bool:
     settings = op.settings
-    return (
-        settings.section is Section.FORWARD
-        and settings.recompute != "keep"
-        and family(op.kind) not in _RUN_ONCE
-        and not effects(op)
-    )
+    return settings.section is Section.FORWARD and settings.recompute != "keep" and op.is_repeatable
 
 
 def _allowed(graph: Graph, ops: Sequence[Op], results: Collection[Tensor]) -> set[Op]:
@@ -165,9 +159,9 @@ def _norms(forward: Sequence[Op]) -> list[Op]:
     views: set[Tensor] = set()
     found = []
     for op in forward:
-        if op.kind == "reduce" and op.attrs["op"] in ("add", "square_add"):
+        if isinstance(op, Reduction) and op.op in ("add", "square_add"):
             means.add(op.output)
-        if family(op.kind) not in (Family.ELEMENTWISE, Family.VIEW):
+        if not op.has(Trait.ELEMENTWISE) and not is_view(op):
             continue
         if is_view(op):
             views.add(op.output)

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from ipusim.ir.axes import Reduce
 from ipusim.ir.dependencies import sorted_ops
 from ipusim.ir.editing import Emitter, redirect
 from ipusim.ir.graph import Graph, Op, Section, Settings, Tensor, constant
+from ipusim.ir.ops.control import Parts
 from ipusim.ir.transforms.memory.sharding import pieces
-from ipusim.ir.transforms.memory.sharding.forms import Cut, Form, Method, Reduce, Split, shard_spec
+from ipusim.ir.transforms.memory.sharding.forms import Cut, Form, Method, Split, shard_spec
 from ipusim.ir.transforms.memory.sharding.shard import Shard
 from ipusim.ir.views import zero_tensors
 
@@ -174,13 +176,10 @@ class _Region:
         if any(index in op.inputs for op in inner.graph.ops):
             sliced[index] = constant(np.arange(self.count), index.dtype)
 
-        operands = {**carried, **sliced, **whole}
-        inner.graph.inputs = list(operands)
+        inner.graph.inputs = [*carried, *sliced, *whole]
         outer.settings, outer.origin = self._loop_settings(), self.ops[0].origin
-        sizes = {"count": self.count, "carried": len(carried), "sliced": len(sliced)}
-        loop = outer.emit(
-            "loop", list(operands.values()), body=inner.graph, role=self.scheme.role, **sizes
-        )
+        operands = Parts(*(list(part.values()) for part in (carried, sliced, whole)))
+        loop = outer.loop(inner.graph, operands, count=self.count, role=self.scheme.role)
         wholes = {}
         for (op, tensor, form), result in zip(results, loop.outputs, strict=True):
             with outer.like(op, **self.scheme.after):

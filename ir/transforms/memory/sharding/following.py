@@ -4,18 +4,20 @@ import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from ipusim.ir.dependencies import effects
+from ipusim.ir.axes import SUM, Reduce
 from ipusim.ir.editing import Emitter
 from ipusim.ir.graph import Graph, Op, Section, Tensor, is_float
-from ipusim.ir.ops import Family, family
-from ipusim.ir.transforms.memory.sharding.axes import cut_from_input, cut_from_output
-from ipusim.ir.transforms.memory.sharding.forms import SUM, Cut, Form, Reduce, Split, flows, shard_spec
+from ipusim.ir.ops.compute import ArgReduction, Reduction
+from ipusim.ir.ops.control import Call, Control, Loop
+from ipusim.ir.traits import Trait
+from ipusim.ir.transforms.memory.sharding.cuts import cut_from_input, cut_from_output
+from ipusim.ir.transforms.memory.sharding.forms import Cut, Form, Split, flows, shard_spec
 from ipusim.ir.transforms.memory.sharding.pieces import INDEX
 from ipusim.ir.transforms.memory.sharding.shard import Shard
 from ipusim.ir.views import view_bases, zero_tensors
 
 # Gives the `derivative` for the shards of a call that has one, or None if there is none.
-DerivativeRule = Callable[["Follower", Op, Cut], Any]
+DerivativeRule = Callable[["Follower", Call, Cut], Any]
 
 
 @dataclasses.dataclass
@@ -52,7 +54,7 @@ class Follower:
             if cut:
                 trail.cuts[op] = cut
                 trail.forms.update(zip(op.outputs, cut.outputs, strict=True))
-            elif has_split and family(op.kind) is not Family.MARKER:
+            elif has_split and not op.has(Trait.MARKER):
                 trail.stuck.append(op)
                 trail.forms.update(_resumed(op, forms))
         self._draw_in_producers(graph, trail, whole)
@@ -60,11 +62,11 @@ class Follower:
 
     def cut(self, op: Op, forms: Sequence[Form]) -> Cut | None:
         """How `op` runs on operands in these forms. It may ask for whole ones to be sliced."""
-        if effects(op):
+        if op.resources:
             return None
-        if op.kind == "loop":
+        if isinstance(op, Loop):
             return self._cut_loop(op, forms)
-        if op.subgraphs:
+        if isinstance(op, Control):
             return self._cut_call(op, forms)
         for position, form in enumerate(forms):
             if isinstance(form, Split):
@@ -115,15 +117,15 @@ class Follower:
             for tensor, want in zip(op.inputs, wants, strict=True):
                 demands.setdefault(tensor, set()).add(want)
 
-    def _cut_call(self, op: Op, forms: Sequence[Form]) -> Cut | None:
+    def _cut_call(self, op: Control, forms: Sequence[Form]) -> Cut | None:
         """For a call, and for an `if`, whose branch all shards must agree on."""
-        skipped = int(op.kind == "if")
-        if any(forms[:skipped]):
+        selector, arguments = op.selection(forms)
+        if any(selector):
             return None
         outputs: list[Form] | None = [None] * len(op.outputs)
         trails = []
         for graph in op.subgraphs:
-            trail = self.follow_inside(graph, forms[skipped:])
+            trail = self.follow_inside(graph, arguments)
             if trail is None or outputs is None:
                 return None
             trails.append(trail)
@@ -132,39 +134,37 @@ class Follower:
             return None
         pairs = zip(op.subgraphs, trails, strict=True)
         graphs = tuple(self.sharded_graph(graph, trail, outputs) for graph, trail in pairs)
-        attrs: dict[str, Any] = {"branches": graphs} if skipped else {"body": graphs[0]}
+        attrs: dict[str, Any] = {"branches": graphs} if selector else {"body": graphs[0]}
         cut = Cut(tuple(forms), tuple(outputs), attrs, takes_index=True)
-        if op.attrs.get("derivative") is not None:
+        if isinstance(op, Call) and op.derivative is not None:
             attrs["derivative"] = self.derivative_rule and self.derivative_rule(self, op, cut)
             if attrs["derivative"] is None:
                 return None
         return cut
 
-    def _cut_loop(self, op: Op, forms: Sequence[Form]) -> Cut | None:
-        body, carried = op.attrs["body"], op.attrs["carried"]
-        end = carried + op.attrs["sliced"]
-        if any(isinstance(form, Split) and form.axis == 0 for form in forms[carried:end]):
+    def _cut_loop(self, op: Loop, forms: Sequence[Form]) -> Cut | None:
+        body, (state, scanned, captured) = op.body, op.parts(forms)
+        if any(isinstance(form, Split) and form.axis == 0 for form in scanned):
             return None
-        state = list(forms[:carried])
-        rest = [*(_shifted(form, -1) for form in forms[carried:end]), *forms[end:]]
+        rest = [*(_shifted(form, -1) for form in scanned), *captured]
         # A carried value that starts whole may take on a form in the body.
         while True:
             if (trail := self.follow_inside(body, state + rest)) is None:
                 return None
-            results = [trail.forms.get(tensor) for tensor in body.outputs]
-            if (settled := _joined(state, results[:carried])) is None:
+            following, rows = op.result_parts([trail.forms.get(y) for y in body.outputs])
+            if (settled := _joined(state, following)) is None:
                 return None
             if settled == state:
                 break
             state = settled
-        attrs = {"body": self.sharded_graph(body, trail, state + results[carried:])}
-        if condition := op.attrs["condition"]:
+        attrs = {"body": self.sharded_graph(body, trail, state + rows)}
+        if condition := op.condition:
             test = self.follow_inside(condition, state + rest)
             if test is None or test.forms.get(condition.outputs[0]):
                 return None
             attrs["condition"] = self.sharded_graph(condition, test, [None])
-        stacks = (_shifted(form, 1) for form in results[carried:])
-        return Cut((*state, *forms[carried:]), (*state, *stacks), attrs, takes_index=True)
+        stacks = (_shifted(form, 1) for form in rows)
+        return Cut((*state, *scanned, *captured), (*state, *stacks), attrs, takes_index=True)
 
 
 def _joined(first: Sequence[Form], second: Sequence[Form]) -> list[Form] | None:
@@ -193,9 +193,9 @@ def _linear(op: Op, forms: Sequence[Form]) -> Cut | None:
     if op.kind == "select" and forms[0] is None:
         return Cut((None, *[SUM] * (len(forms) - 1)), (SUM,))
     is_linear = (
-        family(op.kind) is Family.VIEW
+        op.has(Trait.VIEW)
         or op.kind == "neg"
-        or (op.kind == "reduce" and op.attrs["op"] == "add")
+        or (isinstance(op, Reduction) and op.op == "add")
         or (op.kind == "cast" and is_float(op.inputs[0].dtype) and is_float(op.output.dtype))
         or (op.kind in ("mul", "matmul") and None in forms)
         or (op.kind == "div" and forms[1] is None and is_float(op.output.dtype))
@@ -216,7 +216,7 @@ def _resumed(op: Op, forms: Sequence[Form]) -> dict[Tensor, Form]:
     """
     found: dict[Tensor, Form] = {}
     for operand, form in zip(op.inputs, forms, strict=True):
-        if isinstance(form, Split) and op.kind not in ("reduce", "arg_reduce"):
+        if isinstance(form, Split) and not isinstance(op, Reduction | ArgReduction):
             for result in op.outputs:
                 if result.shape[: form.axis + 1] == operand.shape[: form.axis + 1]:
                     found.setdefault(result, form)

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from ipusim.ir.axes import Reduce
 from ipusim.ir.editing import with_entry
 from ipusim.ir.errors import GraphError, suggest
 from ipusim.ir.graph import Spec
 
 Method = Literal["loop", "static", "dynamic"]
 METHODS = ("loop", "static", "dynamic")
-REDUCTIONS = ("add", "mean", "mul", "max", "min", "and", "or")
 
 
 @dataclass(frozen=True)
@@ -32,21 +32,6 @@ class Offset:
     step: int = 1
 
 
-@dataclass(frozen=True)
-class Reduce:
-    """The tensor is the reduction of the shards' values, each multiplied by `scale`."""
-
-    op: str = "add"
-    scale: float = 1.0
-
-    def __post_init__(self) -> None:
-        if self.op == "sum":
-            object.__setattr__(self, "op", "add")
-        if self.op not in REDUCTIONS:
-            raise GraphError(f"Unknown reduction {self.op!r}. {suggest(self.op, REDUCTIONS)}")
-
-
-SUM = Reduce()
 Form = Split | Offset | Reduce | None  # with None, every shard holds the whole tensor
 
 

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from ipusim.ir.axes import Reduce
 from ipusim.ir.editing import Emitter, with_entry
 from ipusim.ir.graph import Section, Shape, Spec, Tensor, constant, is_float
-from ipusim.ir.transforms.memory.sharding.forms import Form, Offset, Reduce, Split, shard_spec
+from ipusim.ir.transforms.memory.sharding.forms import Form, Offset, Split, shard_spec
 
 INDEX = Spec((), np.dtype(np.int32))
 Index = int | Tensor  # a shard's number: an int makes static slices, a tensor dynamic ones

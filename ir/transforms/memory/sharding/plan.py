@@ -5,20 +5,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ipusim.ir.dependencies import effects, sorted_ops
+from ipusim.ir.axes import Reduce
+from ipusim.ir.dependencies import sorted_ops
 from ipusim.ir.editing import redirect
 from ipusim.ir.errors import GraphError, suggest
 from ipusim.ir.graph import Graph, Op, Settings, Tensor, is_float
-from ipusim.ir.ops import Family, family
 from ipusim.ir.transforms.memory.sharding.assembly import Changes, Scheme, replace_regions
-from ipusim.ir.transforms.memory.sharding.axes import make_cut
+from ipusim.ir.transforms.memory.sharding.cuts import make_cut
 from ipusim.ir.transforms.memory.sharding.following import Follower
 from ipusim.ir.transforms.memory.sharding.forms import (
     Cut,
     Form,
     Method,
     Offset,
-    Reduce,
     Split,
     check_count,
     check_method,
@@ -155,7 +154,7 @@ def _find(graph: Graph, wanted: Sequence[Op | Tensor]) -> list[Op]:
 
 
 def _cut(op: Op, forms: list[Form], plan: ShardingPlan) -> Cut:
-    if effects(op) or family(op.kind) in (Family.EXCHANGE, Family.COLLECTIVE, Family.MARKER):
+    if not op.is_repeatable:
         raise GraphError(f"{op} cannot be sharded: it must run exactly once.")
     if not any(forms):
         raise GraphError(f"The plan neither slices nor offsets an operand of {op}.")

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Mapping
 
 from ipusim.ir.dependencies import predecessors
 from ipusim.ir.graph import Graph, Op
+from ipusim.ir.ops.markers import Gradient
 from ipusim.ir.transforms.memory.sharding.forms import Cut, flows
 
 
@@ -50,7 +51,7 @@ def _edges(graph: Graph, cuts: Mapping[Op, Cut]) -> dict[Op, list[tuple[Op, bool
     producers = graph.producers()
     forms = {t: f for op, cut in cuts.items() for t, f in zip(op.outputs, cut.outputs, strict=True)}
     # A tensor has a gradient only if the loss is computed from the whole of it.
-    differentiated = {t for op in graph.ops if op.kind == "gradient" for t in op.inputs}
+    differentiated = {t for op in graph.ops if isinstance(op, Gradient) for t in op.inputs}
     edges = {}
     for op, earlier in predecessors(graph).items():
         blocking = {each for each in earlier if each in cuts}

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
+from ipusim.ir.axes import SUM
 from ipusim.ir.editing import Emitter
 from ipusim.ir.errors import GraphError
 from ipusim.ir.graph import Op, Tensor, constant
-from ipusim.ir.transforms.memory.sharding.forms import SUM, Cut, Form, shard_spec
+from ipusim.ir.transforms.memory.sharding.forms import Cut, Form, shard_spec
 from ipusim.ir.transforms.memory.sharding.pieces import INDEX, Index, piece
 
 

@@ -8,7 +8,10 @@ from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
 from ipusim.ir.transforms.memory.streaming.buffers import is_worth_moving
 from ipusim.ir.transforms.memory.streaming.phases import NumberPhases
-from ipusim.ir.transforms.memory.streaming.temporaries import offload_accumulators, offload_activations
+from ipusim.ir.transforms.memory.streaming.temporaries import (
+    offload_accumulators,
+    offload_activations,
+)
 from ipusim.ir.transforms.memory.streaming.variables import offload_variables
 
 __all__ = ["NumberPhases", "Offload", "RequireStreamingMemory"]
@@ -23,13 +26,16 @@ _WHY_NONE = {
 
 @dataclass(frozen=True)
 class Offload(Pass):
-    """Runs between autodiff and the main loops. Scalars stay on the chip."""
+    """Scalars stay on the chip."""
 
     kinds: tuple[str, ...]
     micro_batches: int = 1
     steps: int = 1
     pipeline: bool = False  # which keeps its activations in stashes, and offloads those itself
     is_implied: bool = False  # the user did not name these kinds, so need not hear of absent ones
+
+    follows = ("Autodiff", "NumberPhases")
+    precedes = ("MainLoops",)
 
     def run(self, program: Program) -> None:
         found = {kind: self._variables(program, kind) for kind in self.kinds}
@@ -53,11 +59,13 @@ class Offload(Pass):
     def _variables(self, program: Program, role: str) -> list[Tensor]:
         inputs = [x for x in program.main.inputs if is_worth_moving(x)]
         held = [x for x in inputs if x.kind is Kind.VARIABLE]
-        if not held and program.batch_axes and self.micro_batches * self.steps == 1:
+        if not held and program.batch_inputs() and self.micro_batches * self.steps == 1:
             # A plain function is sent everything with each call. Its weights hold no samples.
-            changing = {*program.batch_axes, *program.per_replica}
-            held = [x for x in inputs if x.name not in changing]
-        return [x for x in held if program.roles.get(x.name, "weights") == role]
+            ports = {x: program.port(x) for x in inputs}
+            held = [
+                x for x, port in ports.items() if port.batch_axis is None and not port.per_replica
+            ]
+        return [x for x in held if (program.port(x).category or "weights") == role]
 
 
 @dataclass(frozen=True)
@@ -67,9 +75,9 @@ class RequireStreamingMemory(Pass):
     target: str
 
     def run(self, program: Program) -> None:
-        for op in program.ops():
-            if "buffer" in op.attrs and op.attrs["buffer"].space == "remote":
+        for op in program.transfers():
+            if op.buffer.space == "remote":
                 raise GraphError(
                     f"{op} uses streaming memory, and {self.target} has none. Keep "
-                    f'{op.attrs["buffer"].name!r} on the chip, or use a target such as "gc200".'
+                    f'{op.buffer.name!r} on the chip, or use a target such as "gc200".'
                 )

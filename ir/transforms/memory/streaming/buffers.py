@@ -4,9 +4,10 @@ from collections.abc import Hashable, Mapping
 
 import numpy as np
 
-from ipusim.ir.editing import Emitter, extract
+from ipusim.ir.editing import Emitter, unshared
 from ipusim.ir.graph import Graph, Op, Tensor, constant
-from ipusim.ir.program import Buffer
+from ipusim.ir.ops.control import Loop, Parts
+from ipusim.ir.ports import Buffer
 
 _ONLY_SLOT = constant(0, np.int32)
 
@@ -39,7 +40,7 @@ def load_for_readers(graph: Graph, buffers: Mapping[Tensor, Buffer]) -> None:
     e = Emitter(graph)
     loaded: dict[tuple[Tensor, Hashable], Tensor] = {}
     for op in originals:
-        if op.attrs.get("role") == "batch_serialization":
+        if isinstance(op, Loop) and op.role == "batch_serialization":
             _load_inside(op, buffers)
         for x in op.inputs:
             if x in buffers and (x, turn_of(op)) not in loaded:
@@ -49,16 +50,14 @@ def load_for_readers(graph: Graph, buffers: Mapping[Tensor, Buffer]) -> None:
         graph.ops.append(op)
 
 
-def _load_inside(loop: Op, buffers: Mapping[Tensor, Buffer]) -> None:
+def _load_inside(loop: Loop, buffers: Mapping[Tensor, Buffer]) -> None:
     """A loop over parts of a batch then need not hold the weights of all its layers at once."""
-    body, whole = loop.attrs["body"], loop.attrs["carried"] + loop.attrs["sliced"]
+    if buffers.keys().isdisjoint(loop.operands.captured):
+        return
+    body = loop.body = unshared(loop.body)
+    (carried, scanned, captured), given = loop.parameters, loop.bindings
     moved = {
-        i: buffers[x]
-        for i, x in enumerate(loop.inputs)
-        if i >= whole and x in buffers and body.inputs[i] not in body.outputs
+        x: buffers[given[x]] for x in captured if given[x] in buffers and x not in body.outputs
     }
-    if moved:
-        body = loop.attrs["body"] = extract(body.name, body.ops, body.inputs, body.outputs)
-        load_for_readers(body, {body.inputs[i]: buffer for i, buffer in moved.items()})
-        body.inputs = [x for i, x in enumerate(body.inputs) if i not in moved]
-        loop.inputs = [x for i, x in enumerate(loop.inputs) if i not in moved]
+    load_for_readers(body, moved)
+    loop.rebind(Parts(carried, scanned, [x for x in captured if x not in moved]), given)

@@ -17,6 +17,9 @@ class NumberPhases(Pass):
     phases: int
     accumulates: bool
 
+    follows = ("Autodiff", "FollowPlacement")
+    precedes = ("MainLoops",)
+
     def run(self, program: Program) -> None:
         last = max((op.settings.stage or 0 for op in program.ops()), default=0)
         if last >= self.phases:

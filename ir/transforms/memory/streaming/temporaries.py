@@ -4,8 +4,11 @@ import itertools
 from collections.abc import Hashable, Iterator
 
 from ipusim.ir.editing import Emitter, rewrite
-from ipusim.ir.graph import Graph, Op, Section, Tensor
-from ipusim.ir.program import Buffer, Program
+from ipusim.ir.graph import Graph, Op, Purpose, Section, Tensor
+from ipusim.ir.ops.exchange import RemoteLoad
+from ipusim.ir.ops.markers import Accumulate
+from ipusim.ir.ports import Buffer
+from ipusim.ir.program import Program
 from ipusim.ir.transforms.distribute.repeat import is_free, repeat_for_readers, take_settings
 from ipusim.ir.transforms.memory.streaming.buffers import (
     buffer_for,
@@ -19,14 +22,14 @@ from ipusim.ir.views import is_view
 
 def offload_accumulators(graph: Graph) -> bool:
     """Each micro-batch loads, adds and stores. The update takes the sum and leaves zeros."""
-    markers = [op for op in graph.ops if op.kind == "accumulate" and is_worth_moving(op.output)]
-    buffers = {
+    markers = [op for op in graph.ops if isinstance(op, Accumulate) and is_worth_moving(op.output)]
+    buffers: dict[Op, Buffer] = {
         op: buffer_for(op.output, f"accumulator/{number}", scratch=True)
         for number, op in enumerate(markers)
     }
     makers = graph.producers()
     additions: dict[Op, list[Op]] = {}
-    for marker in markers:
+    for marker in buffers:
         additions.setdefault(makers.get(marker.inputs[0], marker), []).append(marker)
 
     # A gradient is added as soon as it exists, so that only one at a time is on the tiles.
@@ -39,7 +42,10 @@ def offload_accumulators(graph: Graph) -> bool:
             buffer = buffers[marker]
             with e.like(op, section=Section.BACKWARD, recomputed=False):
                 term = e.cast(marker.inputs[0], buffer.dtype)
-                store(e, buffer, e.op("add", load(e, buffer), term))
+                old = load(e, buffer)
+                new = e.op("add", old, term)
+                old.purpose = new.purpose = Purpose.ACCUMULATOR
+                store(e, buffer, new)
         if op in buffers:
             graph.ops.append(op)
 
@@ -98,7 +104,7 @@ def _waiting(graph: Graph) -> list[Tensor]:
         work += not is_view(op)
         if op.settings.section is Section.FORWARD:
             last_forward.update((x, work) for x in op.inputs if x in last_forward)
-            if op.kind != "remote_load":
+            if not isinstance(op, RemoteLoad):
                 last_forward.update(dict.fromkeys(op.outputs, work))
     results = set(graph.results)
     return [

@@ -4,9 +4,16 @@ from collections.abc import Collection
 
 from ipusim.ir.editing import Emitter
 from ipusim.ir.graph import Graph, Section, Tensor
+from ipusim.ir.ops.elementwise import Cast
+from ipusim.ir.ops.exchange import RemoteLoad
 from ipusim.ir.transforms.distribute.placement.places import after_the_loss
 from ipusim.ir.transforms.distribute.repeat import repeat_for_readers, take_settings
-from ipusim.ir.transforms.memory.streaming.buffers import buffer_for, load_for_readers, store, turn_of
+from ipusim.ir.transforms.memory.streaming.buffers import (
+    buffer_for,
+    load_for_readers,
+    store,
+    turn_of,
+)
 from ipusim.ir.views import is_view
 
 
@@ -44,7 +51,7 @@ def _repeat_conversions(graph: Graph, variables: Collection[Tensor]) -> None:
     """A transposed or narrowed weight would stay on the tiles until the backward pass."""
     derived = set(variables)
     for op in graph.ops:
-        if (is_view(op) or op.kind == "cast") and op.inputs[0] in derived:
+        if (is_view(op) or isinstance(op, Cast)) and op.inputs[0] in derived:
             derived.add(op.output)
     repeat_for_readers(
         graph, turn_of, lambda op, _: not derived.isdisjoint(op.outputs), take_settings
@@ -58,6 +65,6 @@ def _ready_times(graph: Graph) -> dict[Tensor, int]:
     for position, op in enumerate(graph.ops):
         is_model = op not in late or op.settings.section is Section.BACKWARD
         inherited = max((ready.get(x, -1) for x in op.inputs if x.size > 1), default=-1)
-        is_own = is_model and op.kind != "remote_load"
+        is_own = is_model and not isinstance(op, RemoteLoad)
         ready.update(dict.fromkeys(op.outputs, position if is_own else inherited))
     return ready

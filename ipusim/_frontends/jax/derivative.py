@@ -8,6 +8,8 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from ipusim._core.prepared import Prepared
+from ipusim.ir.ops.numerics import Pow2Scale
+from ipusim.ir.transforms.training.autodiff import has_own_derivative
 from ipusim.lowering.xla import compat
 
 Run = Callable[..., tuple[list[Any], Any]]  # arrays to outputs and a fault
@@ -19,10 +21,10 @@ def differentiable(run: Run, as_imported: Callable[..., list[Any]], prepared: Pr
     Passes drop custom derivatives, and add roundings and exchanges that have none.
     """
     options, ops = prepared.options, list(prepared.source.ops())
-    changes_values = any(op.kind == "pow2_scale" for op in ops) or bool(
+    changes_values = any(isinstance(op, Pow2Scale) for op in ops) or bool(
         options.changed().keys() & _CHANGE_VALUES
     )
-    has_rules = any(op.kind == "stop_gradient" or op.attrs.get("derivative") for op in ops)
+    has_rules = any(op.kind == "stop_gradient" or has_own_derivative(op) for op in ops)
     if not changes_values and not has_rules:
         return run
     function = jax.custom_jvp(run)

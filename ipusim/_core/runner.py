@@ -1,0 +1,216 @@
+"""Feeds a prepared program, runs it and collects its results, for every front end."""
+
+import dataclasses
+import functools
+import threading
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ipusim._core import limits, tiled
+from ipusim._core.options import Options
+from ipusim._core.prepared import Prepared
+from ipusim.ir.errors import Error, IpusimWarning, OutOfMemoryError
+from ipusim.ir.graph import Shape, Spec, Tensor
+from ipusim.ir.ops.exchange import HostStore, RemoteStore
+from ipusim.ir.ops.opaque import Opaque
+from ipusim.ir.ports import Buffer, Port, Residence, Role, residence
+from ipusim.ir.program import Program
+from ipusim.lowering.xla.devices import on_replicas, serialised
+from ipusim.lowering.xla.execute import Results, execute
+from ipusim.lowering.xla.host_passes.rounding import RUN_SEED
+from ipusim.lowering.xla.numerics.faults import Checked, checked, unwrap
+from ipusim.lowering.xla.numerics.rules import digest
+
+RUN_COUNT = "<runs>"  # a seed that a front end may declare, and the runner then counts
+Values = Mapping[str, Any]
+
+
+class Runner:
+    """Values go by name. `apply` is a pure function of all of them, for a front end that JAX
+    traces. For the others, the runner keeps the variables between one `run` and the next.
+
+    An array has leading axes for slots (steps times micro-batches, or a buffer's own) and for
+    replicas, in that order, each left out when it is 1. Only a `per_replica` input has replicas.
+
+    Attributes:
+        streams: The type of each array that a run is sent.
+        variables: The type of each array that stays: the variables and the remote buffers.
+        written: The variables that a run changes.
+    """
+
+    def __init__(self, prepared: Prepared) -> None:
+        self.prepared = prepared
+        source, options = prepared.source, prepared.options
+        self._replicas = options.replicas
+        self._slots = {buffer.name: buffer.slots for buffer in prepared.program.buffers()}
+        self.streams: dict[str, Spec] = {}
+        self.variables: dict[str, Spec] = {}
+        self._parts: dict[str, tuple[int, int, Shape]] = {}  # of a stream: slots, replicas, shape
+        for x in source.main.inputs:
+            self._declare(x, options.device_iterations * options.accumulation)
+        transfers = source.transfers()
+        for buffer in dict.fromkeys(op.buffer for op in transfers if not isinstance(op, HostStore)):
+            self._declare(buffer, buffer.slots)
+        self.written = {x.name for x in source.main.updates}
+        self.written.update(op.buffer.name for op in transfers if isinstance(op, RemoteStore))
+        self._changing: dict[str, jax.Array] = {}
+        self._fixed: dict[str, jax.Array] = {}
+        self._runs = 0
+        self._is_announced = False
+        self._lock = threading.Lock()
+
+    def _declare(self, x: Tensor | Buffer, slots: int) -> None:
+        copies = self._replicas if self.prepared.source.port(x).per_replica else 1
+        if residence(x) is Residence.HOST:
+            self._parts[x.name] = slots, copies, x.shape
+            self.streams[x.name] = Spec((*_leading(slots, copies), *x.shape), x.dtype)
+        else:
+            entries = (slots,) if isinstance(x, Buffer) else ()
+            self.variables[x.name] = Spec((*_leading(copies), *entries, *x.shape), x.dtype)
+
+    def slots(self, output: str) -> int:
+        """How many values of an output each replica gives in a run."""
+        return self._slots.get(output, 1)
+
+    def announce(self) -> None:
+        """Tell the user, once, what the passes noted and if the program would not fit."""
+        if self._is_announced:
+            return
+        prepared, policy = self.prepared, self.prepared.options.when_out_of_memory
+        for note in prepared.program.notes:
+            warnings.warn(note, IpusimWarning, stacklevel=2)
+        if policy != "ignore" and not prepared.report.fits:
+            if policy == "raise":
+                raise OutOfMemoryError(prepared.report.overflow_message())
+            warnings.warn(prepared.report.overflow_message(), IpusimWarning, stacklevel=2)
+        self._is_announced = True
+
+    def apply(self, values: Values) -> Results:
+        """A stream may have any shape of its size. One entry alone goes to all its slots."""
+        self.announce()
+        limits.check_allocations(self.prepared.program)
+        program = self.prepared.runnable
+        fed = {
+            name: self._dealt(name, x) if name in self._parts else x for name, x in values.items()
+        }
+        if RUN_SEED in program.ports:
+            # A program is a pure function, so without seeds it can differ only as its inputs do.
+            seeds = [x for name, x in values.items() if program.port(name).role == Role.SEED]
+            fed[RUN_SEED] = digest(seeds or values.values(), self.prepared.options.seed)
+        results = execute(program, fed, tiled.rules_for(self.prepared))
+        for name in results.outputs.keys() - set(program.output_names):
+            x = results.outputs[name]
+            x = jnp.swapaxes(x, 0, 1) if self._replicas > 1 else x
+            results.outputs[name] = x[0] if len(x) == 1 else x
+        return results
+
+    def _dealt(self, name: str, x: Any) -> Any:
+        """The lowering takes a stream by replica, and then by slot."""
+        slots, copies, shape = self._parts[name]
+        if slots * copies == 1:
+            return x
+        if np.shape(x) == shape:
+            x = jnp.broadcast_to(x, (slots, copies, *shape))
+        return jnp.swapaxes(jnp.reshape(x, (slots, copies, *shape)), 0, 1)
+
+    def read(self, name: str) -> np.ndarray:
+        """A copy of a variable."""
+        with self._lock:
+            return np.array(self._home(name)[name])
+
+    def write(self, name: str, value: np.ndarray) -> None:
+        """Give a variable a copy of `value`."""
+        is_separate = self.prepared.source.port(name).per_replica
+        self.hold(name, on_replicas(np.array(value), self._replicas, is_separate))
+
+    def hold(self, name: str, array: jax.Array) -> None:
+        """`write` for an array that is on the device, in the order of the port's `stored_as`."""
+        with self._lock:
+            self._home(name)[name] = array
+
+    def _home(self, name: str) -> dict[str, jax.Array]:
+        return self._changing if name in self.written else self._fixed
+
+    def compile(self, given: Values) -> None:
+        """Do now what the first `run` on values of these types would."""
+        self._jitted.lower(self._changing, self._fixed, self._counted(given)).compile()
+
+    def run(self, given: Values) -> dict[str, jax.Array]:
+        """The outputs. Once they are read, the caller may refill the arrays that it gave."""
+        with self._lock:
+            outputs, self._changing = self._call(self._changing, self._fixed, self._counted(given))
+            self._runs += 1
+            if not outputs:
+                jax.block_until_ready(self._changing)
+        return outputs
+
+    def _counted(self, given: Values) -> Values:
+        if RUN_COUNT not in self.prepared.source.ports:
+            return given
+        return {RUN_COUNT: np.uint32(self._runs % 2**32), **given}
+
+    @functools.cached_property
+    def has_effects(self) -> bool:
+        return any(isinstance(op, Opaque) and op.effects for op in self.prepared.program.ops())
+
+    @functools.cached_property
+    def _jitted(self) -> Any:
+        def run(changing: Values, fixed: Values, given: Values) -> Any:
+            outputs, state, fault = self.apply({**fixed, **changing, **given})
+            return checked((outputs, {k: state.get(k, x) for k, x in changing.items()}), fault)
+
+        # A run that fails must leave the variables as they were.
+        may_fail = self.prepared.runnable.faults or self.has_effects
+        is_plain = self._replicas == 1 and self.prepared.options.execution == "fused"
+        return jax.jit(run, donate_argnums=(0,) if is_plain and not may_fail else ())
+
+    @functools.cached_property
+    def _call(self) -> Callable[..., Any]:
+        return dispatcher(self._jitted, self.prepared.options)
+
+
+def _leading(*counts: int) -> Shape:
+    return tuple(count for count in counts if count > 1)
+
+
+def checked_array(name: str, value: Any, spec: Spec) -> np.ndarray:
+    """A user's value for a stream or a variable, in its type."""
+    if value is None:
+        raise Error(f"Input {name!r} is missing. Pass an array of type {spec}.")
+    array = np.asarray(value)
+    if array.shape != spec.shape:
+        raise Error(f"{name!r} takes an array of shape {spec.shape}, not {array.shape}.")
+    if array.dtype == spec.dtype:
+        return array
+    converted = array.astype(spec.dtype) if array.dtype.kind in "biufV" else None
+    must_be_exact = spec.dtype.kind in "biu"
+    if converted is None or (must_be_exact and not np.array_equal(converted, array)):
+        raise Error(f"{name!r} takes {spec.dtype}, which these {array.dtype} values do not fit.")
+    return converted
+
+
+def counting_runs(program: Program, options: Options) -> Program:
+    """The program, with the count of its runs as a seed if one run leaves anything to the next."""
+    stores = (op for op in program.transfers() if isinstance(op, RemoteStore))
+    if not options.stochastic_rounding or not (program.main.updates or any(stores)):
+        return program
+    return dataclasses.replace(program, ports=program.ports | {RUN_COUNT: Port(Role.SEED)})
+
+
+def dispatcher(
+    jitted: Callable[..., Any], options: Options, mapped: bool = False
+) -> Callable[..., Any]:
+    """How to call a jitted function that returns what `checked` made of a runner's results."""
+    uses_devices = mapped or options.replicas > 1 or options.execution == "tiled"
+    call = serialised(jitted) if uses_devices else jitted
+
+    def guarded_call(*args: Any, **kwargs: Any) -> Any:
+        returned = call(*args, **kwargs)
+        return unwrap(returned) if type(returned) is Checked else returned
+
+    return guarded_call

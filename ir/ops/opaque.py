@@ -1,0 +1,58 @@
+"""The op for anything else, and what is known of the JAX primitives that become one."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from ipusim.ir.axes import Axis
+from ipusim.ir.graph import Op, Spec
+from ipusim.ir.ops.registry import define, elementwise_axes, untouched_axes
+from ipusim.ir.traits import Trait
+
+# These take operands of any shape, and treat all axes alike but for one at most.
+_ELEMENTWISE = (
+    *("bitcast_convert_type", "clz", "population_count", "nextafter", "reduce_precision"),
+    *("bessel_i0e", "bessel_i1e", "digamma", "igamma", "igammac", "lgamma", "polygamma", "zeta"),
+    *("abs", "complex", "conj", "imag", "real"),
+)
+_ALONG_AN_AXIS = ("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum", "sort", "top_k")
+RANDOM_BITS = ("random_bits", "threefry2x32", "rng_bit_generator")
+_TRAITS = {
+    **dict.fromkeys(("cumsum", "cumprod"), Trait.ARITHMETIC),
+    **dict.fromkeys(RANDOM_BITS, Trait.RANDOM),
+}
+
+
+@define("opaque", Trait.COMPUTE)
+class Opaque(Op):
+    name: str
+    function: Callable[..., Any]  # in JAX, from the operands to a sequence of results
+    results: tuple[Spec, ...]
+    params: tuple[tuple[str, Any], ...] = ()  # its plain parameters, for printing and costing
+    effects: bool = False
+    cycles: int | None = None  # its author's estimate
+
+    @property
+    def title(self) -> str:
+        return self.name
+
+    @property
+    def traits(self) -> frozenset[Trait]:
+        traits = self._traits | {Trait.EFFECT} if self.effects else self._traits
+        return traits | {_TRAITS[self.name]} if self.name in _TRAITS else traits
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        return self.results
+
+    def split_axes(self) -> Iterable[Axis]:
+        params = dict(self.params)
+        if self.name in _ELEMENTWISE and all(x.rank in (0, self.output.rank) for x in self.inputs):
+            yield from elementwise_axes(self)
+        elif self.name in _ALONG_AN_AXIS:
+            along = params.get("axis", params.get("dimension", -1)) % self.inputs[0].rank
+            yield from untouched_axes(self, lambda axis: axis == along, len(self.inputs))
+        elif self.name == "fft" and "fft_lengths" in params:
+            first = self.inputs[0].rank - len(params["fft_lengths"])
+            yield from untouched_axes(self, lambda axis: axis >= first)
+
+    def resized(self, operands: Sequence[Spec], results: Sequence[Spec]) -> dict[str, Any]:
+        return {"results": tuple(results)}

@@ -1,0 +1,105 @@
+"""Where a program meets the host: what each value is for, and how results come back."""
+
+import enum
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from ipusim.ir.errors import Error, suggest
+from ipusim.ir.graph import Kind, Shape, Spec, Tensor
+
+_RETURNS = ("all", "final", "every_n", "sum")
+
+
+class Role(enum.StrEnum):
+    BATCH = enum.auto()
+    WEIGHTS = enum.auto()
+    CONSTANT = enum.auto()  # a weight that keeps the value that it is first given
+    OPTIMIZER_STATE = enum.auto()
+    MODEL_STATE = enum.auto()
+    SEED = enum.auto()  # together, a program's seeds differ in every run
+    CHECK = enum.auto()  # an output by which the host checks a run, and which no IPU computes
+
+
+class Residence(enum.StrEnum):
+    HOST = enum.auto()  # sent afresh for every run
+    DEVICE = enum.auto()
+    STREAMING = enum.auto()
+
+
+@dataclass(frozen=True)
+class Port:
+    """What a front end declares of a value. It holds wherever passes move the value."""
+
+    role: str | None = None  # a `Role`, or a user's own category
+    batch_axis: int | None = None  # the axis that holds samples
+    per_replica: bool = False  # its host value has a leading replica axis; else it is broadcast
+    shard_of: Shape | None = None  # a replica holds one flat shard of a value of this shape
+    stored_as: Shape | None = None  # the program takes the value with its axes in this order
+
+    @property
+    def category(self) -> str | None:
+        """What a report and `Options.offload` call it, if it is part of the model."""
+        if self.role in (Role.BATCH, Role.SEED, Role.CHECK):
+            return None
+        return "weights" if self.role == Role.CONSTANT else self.role and str(self.role)
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Memory off the tiles, in `slots` entries, which exchange ops reach from any graph.
+
+    A host buffer is a stream: each load or store moves on one slot, and wraps at the end.
+    A remote buffer lies in streaming memory, is indexed by its ops and outlives the call.
+    The runner passes it the value of its name, so a pass may turn an input into a buffer.
+    """
+
+    name: str
+    shape: Shape
+    dtype: np.dtype
+    slots: int = 1
+    space: Literal["host", "remote"] = "host"
+    # Remote scratch space, such as for activations, starts each call afresh.
+    scratch: bool = False
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(self.shape, self.dtype)
+
+    @property
+    def slot_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{self.name}<{self.slots} x {self.spec}>"
+
+
+@dataclass(frozen=True)
+class Anchor:
+    """Which values of a tensor return to the host, when one call makes many.
+
+    "all" gives every micro-batch of every step, "final" the last, "sum" their sum, and
+    "every_n" the micro-batches of the last step in every `period`.
+    """
+
+    returns: str = "final"
+    period: int = 1
+
+    def __post_init__(self) -> None:
+        spelling = str(self.returns).lower().replace("everyn", "every_n")
+        if spelling not in _RETURNS:
+            raise Error(f"Unknown anchor type {self.returns!r}. {suggest(spelling, _RETURNS)}")
+        object.__setattr__(self, "returns", spelling)
+        if not isinstance(self.period, int) or self.period < 1:
+            raise Error(f"An anchor's period is a positive integer, not {self.period!r}.")
+        if self.period != 1 and spelling != "every_n":
+            raise Error(f'Only an "every_n" anchor has a period; {spelling!r} was given one.')
+
+
+def residence(value: Tensor | Buffer) -> Residence:
+    """Where an input of the main graph, or a buffer, lies between runs."""
+    if isinstance(value, Buffer):
+        return Residence.HOST if value.space == "host" else Residence.STREAMING
+    return Residence.DEVICE if value.kind is Kind.VARIABLE else Residence.HOST
