@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow lint bench conformance fuzz
+.PHONY: demo test test-slow goldens lint bench conformance fuzz
 
 demo: $(VENV)/.has-profile
 	$(BIN)/ipusim demo
@@ -13,6 +13,13 @@ test: $(VENV)/.has-test
 
 test-slow: $(VENV)/.has-test $(VENV)/.has-bench
 	$(BIN)/python -m pytest -q -m slow
+
+# Intent-to-add makes new files show in the difference.
+goldens: $(VENV)/.has-test
+	$(BIN)/python -m tests.golden.rewrite
+	git add --intent-to-add tests/golden/expected
+	git --no-pager diff HEAD -- tests/golden/expected tests/golden/versions.txt
+	git --no-pager diff HEAD --stat -- tests/golden/expected tests/golden/versions.txt
 
 fuzz: $(VENV)/.has-test
 	IPUSIM_FUZZ_SCALE=25 $(BIN)/python -m pytest -q -n 2 -m "slow or not slow" -k fuzz
