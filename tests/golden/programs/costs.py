@@ -85,6 +85,16 @@ def cost_reductions_and_elementwise():
     return costed(b)
 
 
+def cost_rearrangement():
+    # Each tile receives more pieces than the exchange code has room for.
+    b = Builder()
+    x = b.op("exp", b.stream("x", (4096, 4096)))
+    spread = b.op("broadcast", x, shape=(2, 4096, 4096), axes=(1, 2))
+    b.output(b.add(x, b.transpose(x)), "y")
+    b.output(b.add(b.stream("other", (2, 4096, 4096)), spread), "z")
+    return costed(b)
+
+
 def cost_transfers():
     b = Builder()
     with b.settings(ipu=0):
@@ -99,5 +109,6 @@ PROGRAMS = [
     cost_convolutions_and_pool,
     cost_gather_and_scatter,
     cost_reductions_and_elementwise,
+    cost_rearrangement,
     cost_transfers,
 ]
