@@ -1,22 +1,18 @@
 """The profile's charts, as plotly figures in plain dictionaries."""
 
-from __future__ import annotations
-
 import html
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ipusim._report.parts import Span
+from ipusim._report.prediction import Prediction
 from ipusim._report.text import category_name, short_source
 from ipusim._report.timeline import FURTHER_TRIPS, HOST
 from ipusim._report.units import format_seconds
-
-if TYPE_CHECKING:
-    from ipusim._report.report import Report
 
 Figure = dict[str, Any]
 
@@ -36,17 +32,17 @@ _MOST_BARS = 12
 _MODULE_LEVELS = 6
 
 
-def all_charts(report: Report) -> dict[str, Figure]:
+def all_charts(report: Prediction) -> dict[str, Figure]:
     charts = (tile_map, categories, liveness, ops, modules, timeline)
     return {chart.__name__: chart(report) for chart in charts}
 
 
-def tile_map(report: Report) -> Figure:
+def tile_map(report: Prediction) -> Figure:
     """Each IPU as a block of tiles, coloured by each tile's peak."""
     tiles, count = report.target.tiles, len(report.ipus)
     width = min(tiles, 1 << math.ceil(math.log2(2 * tiles) / 2))
     height, across = math.ceil(tiles / width), math.ceil(math.sqrt(count))
-    gap = max(1, width // 16) * (count > 1)
+    gap = max(1, width // 16) if count > 1 else 0
     rows, columns = math.ceil(count / across) * (height + gap), across * (width + gap) - gap
     sizes: list[list[float | None]] = [[None] * columns for _ in range(rows)]
     names = [[""] * columns for _ in range(rows)]
@@ -86,20 +82,20 @@ def tile_map(report: Report) -> Figure:
     )
 
 
-def categories(report: Report) -> Figure:
+def categories(report: Prediction) -> Figure:
     uses = report.fullest_ipu.memory
     bars = {
         "type": "bar",
         "orientation": "h",
         "y": [_text(category_name(use.category)) for use in uses],
         "x": [use.on_fullest_tile / KIB for use in uses],
-        "marker": {"color": [_PALETTE[use.category == "temporary"] for use in uses]},
+        "marker": {"color": [_PALETTE[1 if use.category == "temporary" else 0] for use in uses]},
         "hovertemplate": "%{y}: %{x:,.1f} KiB<extra></extra>",
     }
     return _figure([bars], height=_map_height(report), xaxis=_axis("KiB"), yaxis=_names_axis())
 
 
-def liveness(report: Report) -> Figure:
+def liveness(report: Prediction) -> Figure:
     traces: list[Figure] = []
     for ipu in report.ipus:
         steps = [(index, s) for index, s in enumerate(report.steps) if s.ipu == ipu.index]
@@ -129,11 +125,11 @@ def liveness(report: Report) -> Figure:
     return _figure(traces, height=270, xaxis=_axis("step"), yaxis=_axis("KiB"), showlegend=True)
 
 
-def ops(report: Report) -> Figure:
+def ops(report: Prediction) -> Figure:
     kinds = list(report.cycles_by("op"))
     shown = {kind: kind for kind in kinds[:_MOST_BARS]}
     rest = f"{len(kinds) - _MOST_BARS} others"
-    names = [*shown, *[rest] * (len(kinds) > _MOST_BARS)]
+    names = [*shown, rest] if len(kinds) > _MOST_BARS else kinds
     traces = []
     for phase, colour in _PHASES.items():
         totals: Counter[str] = Counter()
@@ -154,13 +150,15 @@ def ops(report: Report) -> Figure:
     return _figure(traces, height=340, barmode="stack", showlegend=True, **axes)
 
 
-def modules(report: Report) -> Figure:
+def modules(report: Prediction) -> Figure:
     """Cycles by the user's modules, each inside its parent."""
     totals: Counter[tuple[str, ...]] = Counter({(): 0})
     for op in report.ops:
+        if not op.cycles:
+            continue
         scopes = op.module or op.node or f"({op.section})"
         path = tuple(filter(None, scopes.split("/")))[:_MODULE_LEVELS]
-        for depth in range(len(path) + 1 if op.cycles else 0):
+        for depth in range(len(path) + 1):
             totals[path[:depth]] += op.cycles
     numbers = {path: f"m{number}" for number, path in enumerate(totals)}
     tree = {
@@ -176,7 +174,7 @@ def modules(report: Report) -> Figure:
     return _figure([tree], height=340, margin={"l": 0, "r": 0, "t": 20, "b": 0})
 
 
-def timeline(report: Report) -> Figure:
+def timeline(report: Prediction) -> Figure:
     def track(span: Span) -> str:
         return _text(f"IPU {span.ipu}" + (" IO" if span.tile_set == "io" else ""))
 
@@ -204,13 +202,14 @@ def timeline(report: Report) -> Figure:
     ticks = np.linspace(0, 1, 9)
     moments = np.interp(ticks, positions, times) / report.target.clock_hz
     labels = {"tickvals": ticks.tolist(), "ticktext": [format_seconds(time) for time in moments]}
+    title = "modelled time, with further trips cut short" if len(times) > 2 else "modelled time"
     tracks = list(dict.fromkeys(map(track, report.timeline)))
     return _figure(
         traces,
         height=110 + (36 if len(tracks) < 8 else 20) * len(tracks),
         barmode="overlay",
         showlegend=True,
-        xaxis=_axis("modelled time" + ", with further trips cut short" * (len(times) > 2)) | labels,
+        xaxis=_axis(title) | labels,
         yaxis=_names_axis() | {"categoryorder": "array", "categoryarray": tracks},
     )
 
@@ -226,7 +225,7 @@ def _time_scale(spans: Sequence[Span]) -> tuple[list[float], list[float]]:
     return [0, end], [0, 1]
 
 
-def _map_height(report: Report) -> int:
+def _map_height(report: Prediction) -> int:
     return 240 if len(report.ipus) == 1 else 300
 
 

@@ -44,7 +44,8 @@ def compare(before: Report, after: Report) -> str:
     lines = [f"before: {text.title(before)}", f"after:  {text.title(after)}"]
     for name in dict.fromkeys([*before.options, *after.options]):
         old, new = (report.options.get(name, "default") for report in (before, after))
-        lines += [f"option {name}: {old} -> {new}"] if old != new else []
+        if old != new:
+            lines.append(f"option {name}: {old} -> {new}")
     return "\n".join(map(printable, [*lines, "", *format_table(rows, "<>>>")]))
 
 
@@ -64,4 +65,4 @@ def _largest_changes(
         for name, (old, new) in changed[:_MOST_CHANGES]
         if old != new
     ]
-    return rows and [("", "", "", ""), (heading, "", "", ""), *rows]
+    return [("", "", "", ""), (heading, "", "", ""), *rows] if rows else []

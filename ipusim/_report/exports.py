@@ -1,22 +1,18 @@
 """A report for other tools: CSV for spreadsheets, and a trace for Perfetto."""
 
-from __future__ import annotations
-
 import csv
 import io
 import json
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ipusim._report.parts import OpCost
+from ipusim._report.prediction import Prediction
 from ipusim._report.units import printable
-
-if TYPE_CHECKING:
-    from ipusim._report.report import Report
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
-def to_csv(report: Report) -> str:
+def to_csv(report: Prediction) -> str:
     """One row for each entry of `report.ops`."""
     columns = [*OpCost._fields[:8], "cycles", *OpCost._fields[8:]]
     file = io.StringIO()
@@ -33,7 +29,7 @@ def _cell(value: object) -> object:
     return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
 
 
-def to_trace(report: Report) -> str:
+def to_trace(report: Prediction) -> str:
     """Chrome's trace format: a process for each IPU, with its timeline, steps and memory."""
     microseconds = 1e6 / report.target.clock_hz
     events: list[dict[str, Any]] = []

@@ -1,23 +1,19 @@
 """What might make a program fit, tried by reporting on it again."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ipusim._core.options import Options
 from ipusim._report.parts import Fix
+from ipusim._report.prediction import Prediction
 from ipusim.ir.errors import Error
-
-if TYPE_CHECKING:
-    from ipusim._core.options import Options
-    from ipusim._report.report import Report
 
 _WORTH_A_MENTION = 0.99  # of the peak as it is
 
 
 def find_fixes(
-    options: Options, report_with: Callable[[Options], Report], report: Report
+    options: Options, report_with: Callable[[Options], Prediction], report: Prediction
 ) -> tuple[Fix, ...]:
     """Single changes that lower the peak, and the best of them together if none is enough."""
 
@@ -39,7 +35,8 @@ def find_fixes(
             both = None if best.fits else tried(fix.changes | best.changes)
             if both and both.peak_tile_bytes < best.peak_tile_bytes:
                 best = both
-        fixes += [best] if best is not fixes[0] else []
+        if best is not fixes[0]:
+            fixes.append(best)
     return tuple(sorted(fixes, key=_rank))
 
 
@@ -47,7 +44,7 @@ def _rank(fix: Fix) -> tuple[bool, float]:
     return not fix.fits, fix.seconds if fix.fits else fix.peak_tile_bytes
 
 
-def _candidates(options: Options, report: Report) -> Iterator[dict[str, Any]]:
+def _candidates(options: Options, report: Prediction) -> Iterator[dict[str, Any]]:
     trains = any(op.section != "forward" for op in report.ops)
     # Temporary data shrinks with the micro-batch, so this many parts would make room for it.
     ipu = report.fullest_ipu
@@ -55,8 +52,8 @@ def _candidates(options: Options, report: Report) -> Iterator[dict[str, Any]]:
     room = report.target.bytes_per_tile - always
     needed = -(-(ipu.peak_tile_bytes - always) // room) if room > 0 else 2
     parts = max(2, 1 << (needed - 1).bit_length())
-    for factor in dict.fromkeys((parts, 2)):
-        if trains:
+    if trains:
+        for factor in dict.fromkeys((parts, 2)):
             yield {"accumulation": options.accumulation * factor}
     yield {"batch_serialization": options.batch_serialization * parts}
     if trains and options.recompute == "none":

@@ -1,16 +1,14 @@
 """The profile: one page that needs no network. Every value is escaped on its way in."""
 
-from __future__ import annotations
-
 import html
 import importlib.resources
 import importlib.util
 import json
 import string
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 from ipusim._report import charts, text
+from ipusim._report.prediction import Prediction
 from ipusim._report.units import (
     format_bytes,
     format_number,
@@ -20,16 +18,13 @@ from ipusim._report.units import (
 )
 from ipusim.ir.errors import Error
 
-if TYPE_CHECKING:
-    from ipusim._report.report import Report
-
 _MOST_ROWS = 12
 
 
-def render(report: Report) -> str:
+def render(report: Prediction) -> str:
     if not importlib.util.find_spec("plotly"):
         raise Error("The profile needs plotly. Install it with: pip install plotly")
-    from plotly.offline import get_plotlyjs
+    from plotly.offline import get_plotlyjs  # plotly is optional
 
     ipu = report.fullest_ipu
     changed = ", ".join(f"{name}={value}" for name, value in report.options.items())
@@ -56,7 +51,7 @@ def render(report: Report) -> str:
     return string.Template(template).substitute(parts, **{k: _escaped(v) for k, v in plain.items()})
 
 
-def render_frame(report: Report) -> str | None:
+def render_frame(report: Prediction) -> str | None:
     """The page for a notebook, which falls back to the summary when plotly is missing."""
     if not importlib.util.find_spec("plotly"):
         return None
@@ -78,7 +73,7 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]], align: str) 
     return f'<div class="scroll"><table>{row(header, "th")}{body}</table></div>'
 
 
-def _figures(report: Report) -> str:
+def _figures(report: Prediction) -> str:
     room, peak = report.target.bytes_per_tile, report.peak_tile_bytes
     waiting = f"{format_share(report.host_seconds, report.seconds)} of it host transfers"
     arithmetic = f"{format_number(report.flops_per_second / 1e12)} TFLOP/s"
@@ -95,18 +90,15 @@ def _figures(report: Report) -> str:
     return "".join(card.format(*map(_escaped, figure)) for figure in figures)
 
 
-def _fixes(report: Report) -> str:
-    rows = [
-        (fix, "fits" if fix.fits else "does not fit", *text.fix_effect(report, fix))
-        for fix in report.fixes
-    ]
+def _fixes(report: Prediction) -> str:
+    rows = text.fix_rows(report)
     content = _table(("Options", "Verdict", "Fullest tile", "Modelled time"), rows, "<<>>")
     if not rows:
         content = f"<p>{_escaped(text.no_fixes(report))}</p>"
     return f'<section id="fixes"><h2>Fixes, and their predicted effect</h2>{content}</section>'
 
 
-def _live_tensors(report: Report) -> str:
+def _live_tensors(report: Prediction) -> str:
     rows = [
         (
             f"{tensor.name} {tensor.type}".strip(),
@@ -120,7 +112,7 @@ def _live_tensors(report: Report) -> str:
     return _table(("Tensor", "Kind", "Source", "On this tile", "In all"), rows, "<<<>>")
 
 
-def _lines(report: Report) -> str:
+def _lines(report: Prediction) -> str:
     lines = list(report.cycles_by("line").items())[:_MOST_ROWS]
     rows = [
         (text.short_source(line), f"{n:,}", format_share(n, report.cycles)) for line, n in lines
@@ -128,7 +120,7 @@ def _lines(report: Report) -> str:
     return _table(("Source", "Cycles", "Share"), rows, "<>>")
 
 
-def _ipus(report: Report) -> str:
+def _ipus(report: Prediction) -> str:
     rows = [
         (
             ipu.index,
@@ -143,7 +135,7 @@ def _ipus(report: Report) -> str:
     return f'<section id="ipus"><h2>IPUs</h2>{table}</section>'
 
 
-def _notes(report: Report) -> list[str]:
+def _notes(report: Prediction) -> list[str]:
     notes = [f"Traffic: {'; '.join(text.traffic(report))}", text.roughness(report), *report.notes]
     if len(report.ipus) > 1:
         overlap = "Cycles by op, module and line leave out work that overlaps a slower IPU's"

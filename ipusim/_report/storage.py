@@ -1,46 +1,52 @@
-"""Reports as versioned JSON. The types of `Report`'s fields are the schema."""
+"""Reports as versioned JSON. The types of the fields are the schema, which msgspec checks.
 
-from __future__ import annotations
+An unknown field is passed over, and a missing one takes its default.
+"""
 
 import dataclasses
 import functools
+import inspect
 import json
 import math
 import os
 import types
 import typing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Annotated, Any, TypeVar
+
+import msgspec
 
 from ipusim._files import PathLike
+from ipusim._report.prediction import Prediction
 from ipusim.ir.errors import Error
 
-if TYPE_CHECKING:
-    from ipusim._report.report import Report
+P = TypeVar("P", bound=Prediction)
 
 FORMAT = "ipusim-report"
 VERSION = 1
 # Written for scripts that read the file. Loading works them out again, and checks these four.
 _HEADLINES = ("fits", "peak_tile_bytes", "cycles", "seconds")
 _DERIVED = (*_HEADLINES, "samples_per_second", "total_bytes", "rough_share", "bubble")
-_LARGEST_NUMBER = 1e100
+_MOST_DIGITS = 100  # so that no product of a file's numbers overflows a float
+_LARGEST_NUMBER = 10.0**_MOST_DIGITS
+_NUMBERS = {
+    int: Annotated[int, msgspec.Meta(ge=0)],
+    float: Annotated[float, msgspec.Meta(ge=0, le=_LARGEST_NUMBER)],
+}
 
 
-class _Malformed(Exception):
-    pass
-
-
-def to_json(report: Report) -> str:
+def to_json(report: Prediction) -> str:
     derived = {name: getattr(report, name) for name in _DERIVED}
     entries = {"format": FORMAT, "version": VERSION, **derived, **_encoded(report)}
     lines = (f" {json.dumps(name)}: {json.dumps(value)}" for name, value in entries.items())
     return "{\n" + ",\n".join(lines) + "\n}\n"
 
 
-def load(cls: type[Report], path: PathLike) -> Report:
+def load(cls: type[P], path: PathLike) -> P:
     name = os.fspath(path)
     try:
-        data = json.loads(Path(path).expanduser().read_bytes())
+        # msgspec's own parser refuses a BOM, UTF-16 and the surrogates of an odd file name.
+        data = json.loads(Path(path).expanduser().read_bytes(), parse_int=_integer)
     except OSError as error:
         raise Error(f"Cannot read {name}: {error.strerror or error}.") from None
     except (ValueError, RecursionError) as error:
@@ -53,58 +59,64 @@ def load(cls: type[Report], path: PathLike) -> Report:
             f"version {VERSION}. Make the report again."
         )
     try:
-        report = _decoded(cls, data, "report")
+        report = _restored(msgspec.convert(data, _schema(cls)))
         _check(report, data)
-    except (_Malformed, Error) as error:
+    except (msgspec.ValidationError, UnicodeError, Error) as error:
         raise Error(
             f"{name} is damaged: {str(error).rstrip('.')}. Make the report again."
         ) from None
     return report
 
 
+def _integer(digits: str) -> int | float:
+    """msgspec bounds integers only within 64 bits, but refuses a float in the place of one."""
+    return int(digits) if len(digits) <= _MOST_DIGITS else float(digits)
+
+
 @functools.cache
-def _fields(record: type) -> dict[str, Any]:
-    return {name: kind for name, kind in typing.get_type_hints(record).items() if name[0] != "_"}
-
-
-def _is_record(kind: Any) -> bool:
-    return dataclasses.is_dataclass(kind) or hasattr(kind, "_fields")
+def _fields(kind: Any) -> dict[str, Any]:
+    """The stored fields of a dataclass or a named tuple. Any other type has none."""
+    if not dataclasses.is_dataclass(kind) and not hasattr(kind, "_fields"):
+        return {}
+    return {name: each for name, each in typing.get_type_hints(kind).items() if name[0] != "_"}
 
 
 def _encoded(value: Any) -> Any:
-    if hasattr(value, "_asdict"):
-        return value._asdict()
-    if dataclasses.is_dataclass(value):
-        return {name: _encoded(getattr(value, name)) for name in _fields(type(value))}  # type: ignore[arg-type]
-    if isinstance(value, tuple) and value and _is_record(value[0]):
-        return [_encoded(item) for item in value]
-    return value
+    if fields := _fields(type(value)):
+        return {name: _encoded(getattr(value, name)) for name in fields}
+    return [_encoded(item) for item in value] if isinstance(value, tuple) else value
 
 
-def _decoded(kind: Any, value: Any, where: str) -> Any:
-    if kind in (str, bool) and type(value) is kind:
-        return value
-    if kind in (int, float) and type(value) in (int, kind) and 0 <= value <= _LARGEST_NUMBER:
-        return kind(value)
-    container, inner = typing.get_origin(kind), typing.get_args(kind)
-    if container in (types.UnionType, typing.Union):
-        return None if value is None else _decoded(inner[0], value, where)
-    if container is tuple and isinstance(value, list):
-        return tuple(_decoded(inner[0], item, f"{where}[{i}]") for i, item in enumerate(value))
-    if container is dict and isinstance(value, dict):
-        return {key: _decoded(inner[1], item, f"{where}.{key}") for key, item in value.items()}
-    if _is_record(kind) and isinstance(value, dict):
-        fields = _fields(kind)
-        for name in sorted(fields.keys() - value.keys()):
-            raise _Malformed(f"{where} has no {name}")
-        return kind(**{n: _decoded(k, value[n], f"{where}.{n}") for n, k in fields.items()})
-    raise _Malformed(f"{where} cannot be {str(value)[:40]!r}")
+@functools.cache
+def _schema(kind: Any) -> Any:
+    """`kind` with a struct for each record, since msgspec reads a named tuple only from a list."""
+    if fields := _fields(kind):
+        parameters = inspect.signature(kind).parameters
+        entries = [
+            (name, _schema(each), msgspec.NODEFAULT)
+            if parameters[name].default is inspect.Parameter.empty
+            else (name, _schema(each), msgspec.UNSET)
+            for name, each in fields.items()
+        ]
+        return msgspec.defstruct(kind.__name__, entries, kw_only=True, namespace={"_record": kind})
+    if container := typing.get_origin(kind):
+        generic: Any = typing.Union if container is types.UnionType else container
+        return generic[tuple(map(_schema, typing.get_args(kind)))]
+    return _NUMBERS.get(kind, kind)
 
 
-def _check(report: Report, data: dict[str, Any]) -> None:
+def _restored(value: Any) -> Any:
+    """`value` with each struct turned into its record, which supplies the defaults."""
+    if hasattr(value, "_record"):
+        stored = msgspec.structs.asdict(value).items()
+        return value._record(**{name: _restored(x) for name, x in stored if x is not msgspec.UNSET})
+    return tuple(map(_restored, value)) if isinstance(value, tuple) else value
+
+
+def _check(report: Prediction, data: dict[str, Any]) -> None:
     def require(condition: object, problem: str) -> None:
         if not condition:
-            raise _Malformed(problem)
+            raise Error(problem)
 
     require(report.ipus and report.replicas, "it describes no IPU")
     for index, ipu in enumerate(report.ipus):

@@ -1,12 +1,10 @@
 """A report in words."""
 
-from __future__ import annotations
-
 import os
 import re
-from typing import TYPE_CHECKING
 
 from ipusim._report.parts import Fix
+from ipusim._report.prediction import Prediction
 from ipusim._report.units import (
     format_bytes,
     format_number,
@@ -16,15 +14,12 @@ from ipusim._report.units import (
     printable,
 )
 
-if TYPE_CHECKING:
-    from ipusim._report.report import Report
-
 _SHOWN_TENSORS = 6
 _SHOWN_OPS = 4
 _SHOWN_IPUS = 6
 
 
-def summary(report: Report) -> str:
+def summary(report: Prediction) -> str:
     rows = [("Memory", line) for line in _memory(report)]
     rows += [("Time", line) for line in _time(report)]
     rows += [("Traffic", line) for line in traffic(report)]
@@ -39,20 +34,20 @@ def summary(report: Report) -> str:
     return "\n".join(map(printable, lines))
 
 
-def title(report: Report) -> str:
+def title(report: Prediction) -> str:
     machine, ipus = report.target.name, len(report.ipus)
     if report.replicas > 1 or ipus > 1:
         machine += f" ({_counted(report.replicas, 'replica')} of {_counted(ipus, 'IPU')})"
     return f"{report.name} on {machine}"
 
 
-def verdict(report: Report) -> str:
+def verdict(report: Prediction) -> str:
     if report.fits:
         return f"fits, and takes a modelled {format_seconds(report.seconds)}"
     return f"does not fit, by {format_bytes(report.peak_tile_bytes - report.target.bytes_per_tile)}"
 
 
-def bottleneck(report: Report) -> str:
+def bottleneck(report: Prediction) -> str:
     """What to look at first, in a sentence."""
     if not report.fits:
         use = report.fullest_ipu.memory[0]
@@ -73,47 +68,49 @@ def bottleneck(report: Report) -> str:
     return f"The costliest op is {kind}, with {share} of the cycles{where}."
 
 
-def overflow(report: Report) -> str:
+def overflow(report: Prediction) -> str:
     lines = [f"{title(report)} {verdict(report)}.", *_peak(report)]
     return "\n".join(map(printable, lines))
 
 
-def peak_step(report: Report) -> str:
+def peak_step(report: Prediction) -> str:
     op, at, source = report.fullest_ipu.peak_op.partition(" at ")
     return f"step {report.fullest_ipu.peak_step}, {op}{at}{short_source(source)}"
 
 
-def phases(report: Report) -> str:
+def phases(report: Prediction) -> str:
     names = ("compute", "exchange", "sync")
     return _shares({name: getattr(report, f"{name}_cycles") for name in names}, report.cycles)
 
 
-def pipeline(report: Report) -> str:
+def pipeline(report: Prediction) -> str:
     slowest = next((s for s in report.stages if s.stage == report.slowest_stage), None)
     stage = f", slowest stage {slowest.stage} on IPU {slowest.ipu}" if slowest else ""
     return f"bubble {format_share(report.bubble, 1)}{stage}"
 
 
-def fixes(report: Report) -> str:
+def fixes(report: Prediction) -> str:
     if not report.fixes:
         return no_fixes(report)
-    rows = [
-        (str(f), "fits" if f.fits else "does not fit", *fix_effect(report, f)) for f in report.fixes
-    ]
     header = ("Fixes", "", "fullest tile", "modelled time")
-    return "\n".join(format_table([header, *rows], "<<>>"))
+    return "\n".join(format_table([header, *fix_rows(report)], "<<>>"))
 
 
-def fix_effect(report: Report, fix: Fix) -> tuple[str, str]:
-    memory = fix.peak_tile_bytes / report.peak_tile_bytes - 1
-    time = fix.seconds / report.seconds - 1 if report.seconds else 0.0
-    return (
-        f"{format_bytes(fix.peak_tile_bytes)} ({memory:+.0%})",
-        f"{format_seconds(fix.seconds)} ({time:+.0%})",
-    )
+def fix_rows(report: Prediction) -> list[tuple[str, ...]]:
+    def row(fix: Fix) -> tuple[str, ...]:
+        memory = fix.peak_tile_bytes / report.peak_tile_bytes - 1
+        time = fix.seconds / report.seconds - 1 if report.seconds else 0.0
+        return (
+            str(fix),
+            "fits" if fix.fits else "does not fit",
+            f"{format_bytes(fix.peak_tile_bytes)} ({memory:+.0%})",
+            f"{format_seconds(fix.seconds)} ({time:+.0%})",
+        )
+
+    return [row(fix) for fix in report.fixes]
 
 
-def no_fixes(report: Report) -> str:
+def no_fixes(report: Prediction) -> str:
     if report._find_fixes is None:
         return "Fixes are predicted from the program itself, which a saved report does not hold."
     return "None of the options that were tried lowers the peak. Try a smaller batch or type."
@@ -132,7 +129,7 @@ def short_source(source: str) -> str:
     return (os.sep.join(path.split(os.sep)[-2:]) if path == found[1] else path) + found[2]
 
 
-def _peak(report: Report) -> list[str]:
+def _peak(report: Prediction) -> list[str]:
     ipu, room = report.fullest_ipu, report.target.bytes_per_tile
     over = sum(amount > room for each in report.ipus for amount in each.tile_bytes)
     lines = [
@@ -152,7 +149,7 @@ def _peak(report: Report) -> list[str]:
     return lines + format_table(rows, "><<", "  ")
 
 
-def _memory(report: Report) -> list[str]:
+def _memory(report: Prediction) -> list[str]:
     ipu, room = report.fullest_ipu, report.target.bytes_per_tile
     peak, always = ipu.peak_tile_bytes, ipu.always_live_bytes[ipu.fullest_tile]
     whole = report.target.memory_bytes * len(report.ipus)
@@ -163,7 +160,7 @@ def _memory(report: Report) -> list[str]:
     ]
 
 
-def _time(report: Report) -> list[str]:
+def _time(report: Prediction) -> list[str]:
     cycles = report.cycles
     kinds = dict(list(report.cycles_by("op").items())[:_SHOWN_OPS])
     device = format_seconds(cycles / report.target.clock_hz)
@@ -178,7 +175,7 @@ def _time(report: Report) -> list[str]:
     return lines + ([", ".join(rates)] if rates else [])
 
 
-def traffic(report: Report) -> list[str]:
+def traffic(report: Prediction) -> list[str]:
     host = f"host {format_bytes(report.host_bytes)}, adding {format_seconds(report.host_seconds)}"
     if report.hidden_host_seconds > 0.001 * report.seconds:
         host += f" ({format_seconds(report.hidden_host_seconds)} more is overlapped)"
@@ -191,7 +188,7 @@ def traffic(report: Report) -> list[str]:
     return lines
 
 
-def _ipus(report: Report) -> list[str]:
+def _ipus(report: Prediction) -> list[str]:
     if len(report.ipus) == 1:
         return []
     lines = []
@@ -211,7 +208,7 @@ def _ipus(report: Report) -> list[str]:
     return [*lines, pipeline(report)]
 
 
-def roughness(report: Report) -> str:
+def roughness(report: Prediction) -> str:
     names = report.rough_ops
     listed = ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")
     share = format_share(report.rough_cycles, report.cycles)

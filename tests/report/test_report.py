@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import random
+import typing
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ import pytest
 
 import ipusim
 from ipusim._report.compare import compare
+from ipusim._report.parts import StageCost
 from tests.report.programs import SMALL_CHIP, awkwardly_named, mlp_loss, mlp_shapes
 
 
@@ -106,8 +108,12 @@ def test_json_comes_back_equal(report, tmp_path, encoding):
         (lambda text: "[" * 100_000, "not a saved report"),
         (lambda text: text.replace('"version": 1', '"version": 2'), "version 2"),
         (lambda text: text.replace('"fits": true', '"fits": false'), "fits disagrees"),
-        (lambda text: text.replace('"replicas": 1', '"replicas": -1'), "replicas cannot be"),
-        (lambda text: text.replace('"flops"', '"flips"', 1), "has no flops"),
+        (lambda text: text.replace('"replicas": 1', '"replicas": -1'), ">= 0.*replicas"),
+        (lambda text: text.replace('"flops"', '"flips"', 1), "missing .*flops"),
+        (lambda text: text.replace('"runs": ', '"runs": true, "_": ', 1), r"bool.*ops\[0\].runs"),
+        (lambda text: text.replace('"flops": ', '"flops": 1' + "0" * 400, 1), "int.*flops"),
+        (lambda text: text.replace('"flops": ', '"flops": "\\ud800", "_": ', 1), "surrogates"),
+        (lambda text: text.replace('"workers": 6', '"workers": 0'), "workers must be"),
     ],
 )
 def test_a_damaged_file_is_refused_with_the_cause(saved, tmp_path, damage, message):
@@ -115,6 +121,56 @@ def test_a_damaged_file_is_refused_with_the_cause(saved, tmp_path, damage, messa
     path.write_text(damage(saved))
     with pytest.raises(ipusim.Error, match=message):
         ipusim.Report.load(path)
+
+
+def test_a_file_with_more_fields_opens(report, tmp_path):
+    report = dataclasses.replace(report, stages=(StageCost(0, 0, 5),))
+    data = json.loads(report.to_json())
+    ipu = data["ipus"][0]
+    rows = [data[table][0] for table in ("stages", "ops", "steps", "timeline")]
+    for record in (data, data["target"], ipu, ipu["memory"][0], ipu["live_tensors"][0], *rows):
+        record["added"] = {"later": [-1, None]}
+    (tmp_path / "report.json").write_text(json.dumps(data))
+    assert ipusim.Report.load(tmp_path / "report.json") == report
+
+
+class LaterStage(typing.NamedTuple):
+    stage: int
+    ipu: int
+    cycles: int
+    layers: tuple[str, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LaterTarget(ipusim.Target):
+    watts: float = 150.0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class LaterReport(ipusim.Report):
+    target: LaterTarget
+    stages: tuple[LaterStage, ...]
+    margin: float | None = 0.1
+    patterns: dict[str, int] = dataclasses.field(default_factory=dict)
+
+
+def test_an_older_file_gets_the_defaults_of_added_fields(report, tmp_path):
+    path = tmp_path / "report.json"
+    dataclasses.replace(report, stages=(StageCost(0, 0, 5),)).save(path)
+    later = LaterReport.load(path)
+    assert (later.margin, later.patterns, later.target.watts) == (0.1, {}, 150)
+    assert later.stages == (LaterStage(0, 0, 5, ()),) and later.ops == report.ops
+
+    later = dataclasses.replace(later, margin=None, stages=(LaterStage(0, 0, 5, ("a",)),))
+    later.save(path)
+    assert LaterReport.load(path) == later
+    assert ipusim.Report.load(path).stages == (StageCost(0, 0, 5),)
+
+
+def test_huge_counts_and_undecodable_names_come_back(report, tmp_path):
+    odd = dataclasses.replace(report, flops=10**30, name="caf\udce9")
+    odd.save(tmp_path / "report.json")
+    assert ipusim.Report.load(tmp_path / "report.json") == odd
 
 
 def mutate(data, rng):

@@ -1,0 +1,148 @@
+"""The figures of a report, apart from the ways to show and store them."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ipusim._report.parts import Fix, IpuReport, OpCost, Span, StageCost, StepRow
+from ipusim.ir.errors import Error, suggest
+from ipusim.ir.graph import Origin
+from ipusim.lowering.tiles.targets import Target
+
+_GROUPS: dict[str, Callable[[OpCost], str]] = {
+    "op": lambda op: op.kind,
+    "module": lambda op: op.module,
+    "line": lambda op: str(Origin(op.file, op.line, node=op.node)) or op.module,
+    "section": lambda op: op.section,
+}
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Prediction:
+    """A field that is added, here or in a row, needs a default, so that older files open."""
+
+    name: str
+    target: Target
+    options: dict[str, str]  # those that differ from their defaults
+    replicas: int
+    samples: int | None
+
+    compute_cycles: int
+    exchange_cycles: int
+    sync_cycles: int
+    rough_cycles: int
+    flops: int
+    host_seconds: float  # that the device waits for
+    hidden_host_seconds: float  # that pass while it works
+
+    host_bytes: int
+    link_bytes: int
+    streaming_bytes: int  # moved to and from streaming memory
+    remote_bytes: int  # kept there
+
+    notes: tuple[str, ...]
+    ipus: tuple[IpuReport, ...]
+    stages: tuple[StageCost, ...]
+    ops: tuple[OpCost, ...]  # costliest first
+    steps: tuple[StepRow, ...]
+    timeline: tuple[Span, ...]
+
+    _find_fixes: Callable[[Prediction], tuple[Fix, ...]] | None = field(default=None, compare=False)
+
+    @property
+    def fits(self) -> bool:
+        """No tile of any IPU overflows."""
+        return self.peak_tile_bytes <= self.target.bytes_per_tile
+
+    @property
+    def peak_tile_bytes(self) -> int:
+        """The fullest tile at its fullest moment."""
+        return self.fullest_ipu.peak_tile_bytes
+
+    @property
+    def cycles(self) -> int:
+        """Device cycles of one call or step, without host transfers."""
+        return self.compute_cycles + self.exchange_cycles + self.sync_cycles
+
+    @property
+    def seconds(self) -> float:
+        """Time of one call or step, with the host transfers that are not overlapped."""
+        return self.cycles / self.target.clock_hz + self.host_seconds
+
+    @functools.cached_property
+    def fullest_ipu(self) -> IpuReport:
+        return max(self.ipus, key=lambda ipu: ipu.peak_tile_bytes)
+
+    @property
+    def always_live_bytes(self) -> int:
+        """Variables, constants and code, summed over all tiles."""
+        return sum(sum(ipu.always_live_bytes) for ipu in self.ipus)
+
+    @property
+    def total_bytes(self) -> int:
+        """The sum of every tile's own peak."""
+        return sum(sum(ipu.tile_bytes) for ipu in self.ipus)
+
+    @property
+    def code_bytes(self) -> int:
+        """Control, vertex and exchange code, summed over all tiles."""
+        uses = (use for ipu in self.ipus for use in ipu.memory)
+        return sum(use.total for use in uses if use.category.endswith("_code"))
+
+    @property
+    def stash_bytes(self) -> int:
+        return sum(ipu.stash_bytes for ipu in self.ipus)
+
+    @property
+    def fits_streaming_memory(self) -> bool:
+        return self.remote_bytes <= self.target.streaming_bytes * len(self.ipus)
+
+    @property
+    def samples_per_second(self) -> float | None:
+        """Over all replicas; None if the program does not say what a sample is."""
+        return self.samples / self.seconds if self.samples and self.seconds else None
+
+    @property
+    def flops_per_second(self) -> float:
+        """Of one replica, over its device cycles."""
+        return self.flops * self.target.clock_hz / self.cycles if self.cycles else 0.0
+
+    @property
+    def rough_share(self) -> float:
+        """The share of `cycles` from ops that have no cost model of their own."""
+        return self.rough_cycles / self.cycles if self.cycles else 0.0
+
+    @property
+    def rough_ops(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(op.kind for op in self.ops if op.rough))
+
+    @property
+    def bubble(self) -> float:
+        """The share of `cycles` for which even the busiest IPU waits."""
+        busiest = max(ipu.busy_cycles for ipu in self.ipus)
+        return max(0.0, 1 - busiest / self.cycles) if self.cycles else 0.0
+
+    @property
+    def slowest_stage(self) -> int | None:
+        return max(self.stages, key=lambda stage: stage.cycles).stage if self.stages else None
+
+    @functools.cached_property
+    def fixes(self) -> tuple[Fix, ...]:
+        """Changes of options that lower the peak of a program that does not fit, best first.
+
+        Each is found by making another report, so this takes a while. A loaded report has none.
+        """
+        return self._find_fixes(self) if self._find_fixes and not self.fits else ()
+
+    def cycles_by(self, group: Literal["op", "module", "line", "section"]) -> dict[str, int]:
+        """`cycles`, shared out and sorted with the costliest first."""
+        if group not in _GROUPS:
+            raise Error(f"Cannot group cycles by {group!r}. {suggest(group, _GROUPS)}")
+        totals: Counter[str] = Counter()
+        for op in self.ops:
+            totals[_GROUPS[group](op) or "(unknown)"] += op.cycles
+        return {name: cycles for name, cycles in totals.most_common() if cycles}
