@@ -12,13 +12,13 @@ from pathlib import Path
 
 import ipusim
 from ipusim._cli import arrays, budgets, flags
-from ipusim._files import write_text
 from ipusim._core.options import Options
+from ipusim._files import write_text
 from ipusim._report import Report, text
 from ipusim._report.compare import compare
 from ipusim._report.units import format_bytes, format_table, printable
-from ipusim.ir.formats import json_format
 from ipusim.ir.errors import Error
+from ipusim.ir.formats import json_format
 from ipusim.lowering.tiles.targets import CHIPS, SYSTEMS, Target, target
 
 FORMATS = {

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import ipusim
-from ipusim._core.prepared import Prepared
 from ipusim._core.options import Options
+from ipusim._core.prepared import Prepared
 from ipusim.ir.errors import Error, suggest
 from ipusim.ir.program import Program
 from ipusim.lowering.tiles.targets import Target

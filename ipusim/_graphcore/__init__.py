@@ -1,1 +1,1 @@
-"""What Graphcore's APIs share: devices, errors and session options."""
+"""What Graphcore's APIs share: devices, errors, session options and a few internals."""

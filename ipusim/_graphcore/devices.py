@@ -5,10 +5,10 @@ import enum
 from collections.abc import Mapping
 from typing import Any, Self
 
+from ipusim._graphcore.errors import as_popart_errors, popart_exception
 from ipusim.ir.errors import suggest
 from ipusim.lowering.tiles import targets
 from ipusim.lowering.tiles.targets import Target
-from ipusim._graphcore.errors import as_popart_errors, popart_exception
 
 SyncPattern = enum.Enum("SyncPattern", "Full SinglePipeline ReplicaAndLadder", start=0)
 DeviceConnectionType = enum.Enum("DeviceConnectionType", "Always OnDemand Never", start=0)

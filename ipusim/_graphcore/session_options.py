@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
 
-from ipusim.ir.errors import IpusimWarning
 from ipusim._graphcore.errors import BadType, popart_exception
 from ipusim._graphcore.placement import TensorLocation, TensorLocationSettings
+from ipusim.ir.errors import IpusimWarning
 
 ReductionType = enum.Enum("ReductionType", "Sum Mean NoReduction", start=0)
 MeanReductionStrategy = enum.Enum("MeanReductionStrategy", "Running Post", start=0)

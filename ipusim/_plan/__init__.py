@@ -10,12 +10,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from ipusim._core.prepared import Prepared
 from ipusim._core.options import Options, resolve
+from ipusim._core.prepared import Prepared
+from ipusim._frontends.jax.trainer import Trainer
 from ipusim._plan.results import NoPlanError, Plan, Plans
 from ipusim._plan.search import Progress, Search
 from ipusim._plan.space import Problem
-from ipusim._frontends.jax.trainer import Trainer
 from ipusim.ir.errors import Error
 from ipusim.lowering.tiles import targets
 from ipusim.lowering.tiles.targets import Target

@@ -9,8 +9,8 @@ from collections.abc import Callable
 import numpy as np
 
 from ipusim._core.collector import paused_collector
-from ipusim._core.prepared import Prepared
 from ipusim._core.options import Options
+from ipusim._core.prepared import Prepared
 from ipusim._plan.estimate import Floats, Guesses, Probe
 from ipusim._plan.results import NoPlanError, Plan, Plans
 from ipusim._plan.space import SEARCHED, SETTINGS, Problem, Space, divisors

@@ -12,15 +12,13 @@ import os
 import types
 import typing
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 
 from ipusim._files import PathLike
 from ipusim._report.prediction import Prediction
 from ipusim.ir.errors import Error
-
-P = TypeVar("P", bound=Prediction)
 
 FORMAT = "ipusim-report"
 VERSION = 1
@@ -42,7 +40,7 @@ def to_json(report: Prediction) -> str:
     return "{\n" + ",\n".join(lines) + "\n}\n"
 
 
-def load(cls: type[P], path: PathLike) -> P:
+def load(cls: type, path: PathLike) -> Any:
     name = os.fspath(path)
     try:
         # msgspec's own parser refuses a BOM, UTF-16 and the surrogates of an odd file name.
@@ -82,7 +80,8 @@ def _fields(kind: Any) -> dict[str, Any]:
 
 
 def _encoded(value: Any) -> Any:
-    if fields := _fields(type(value)):
+    kind: type = type(value)
+    if fields := _fields(kind):
         return {name: _encoded(getattr(value, name)) for name in fields}
     return [_encoded(item) for item in value] if isinstance(value, tuple) else value
 

@@ -1,9 +1,5 @@
 """Graphcore's PopART API, on ipusim. docs/popxl-and-popart.md lists the differences."""
 
-from ipusim.popart._building.ai_graphcore import CollectiveOperator, InitType, ScatterReduction
-from ipusim.popart._building.builder import Builder
-from ipusim.popart._building.transformer import GraphTransformer
-from ipusim.popart._data_flow import AnchorReturnType, AnchorReturnTypeId, DataFlow
 from ipusim._graphcore.devices import (
     DeviceConnectionType,
     DeviceInfo,
@@ -22,6 +18,49 @@ from ipusim._graphcore.errors import (
     poplar_runtime_error,
     poplibs_exception,
 )
+from ipusim._graphcore.placement import (
+    CommGroup,
+    CommGroupType,
+    ExchangeStrategy,
+    InputSettings,
+    ReplicatedStreamMode,
+    ReplicatedTensorSharding,
+    TensorLocation,
+    TensorLocationSettings,
+    TensorStorage,
+    TileSet,
+    VariableRetrievalMode,
+    VariableSettings,
+)
+from ipusim._graphcore.session_options import (
+    AccumulateOuterFragmentSchedule,
+    AccumulateOuterFragmentSettings,
+    AutodiffSettings,
+    AutodiffStitchStrategy,
+    AutomaticLossScalingSettings,
+    BatchSerializationBatchSchedule,
+    BatchSerializationMethod,
+    BatchSerializationSettings,
+    BatchSerializationTransformContext,
+    ExecutionPhaseIOSchedule,
+    ExecutionPhaseSchedule,
+    ExecutionPhaseSettings,
+    GradientTensorTrackingMethod,
+    Instrumentation,
+    MeanReductionStrategy,
+    MergeVarUpdateType,
+    RecomputationType,
+    ReductionType,
+    ReplicatedCollectivesSettings,
+    SessionOptions,
+    SubgraphCopyingStrategy,
+    SyntheticDataMode,
+    VirtualGraphMode,
+)
+from ipusim.popart._building.ai_graphcore import CollectiveOperator, InitType, ScatterReduction
+from ipusim.popart._building.builder import Builder
+from ipusim.popart._building.transformer import GraphTransformer
+from ipusim.popart._data_flow import AnchorReturnType, AnchorReturnTypeId, DataFlow
 from ipusim.popart._hints import RecomputeType
 from ipusim.popart._host_io import IStepIO, PyStepIO, PyStepIOCallback, PyWeightsIO
 from ipusim.popart._logging import (
@@ -70,45 +109,6 @@ from ipusim.popart._optimizers import (
     WeightDecayMode,
 )
 from ipusim.popart._patterns import Patterns, PatternsLevel
-from ipusim._graphcore.placement import (
-    CommGroup,
-    CommGroupType,
-    ExchangeStrategy,
-    InputSettings,
-    ReplicatedStreamMode,
-    ReplicatedTensorSharding,
-    TensorLocation,
-    TensorLocationSettings,
-    TensorStorage,
-    TileSet,
-    VariableRetrievalMode,
-    VariableSettings,
-)
-from ipusim._graphcore.session_options import (
-    AccumulateOuterFragmentSchedule,
-    AccumulateOuterFragmentSettings,
-    AutodiffSettings,
-    AutodiffStitchStrategy,
-    AutomaticLossScalingSettings,
-    BatchSerializationBatchSchedule,
-    BatchSerializationMethod,
-    BatchSerializationSettings,
-    BatchSerializationTransformContext,
-    ExecutionPhaseIOSchedule,
-    ExecutionPhaseSchedule,
-    ExecutionPhaseSettings,
-    GradientTensorTrackingMethod,
-    Instrumentation,
-    MeanReductionStrategy,
-    MergeVarUpdateType,
-    RecomputationType,
-    ReductionType,
-    ReplicatedCollectivesSettings,
-    SessionOptions,
-    SubgraphCopyingStrategy,
-    SyntheticDataMode,
-    VirtualGraphMode,
-)
 from ipusim.popart._sessions.ir_json import IrSerializationFormat
 from ipusim.popart._sessions.session import InferenceSession, TrainingSession
 from ipusim.popart._tensor_info import DataType, InputShapeInfo, TensorInfo

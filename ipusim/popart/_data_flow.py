@@ -4,10 +4,10 @@ import enum
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ipusim.ir.errors import suggest
-from ipusim.ir.program import Anchor
 from ipusim._graphcore.errors import BadType, popart_exception
 from ipusim._graphcore.placement import ExchangeStrategy, TileSet
+from ipusim.ir.errors import suggest
+from ipusim.ir.program import Anchor
 
 AnchorReturnTypeId = enum.Enum("AnchorReturnTypeId", "Final EveryN All Sum", start=0)
 _BY_LOWER_CASE = {kind.name.lower(): kind for kind in AnchorReturnTypeId}

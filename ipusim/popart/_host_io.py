@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from ipusim._graphcore.errors import popart_exception
 from ipusim.ir.errors import suggest
 from ipusim.ir.graph import Shape
-from ipusim._graphcore.errors import popart_exception
 
 Layout = tuple[int, Shape]  # how many micro-batches an array holds, and the shape of each
 

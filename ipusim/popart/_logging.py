@@ -3,8 +3,8 @@
 import logging
 import warnings
 
-from ipusim.ir.errors import IpusimWarning, suggest
 from ipusim._graphcore.errors import popart_exception
+from ipusim.ir.errors import IpusimWarning, suggest
 
 _LEVELS = {
     "TRACE": logging.DEBUG - 1,

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from ipusim import optimizers
-from ipusim.ir.errors import suggest
 from ipusim._graphcore.errors import as_popart_errors, popart_exception
+from ipusim.ir.errors import suggest
 from ipusim.popart._tensor_info import DataType, to_numpy
 
 SGDAccumulatorAndMomentum = enum.Enum("SGDAccumulatorAndMomentum", "Combined Separate", start=0)

@@ -8,8 +8,8 @@ import enum
 from collections.abc import Iterable
 from typing import Any, Self
 
-from ipusim.ir.errors import suggest
 from ipusim._graphcore.errors import popart_exception
+from ipusim.ir.errors import suggest
 
 PatternsLevel = enum.Enum("PatternsLevel", "NoPatterns Minimal Default All", start=0)
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import onnx
 
+from ipusim._graphcore.errors import popart_exception
 from ipusim._operators.values import numpy_dtype
 from ipusim.ir.errors import suggest
-from ipusim._graphcore.errors import popart_exception
 
 
 class DataType(enum.Enum):

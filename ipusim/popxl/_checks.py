@@ -1,16 +1,12 @@
 """Checks of operands, which every op makes."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ipusim._graphcore.errors import BadType, BadValue, popart_exception
 from ipusim.popxl._tensor import Tensor
 from ipusim.popxl.context import get_current_graph
-
-if TYPE_CHECKING:
-    from ipusim.popxl.graph import Graph
+from ipusim.popxl.graph import Graph
 
 
 def check_in_graph(graph: Graph, **tensors: Any) -> None:

@@ -13,13 +13,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ipusim import ir
+from ipusim._graphcore.internals import Op
 from ipusim.ir.builder import caller_origin
-from ipusim.popart._internal.ir import Op
 from ipusim.popxl._tensor import Place, Tensor, TensorSpec
 from ipusim.popxl.context import get_current_context
 
 if TYPE_CHECKING:
-    from ipusim.popxl.graph import Graph
+    from ipusim.popxl.context import Graph
 
 _IDS = itertools.count(100)
 
@@ -55,7 +55,7 @@ class Node(Op):
         ):
             tensor._place = tensor._place or place
         self.graph._nodes.append(self)
-        get_current_context().order(self)
+        self.after = get_current_context().order(self.graph, self)
         for hook in list(self.graph._hooks.values()):
             hook(self)
 

@@ -1,30 +1,29 @@
-"""`Tensor`, its operators, and the inputs and outputs of graphs."""
+"""`Tensor`, its operators, constants, and the inputs and outputs of graphs."""
 
 from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 
-import ipusim.popxl as popxl  # its ops are looked up when used, since they need this module
-from ipusim.ir.graph import Spec
 from ipusim._graphcore.errors import BadState, BadType, BadValue
-from ipusim.popart._internal.ir import TensorType
-from ipusim.popxl import dtypes
+from ipusim._graphcore.internals import TensorType
+from ipusim.ir.graph import Spec
+from ipusim.popxl import dtypes, ops  # `ops` needs this module, so it is empty until both load
 from ipusim.popxl.context import get_current_graph
 from ipusim.popxl.errors import UndefinedValue
 from ipusim.popxl.tensorlocation import TensorLocation
 from ipusim.popxl.utils import to_numpy
 
 if TYPE_CHECKING:
-    from ipusim.popxl.graph import Graph
-    from ipusim.popxl.ir import Ir
+    from ipusim.popxl.context import Graph, Ir
 
 Shape = tuple[int, ...]
+_Operator = Callable[["Tensor", Any], "Tensor"]
 
 
 class Place(NamedTuple):
@@ -68,6 +67,18 @@ def _shape(sizes: Iterable[int]) -> Shape:
     if not all(hasattr(size, "__index__") and size >= 0 for size in shape):
         raise BadValue(f"A shape holds integers of 0 or more, not {sizes!r}.")
     return tuple(map(int, shape))
+
+
+def _operators(name: str) -> tuple[_Operator, _Operator]:
+    """The op of this name as a binary operator, and as its reflection."""
+
+    def forward(self: Tensor, other: Any) -> Tensor:
+        return getattr(ops, name)(self, self._like(other))
+
+    def reflected(self: Tensor, other: Any) -> Tensor:
+        return getattr(ops, name)(self._like(other), self)
+
+    return forward, reflected
 
 
 class Tensor:
@@ -160,31 +171,31 @@ class Tensor:
         return self.transpose_()
 
     def transpose(self, permutation: Iterable[int] | None = None) -> Tensor:
-        return popxl.ops.transpose(self, permutation)
+        return ops.transpose(self, permutation)
 
     def transpose_(self, permutation: Iterable[int] | None = None) -> Tensor:
-        return popxl.ops.transpose_(self, permutation)
+        return ops.transpose_(self, permutation)
 
     def reshape(self, shape: Iterable[int]) -> Tensor:
-        return popxl.ops.reshape(self, shape)
+        return ops.reshape(self, shape)
 
     def reshape_(self, shape: Iterable[int]) -> Tensor:
-        return popxl.ops.reshape_(self, shape)
+        return ops.reshape_(self, shape)
 
     def flatten(self) -> Tensor:
-        return popxl.ops.flatten(self)
+        return ops.flatten(self)
 
     def flatten_(self) -> Tensor:
-        return popxl.ops.flatten_(self)
+        return ops.flatten_(self)
 
     def detach(self) -> Tensor:
-        return popxl.ops.detach(self)
+        return ops.detach(self)
 
     def detach_(self) -> Tensor:
-        return popxl.ops.detach_(self)
+        return ops.detach_(self)
 
     def copy_to_ipu(self, destination: int, source: int | None = None) -> Tensor:
-        return popxl.ops.ipu_copy(self, destination, source)
+        return ops.ipu_copy(self, destination, source)
 
     def diag(self) -> Tensor:
         """The diagonal of a matrix."""
@@ -198,69 +209,30 @@ class Tensor:
         sizes = self.shape if shape is None else tuple(shape)
         return tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
 
-    def __add__(self, other: Any) -> Tensor:
-        return popxl.ops.add(self, self._like(other))
-
-    def __radd__(self, other: Any) -> Tensor:
-        return popxl.ops.add(self._like(other), self)
+    __add__, __radd__ = _operators("add")
+    __sub__, __rsub__ = _operators("sub")
+    __mul__, __rmul__ = _operators("mul")
+    __truediv__, __rtruediv__ = _operators("div")
+    __mod__, __rmod__ = _operators("fmod")
+    __matmul__, __rmatmul__ = _operators("matmul")
+    __and__, __rand__ = _operators("logical_and")
+    __or__, __ror__ = _operators("logical_or")
 
     def __iadd__(self, other: Any) -> Self:
-        popxl.ops.add_(self, self._like(other))
+        ops.add_(self, self._like(other))
         return self
 
-    def __sub__(self, other: Any) -> Tensor:
-        return popxl.ops.sub(self, self._like(other))
-
-    def __rsub__(self, other: Any) -> Tensor:
-        return popxl.ops.sub(self._like(other), self)
-
-    def __mul__(self, other: Any) -> Tensor:
-        return popxl.ops.mul(self, self._like(other))
-
-    def __rmul__(self, other: Any) -> Tensor:
-        return popxl.ops.mul(self._like(other), self)
-
-    def __truediv__(self, other: Any) -> Tensor:
-        return popxl.ops.div(self, self._like(other))
-
-    def __rtruediv__(self, other: Any) -> Tensor:
-        return popxl.ops.div(self._like(other), self)
-
-    def __mod__(self, other: Any) -> Tensor:
-        return popxl.ops.fmod(self, self._like(other))
-
-    def __rmod__(self, other: Any) -> Tensor:
-        return popxl.ops.fmod(self._like(other), self)
-
-    def __matmul__(self, other: Any) -> Tensor:
-        return popxl.ops.matmul(self, self._like(other))
-
-    def __rmatmul__(self, other: Any) -> Tensor:
-        return popxl.ops.matmul(self._like(other), self)
-
     def __pow__(self, other: Any) -> Tensor:
-        return popxl.ops.pow(self, other)
+        return ops.pow(self, other)
 
     def __rpow__(self, other: Any) -> Tensor:
-        return popxl.ops.pow(as_tensor(other, None if self.dtype.is_int else self.dtype), self)
-
-    def __and__(self, other: Any) -> Tensor:
-        return popxl.ops.logical_and(self, self._like(other))
-
-    def __rand__(self, other: Any) -> Tensor:
-        return popxl.ops.logical_and(self._like(other), self)
-
-    def __or__(self, other: Any) -> Tensor:
-        return popxl.ops.logical_or(self, self._like(other))
-
-    def __ror__(self, other: Any) -> Tensor:
-        return popxl.ops.logical_or(self._like(other), self)
+        return ops.pow(as_tensor(other, None if self.dtype.is_int else self.dtype), self)
 
     def __neg__(self) -> Tensor:
-        return popxl.ops.negate(self)
+        return ops.negate(self)
 
     def __invert__(self) -> Tensor:
-        return popxl.ops.logical_not(self)
+        return ops.logical_not(self)
 
     def __getitem__(self, key: Any) -> Tensor:
         parts = key if isinstance(key, tuple) else (key,)
@@ -269,9 +241,9 @@ class Tensor:
         if isinstance(key, Tensor | list) or (hasattr(key, "ndim") and not np.isscalar(key)):
             key = as_tensor(key)
             if key.dtype.is_int:
-                return popxl.ops.gather(self, key)
+                return ops.gather(self, key)
             if key.dtype is dtypes.bool:
-                return popxl.ops.where(key, self, self._like(0))
+                return ops.where(key, self, self._like(0))
         raise BadType(
             "A Tensor is indexed by integers and slices, or by one tensor of integers or "
             f"bools, not by {key!r}."
@@ -316,16 +288,47 @@ class Tensor:
                 raise BadValue(f"The index {parts[axis]} is outside axis {axis} of {self}.")
         slices = [slice(p, p + 1 or None) if _is_index(p) else p for p in parts]
         bounds = ([getattr(s, key) for s in slices] for key in ("start", "stop", "step"))
-        result = popxl.ops.slice(self, *bounds)
-        return popxl.ops.squeeze(result, dropped) if dropped else result
+        result = ops.slice(self, *bounds)
+        return ops.squeeze(result, dropped) if dropped else result
 
 
 class TensorByRef(Tensor):
     """As an annotation, makes `create_graph` pass a parameter by reference."""
 
 
+class WithData(Tensor):
+    _data: np.ndarray
+
+    def copy_to_ipu(self, dst: int, src: int) -> Tensor:  # type: ignore[override]
+        """No op makes this tensor, so its IPU has to be named."""
+        return super().copy_to_ipu(dst, src)
+
+
+class Constant(WithData):
+    _type = TensorType.Const
+
+
 def _is_index(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def constant(
+    data: Any,
+    dtype: dtypes.dtype | None = None,
+    name: str | None = None,
+    downcast: bool = True,
+    log2_scale: int | None = None,
+    nan_on_overflow: bool | None = None,
+) -> Constant:
+    """A tensor of the current graph whose value never changes."""
+    graph = get_current_graph()
+    array = to_numpy(data, dtype, downcast, True, log2_scale, nan_on_overflow)
+    spec = TensorSpec(array.shape, dtypes.dtype.as_dtype(array))
+    if dtype is None and spec.dtype._is_float8:
+        raise BadType(f"A float8 constant needs its dtype stated. Pass dtype={spec.dtype}.")
+    tensor = Constant._create(graph, spec, name)
+    tensor._data = array
+    return tensor
 
 
 def as_tensor(value: Any, dtype: dtypes.dtype | None = None) -> Tensor:
@@ -335,7 +338,7 @@ def as_tensor(value: Any, dtype: dtypes.dtype | None = None) -> Tensor:
     data = to_numpy(value, dtype)
     if not data.size:
         raise BadValue(f"An operand cannot be empty, as {value!r} is.")
-    return popxl.constant(data, dtypes.dtype.as_dtype(np.asarray(data)))
+    return constant(data, dtypes.dtype.as_dtype(np.asarray(data)))
 
 
 def graph_input(
@@ -357,5 +360,5 @@ def graph_input(
 def graph_output(t: Tensor) -> None:
     """Add an output to the current graph."""
     graph = get_current_graph()
-    popxl.ops.utils.check_in_graph(graph, t=t)
+    ops.utils.check_in_graph(graph, t=t)
     graph._add_output(t)

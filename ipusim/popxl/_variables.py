@@ -1,4 +1,4 @@
-"""Tensors that hold host data: constants, and variables on the chip or in streaming memory."""
+"""Variables, on the chip or in streaming memory."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ipusim._graphcore.errors import BadType, BadValue
-from ipusim.popart._internal.ir import TensorType
+from ipusim._graphcore.errors import BadValue
+from ipusim._graphcore.internals import TensorType
 from ipusim.popxl import dtypes
-from ipusim.popxl._tensor import Shape, Tensor, TensorSpec
+from ipusim.popxl._tensor import Shape, Tensor, TensorSpec, WithData
 from ipusim.popxl.context import get_current_graph, get_ir, get_main_graph
 from ipusim.popxl.remote_buffer import RemoteBuffer
 from ipusim.popxl.replica_grouping import ReplicaGrouping
@@ -21,19 +21,7 @@ from ipusim.popxl.utils import to_numpy
 _RETRIEVAL_MODES = ("one_per_group", "all_replicas")
 
 
-class _WithData(Tensor):
-    _data: np.ndarray
-
-    def copy_to_ipu(self, dst: int, src: int) -> Tensor:  # type: ignore[override]
-        """No op makes this tensor, so its IPU has to be named."""
-        return super().copy_to_ipu(dst, src)
-
-
-class Constant(_WithData):
-    _type = TensorType.Const
-
-
-class Variable(_WithData):
+class Variable(WithData):
     """A tensor that keeps its value between runs."""
 
     _type = TensorType.Variable
@@ -71,25 +59,6 @@ class Variable(_WithData):
             TensorStorage.OffChip if self._remote else TensorStorage.OnChip,
             ReplicatedTensorSharding.On if self._shards > 1 else ReplicatedTensorSharding.Off,
         )
-
-
-def constant(
-    data: Any,
-    dtype: dtypes.dtype | None = None,
-    name: str | None = None,
-    downcast: bool = True,
-    log2_scale: int | None = None,
-    nan_on_overflow: bool | None = None,
-) -> Constant:
-    """A tensor of the current graph whose value never changes."""
-    graph = get_current_graph()
-    array = to_numpy(data, dtype, downcast, True, log2_scale, nan_on_overflow)
-    spec = TensorSpec(array.shape, dtypes.dtype.as_dtype(array))
-    if dtype is None and spec.dtype._is_float8:
-        raise BadType(f"A float8 constant needs its dtype stated. Pass dtype={spec.dtype}.")
-    tensor = Constant._create(graph, spec, name)
-    tensor._data = array
-    return tensor
 
 
 def variable(

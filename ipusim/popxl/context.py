@@ -7,15 +7,16 @@ import dataclasses
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from ipusim.ir.graph import Origin, Settings
 from ipusim._graphcore.errors import BadState, BadType, BadValue
+from ipusim.ir.graph import Origin, Settings
 
 if TYPE_CHECKING:
-    from ipusim.popxl._nodes import Node
-    from ipusim.popxl.graph import Graph
-    from ipusim.popxl.ir import Ir
+    # An Ir, its graphs and their tensors refer to each other. The modules that these two are
+    # built on take the names from here, so that no other import points upwards.
+    from ipusim.popxl.graph import Graph as Graph
+    from ipusim.popxl.ir import Ir as Ir
 
 __all__ = [
     "gcg",
@@ -31,6 +32,7 @@ __all__ = [
     "name_scope",
 ]
 
+_Node = TypeVar("_Node")
 SequenceMode = bool | Literal["pass"]
 
 
@@ -39,10 +41,10 @@ class _Sequence:
     """One `in_sequence` block. Both dictionaries hold ops by graph."""
 
     mode: SequenceMode
-    follows: dict[Graph, list[Node]]  # what the block's next op comes after
-    ends: dict[Graph, list[Node]] = field(default_factory=dict)  # what comes last in the block
+    follows: dict[Graph, list[Any]]  # what the block's next op comes after
+    ends: dict[Graph, list[Any]] = field(default_factory=dict)  # what comes last in the block
 
-    def extend(self, graph: Graph, nodes: list[Node]) -> None:
+    def extend(self, graph: Graph, nodes: list[Any]) -> None:
         if self.mode is True:
             self.follows[graph] = self.ends[graph] = nodes
         elif self.mode is False:
@@ -71,10 +73,13 @@ class Context:
     def in_sequence(self) -> SequenceMode | None:
         return self.sequences[-1].mode if self.sequences else None
 
-    def order(self, node: Node) -> None:
-        if self.sequences:
-            node.after = tuple(self.sequences[-1].follows.get(node.graph, ()))
-            self.sequences[-1].extend(node.graph, [node])
+    def order(self, graph: Graph, node: _Node) -> tuple[_Node, ...]:
+        """Enter a new op in the current sequence, and return those that it comes after."""
+        if not self.sequences:
+            return ()
+        after = tuple(self.sequences[-1].follows.get(graph, ()))
+        self.sequences[-1].extend(graph, [node])
+        return after
 
 
 class _PerThread(threading.local):
@@ -141,9 +146,10 @@ def in_sequence(mode: SequenceMode = True) -> Iterator[SequenceMode]:
     if mode not in (True, False, "pass"):
         raise BadType(f'in_sequence takes True, False or "pass", not {mode!r}.')
     sequences = get_current_context().sequences
-    for outer in sequences if mode == "pass" else ():
-        outer.follows.clear()
-        outer.ends.clear()
+    if mode == "pass":
+        for outer in sequences:
+            outer.follows.clear()
+            outer.ends.clear()
     follows = dict(sequences[-1].follows) if sequences else {}
     sequences.append(_Sequence(mode if mode == "pass" else bool(mode), follows))
     try:

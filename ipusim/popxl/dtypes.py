@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from ipusim._graphcore.errors import BadType, BadValue
 from ipusim.ir.errors import suggest
 from ipusim.ir.ops.numerics import FP8_FORMATS
-from ipusim._graphcore.errors import BadType, BadValue
 
 __all__ = [
     "bool",

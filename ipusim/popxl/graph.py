@@ -7,13 +7,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ipusim._graphcore.errors import BadState, BadType, BadValue, popart_exception
-from ipusim.popxl._tensor import Tensor
-from ipusim.popxl._variables import Constant, Variable
+from ipusim.popxl._nodes import Call, Node
+from ipusim.popxl._tensor import Constant, Tensor
+from ipusim.popxl._variables import Variable
 from ipusim.popxl.context import get_current_context
 
 if TYPE_CHECKING:
-    from ipusim.popxl._nodes import Call, Node
-    from ipusim.popxl.ir import Ir
+    from ipusim.popxl.context import Ir
 
 __all__ = ["Graph"]
 

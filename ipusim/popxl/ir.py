@@ -8,20 +8,18 @@ import json
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, get_args
 
-from ipusim._files import PathLike, atomic_path
-from ipusim.ir.errors import IpusimWarning
+from ipusim._files import PathLike, write_text
 from ipusim._graphcore.errors import BadState, BadType, BadValue
 from ipusim._graphcore.session_options import SessionOptions
+from ipusim.ir.errors import IpusimWarning
 from ipusim.popxl._tensor import Tensor, TensorByRef, TensorSpec, graph_input, graph_output
 from ipusim.popxl.graph import Graph
 from ipusim.popxl.module import Module
+from ipusim.popxl.remote_buffer import RemoteBuffer
 from ipusim.popxl.replica_grouping import ReplicaGrouping
 from ipusim.popxl.streams import DeviceToHostStream, HostToDeviceStream
-
-if TYPE_CHECKING:
-    from ipusim.popxl.remote_buffer import RemoteBuffer
 
 __all__ = ["Ir"]
 
@@ -116,19 +114,21 @@ class Ir:
 
     def replica_grouping(self, stride: int = 1, group_size: int | None = None) -> ReplicaGrouping:
         """Groups of `group_size` replicas that lie `stride` apart. By default, one of all."""
-        return ReplicaGrouping._evenly_spaced(self, stride, group_size)
+        return ReplicaGrouping._evenly_spaced(self._id, self.replication_factor, stride, group_size)
 
     def replica_grouping_from_assignments(self, assignment: Sequence[int]) -> ReplicaGrouping:
         """`assignment` gives the group of each replica."""
-        return ReplicaGrouping._from_assignment(self, assignment)
+        labels = tuple(map(int, assignment))
+        if len(labels) != self.replication_factor:
+            raise BadValue(f"{list(labels)} must name a group for each of the Ir's replicas.")
+        return ReplicaGrouping._from_assignment(self._id, labels)
 
     def dot_checkpoint(self, check: str, save_dir: PathLike | None = None) -> None:
         """Draw the graphs as they stand into the Graphviz file `<check>.dot`."""
         folder = Path(save_dir or ".")
         folder.mkdir(parents=True, exist_ok=True)
-        with atomic_path(folder / f"{check}.dot") as scratch:
-            lines = [line for graph in self._graphs for line in _drawing(graph)]
-            scratch.write_text("\n".join(["digraph {", *lines, "}\n"]), encoding="utf-8")
+        lines = [line for graph in self._graphs for line in _drawing(graph)]
+        write_text(folder / f"{check}.dot", "\n".join(["digraph {", *lines, "}\n"]))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Ir):

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
-from ipusim.ir.program import Buffer
 from ipusim._graphcore.errors import BadValue
+from ipusim.ir.program import Buffer
 from ipusim.popxl import dtypes
 from ipusim.popxl._tensor import Tensor, TensorSpec
 from ipusim.popxl.context import get_ir

@@ -4,13 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from ipusim.ir.ops.exchange import Groups
 from ipusim._graphcore.errors import BadState, BadType, BadValue, Unsupported
-
-if TYPE_CHECKING:
-    from ipusim.popxl.ir import Ir
+from ipusim.ir.ops.exchange import Groups
 
 __all__ = ["ReplicaGrouping"]
 
@@ -18,7 +14,7 @@ __all__ = ["ReplicaGrouping"]
 class ReplicaGrouping:
     """Which replicas share a variable's value, or take part in a collective together."""
 
-    _ir: Ir
+    _ir_id: int
     _assignment: tuple[int, ...]
     _groups: Groups
 
@@ -26,8 +22,9 @@ class ReplicaGrouping:
         raise BadState("A ReplicaGrouping cannot be constructed. Use ir.replica_grouping.")
 
     @classmethod
-    def _evenly_spaced(cls, ir: Ir, stride: int, size: int | None) -> ReplicaGrouping:
-        replicas = ir.replication_factor
+    def _evenly_spaced(
+        cls, ir_id: int, replicas: int, stride: int, size: int | None
+    ) -> ReplicaGrouping:
         if not 1 <= stride <= replicas or replicas % stride:
             raise BadValue(f"The stride {stride} must divide the {replicas} replicas.")
         size = replicas // stride if size is None else size
@@ -36,20 +33,17 @@ class ReplicaGrouping:
                 f"The group_size {size} times the stride {stride} must divide the "
                 f"{replicas} replicas."
             )
-        return cls._from_assignment(ir, _spaced(replicas, stride, size))
+        return cls._from_assignment(ir_id, _spaced(replicas, stride, size))
 
     @classmethod
-    def _from_assignment(cls, ir: Ir, assignment: Sequence[int]) -> ReplicaGrouping:
-        labels = tuple(map(int, assignment))
+    def _from_assignment(cls, ir_id: int, labels: Sequence[int]) -> ReplicaGrouping:
         sizes = Counter(labels)
-        if len(labels) != ir.replication_factor:
-            raise BadValue(f"{list(labels)} must name a group for each of the Ir's replicas.")
         if list(sizes) != list(range(len(sizes))):
             raise BadValue(f"The groups in {list(labels)} must first appear as 0, 1, 2 and so on.")
         if len(set(sizes.values())) > 1:
             raise BadValue(f"The groups in {list(labels)} must be of one size.")
         self = object.__new__(cls)
-        self._ir, self._assignment = ir, labels
+        self._ir_id, self._assignment = ir_id, tuple(labels)
         self._groups = tuple(tuple(r for r, g in enumerate(labels) if g == k) for k in sizes)
         return self
 
@@ -92,7 +86,7 @@ class ReplicaGrouping:
             for labels in candidates
             if len(set(zip(labels, self._assignment, strict=True))) == len(set(labels))
         )
-        return self._from_assignment(self._ir, finer)
+        return self._from_assignment(self._ir_id, finer)
 
     @property
     def to_device_map(self) -> list[int]:
@@ -107,7 +101,7 @@ class ReplicaGrouping:
 
     def transpose(self) -> ReplicaGrouping:
         """The grouping whose group k holds the k-th member of each of these."""
-        return self._from_assignment(self._ir, self._ranks)
+        return self._from_assignment(self._ir_id, self._ranks)
 
     @property
     def _ranks(self) -> list[int]:
@@ -121,10 +115,10 @@ class ReplicaGrouping:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, ReplicaGrouping):
             raise BadType(f"A ReplicaGrouping cannot be compared with {type(other).__name__}.")
-        return self._ir is other._ir and self._assignment == other._assignment
+        return self._ir_id == other._ir_id and self._assignment == other._assignment
 
     def __hash__(self) -> int:
-        return hash((self._ir, self._assignment))
+        return hash((self._ir_id, self._assignment))
 
     def __repr__(self) -> str:
         spacing = f"stride={self.stride}" if self.is_const else f"assignment={self.assignment}"

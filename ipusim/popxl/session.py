@@ -28,8 +28,8 @@ from ipusim._graphcore.errors import (
 from ipusim._graphcore.session_options import explicit_options
 from ipusim.popxl import dtypes
 from ipusim.popxl._lowering import ipu_count, lower
-from ipusim.popxl._tensor import Tensor
-from ipusim.popxl._variables import Constant, Variable
+from ipusim.popxl._tensor import Constant, Tensor
+from ipusim.popxl._variables import Variable
 from ipusim.popxl._weights import Weights
 from ipusim.popxl.ir import Ir
 from ipusim.popxl.streams import DeviceToHostStream, HostToDeviceStream

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Self
 
-from ipusim.ir.program import Buffer
 from ipusim._graphcore.errors import Unsupported
-from ipusim.popart._internal.ir import TensorType
+from ipusim._graphcore.internals import TensorType
+from ipusim.ir.program import Buffer
 from ipusim.popxl import dtypes
 from ipusim.popxl._tensor import Tensor, TensorSpec
 from ipusim.popxl.context import get_main_graph

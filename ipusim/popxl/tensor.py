@@ -5,11 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from ipusim.popxl._tensor import Tensor, TensorByRef, TensorSpec, graph_input, graph_output
-from ipusim.popxl._variables import (
+from ipusim.popxl._tensor import (
     Constant,
-    Variable,
+    Tensor,
+    TensorByRef,
+    TensorSpec,
     constant,
+    graph_input,
+    graph_output,
+)
+from ipusim.popxl._variables import (
+    Variable,
     remote_replica_sharded_variable,
     remote_variable,
     replica_sharded_buffer,

@@ -81,16 +81,9 @@ class TileShardedArray:
                 f"The tile axis takes an integer or a slice, not {first!r}. "
                 "To pick entries by a list, use tile_gather."
             )
-        # Both are built on this class. Through them, the parts stay on their tiles in a report.
-        from ipusim.tiles._map import tile_map
-        from ipusim.tiles._placement import tile_gather
+        from ipusim.tiles._map import index_on_tiles  # which is built on this class
 
-        def index_entry(entry: jax.Array) -> jax.Array:
-            return entry[tuple(rest)]
-
-        chosen, everything = range(len(self))[first], range(len(self))
-        x = self if chosen == everything else tile_gather(self, chosen, self.tiles[first])
-        return tile_map(index_entry, x) if rest else x
+        return index_on_tiles(self, first, tuple(rest))
 
     def __len__(self) -> int:
         return len(self.tiles)

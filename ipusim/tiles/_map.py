@@ -21,7 +21,7 @@ from ipusim.lowering.xla.evaluate import Evaluator
 from ipusim.lowering.xla.marking import as_op
 from ipusim.lowering.xla.tiled.tile_programs import on_every_tile
 from ipusim.tiles._array import TileShardedArray, as_array, check_sharded, retyped
-from ipusim.tiles._placement import tile_put_replicated
+from ipusim.tiles._placement import tile_gather, tile_put_replicated
 
 Estimate = float | Callable[..., float]
 
@@ -81,6 +81,18 @@ def tile_map(
     return tuple(results) if isinstance(what, Primitive) and isinstance(results, list) else results
 
 
+def index_on_tiles(x: TileShardedArray, tiles: slice, key: tuple[Any, ...]) -> TileShardedArray:
+    """`x[tiles, *key]`, by ops that keep the parts on their tiles in a report."""
+
+    def index_entry(entry: jax.Array) -> jax.Array:
+        return entry[key]
+
+    everything = range(len(x))
+    if everything[tiles] != everything:
+        x = tile_gather(x, everything[tiles], x.tiles[tiles])
+    return tile_map(index_entry, x) if key else x
+
+
 def _map(
     name: str,
     function: Callable[..., Any],
@@ -90,8 +102,9 @@ def _map(
 ) -> Any:
     entries = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in arrays]
     graph, shapes, captured = trace(function, *entries, name=name)
-    for op in (op for inner in graph.graphs() for op in inner.ops if op.kind.startswith("tile_")):
-        raise Error(f"{op}: a function under tile_map sees one tile, and cannot use others.")
+    nested = [op for inner in graph.graphs() for op in inner.ops if op.kind.startswith("tile_")]
+    if nested:
+        raise Error(f"{nested[0]}: a function under tile_map sees one tile, and cannot use others.")
     # Values that the function closes over are sent to every tile.
     operands = [*arrays, *(tile_put_replicated(x, tiles).array for x in captured)]
     results = _Mapped(name, TileWork(graph, cycles), tiles).differentiable()(*map(to_ir, operands))

@@ -3,11 +3,11 @@
 import enum
 from typing import Any
 
+from ipusim._graphcore.errors import popart_exception
+from ipusim._graphcore.placement import CommGroup
 from ipusim.popart._building.ai_onnx import subgraph_of
 from ipusim.popart._building.graphcore_layers import MANY, Ids, Layers, Sizes, plain, spelling
 from ipusim.popart._building.writer import as_ids
-from ipusim._graphcore.errors import popart_exception
-from ipusim._graphcore.placement import CommGroup
 from ipusim.popart._tensor_info import data_type as as_data_type
 
 InitType = enum.Enum("InitType", "NoInit Zero", start=0)

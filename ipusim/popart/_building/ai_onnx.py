@@ -11,10 +11,10 @@ import onnx
 from onnx import AttributeProto
 from onnx.defs import OpSchema
 
+from ipusim._graphcore.errors import BadType, popart_exception
 from ipusim._operators.registry import find_schema
 from ipusim.ir.errors import suggest
 from ipusim.popart._building.writer import GraphWriter, as_ids, make_attribute
-from ipusim._graphcore.errors import BadType, popart_exception
 from ipusim.popart._tensor_info import data_type
 
 _KEYWORDS = ("And", "If", "Not", "Or", "Xor")

@@ -6,15 +6,15 @@ from typing import Any
 
 from onnx import AttributeProto
 
+from ipusim._graphcore.errors import popart_exception
+from ipusim._graphcore.placement import TensorLocation
+from ipusim._graphcore.session_options import partials_type
 from ipusim._operators.graphcore.domain import DOMAIN
 from ipusim.ir.transforms.memory.matmul_serialization import MODES
 from ipusim.popart import _hints
 from ipusim.popart._building.writer import GraphWriter, make_attribute
-from ipusim._graphcore.errors import popart_exception
 from ipusim.popart._hints import RecomputeType
 from ipusim.popart._patterns import pattern_name
-from ipusim._graphcore.placement import TensorLocation
-from ipusim._graphcore.session_options import partials_type
 
 Outputs = str | Iterable[str]  # a node is named by its outputs
 Scope = contextlib.AbstractContextManager[None]

@@ -9,6 +9,8 @@ import numpy as np
 from onnx import numpy_helper
 
 from ipusim._files import PathLike
+from ipusim._graphcore.errors import BadType, BadValue, as_popart_errors, popart_exception
+from ipusim._graphcore.placement import CommGroupType, InputSettings, VariableSettings
 from ipusim._operators.graphcore.domain import DOMAIN
 from ipusim._operators.registry import canonical_domain
 from ipusim._operators.values import is_float, numpy_dtype
@@ -18,9 +20,7 @@ from ipusim.popart._building.ai_graphcore import AiGraphcore
 from ipusim.popart._building.ai_onnx import AiOnnx
 from ipusim.popart._building.annotations import Annotations
 from ipusim.popart._building.writer import DEFAULT_OPSET, GraphWriter, as_ids, make_attribute
-from ipusim._graphcore.errors import BadType, BadValue, as_popart_errors, popart_exception
 from ipusim.popart._model_files import read_proto, save_externally, write_bytes
-from ipusim._graphcore.placement import CommGroupType, InputSettings, VariableSettings
 from ipusim.popart._tensor_info import DataType, TensorInfo, data_type, to_numpy
 
 

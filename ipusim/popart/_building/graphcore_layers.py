@@ -4,11 +4,11 @@ import enum
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ipusim._graphcore.errors import BadType, popart_exception
+from ipusim._graphcore.session_options import ReductionType
 from ipusim._operators.graphcore.domain import DOMAIN
 from ipusim.popart import _hints
 from ipusim.popart._building.writer import GraphWriter, as_ids, make_attribute
-from ipusim._graphcore.errors import BadType, popart_exception
-from ipusim._graphcore.session_options import ReductionType
 from ipusim.popart._tensor_info import data_type as as_data_type
 
 Ids = Sequence[str]

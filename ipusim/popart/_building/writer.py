@@ -11,13 +11,13 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, helper, numpy_helper
 
+from ipusim._graphcore.errors import BadState, BadType, BadValue, popart_exception
 from ipusim._operators import protos
 from ipusim._operators.graphcore.domain import DOMAIN, Surroundings, surrounded_by
 from ipusim._operators.node import SMALL
 from ipusim._operators.values import Value, device_dtype, on_host
 from ipusim.ir.errors import Error, suggest
 from ipusim.ir.graph import Spec
-from ipusim._graphcore.errors import BadState, BadType, BadValue, popart_exception
 from ipusim.popart._semantics import PopartEvaluator, declared_dtypes
 
 OPSETS = range(6, 12)

@@ -1,17 +1,5 @@
 """The names of `popart._internal.ir` that PopXL programs use."""
 
-import abc
-import enum
+from ipusim._graphcore.internals import Op, TensorType
 
 __all__ = ["Op", "TensorType"]
-
-TensorType = enum.Enum("TensorType", "ActGrad Const Stream Variable", start=0)
-
-
-class Op(abc.ABC):
-    """An op of a PopXL graph, as hooks and `graph._pb_graph.getOps()` give it."""
-
-    id: int
-
-    @abc.abstractmethod
-    def opType(self) -> str: ...

@@ -13,8 +13,8 @@ from ipusim._operators.scatter_reduce import scatter_reduce
 from ipusim._graphcore.errors import popart_exception
 from ipusim.popxl._checks import check_operands
 from ipusim.popxl._kernels import compute, overwrite
-from ipusim.popxl._tensor import Tensor
-from ipusim.popxl._variables import Constant, Variable
+from ipusim.popxl._tensor import Constant, Tensor
+from ipusim.popxl._variables import Variable
 from ipusim.popxl.context import op_settings
 
 

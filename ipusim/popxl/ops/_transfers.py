@@ -8,8 +8,7 @@ from ipusim._graphcore.errors import BadType, BadValue, Unsupported, popart_exce
 from ipusim.popxl import dtypes
 from ipusim.popxl._checks import check_operands, one_of
 from ipusim.popxl._nodes import GradientRule, Leaf, Transfer, emitted
-from ipusim.popxl._tensor import Place, Tensor, TensorSpec, as_tensor
-from ipusim.popxl._variables import Constant
+from ipusim.popxl._tensor import Constant, Place, Tensor, TensorSpec, as_tensor
 from ipusim.popxl.context import get_current_context, get_current_graph, get_ir, op_settings
 from ipusim.popxl.graph import Graph
 from ipusim.popxl.remote_buffer import RemoteBuffer

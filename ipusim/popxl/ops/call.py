@@ -6,8 +6,7 @@ from typing import Any
 from ipusim._graphcore.errors import BadIndex, BadType, BadValue
 from ipusim.popxl._checks import check_in_graph
 from ipusim.popxl._nodes import Call, Repeat
-from ipusim.popxl._tensor import Tensor
-from ipusim.popxl._variables import constant
+from ipusim.popxl._tensor import Tensor, constant
 from ipusim.popxl.context import get_current_graph
 from ipusim.popxl.graph import Graph
 

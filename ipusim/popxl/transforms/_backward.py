@@ -6,12 +6,11 @@ The gradient of each leaf comes from the IR's backward pass, through the leaf's 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 
-from ipusim.ir.transforms.training.autodiff import GRADIENT_PREFIX, Mask
 from ipusim._graphcore.errors import as_popart_errors, popart_exception
+from ipusim.ir.transforms.training.autodiff import GRADIENT_PREFIX, Mask
 from ipusim.popxl import ops
 from ipusim.popxl._nodes import Call, Conditional, GradientRequest, Leaf, Node, Repeat, Transfer
-from ipusim.popxl._tensor import Tensor, graph_input, graph_output
-from ipusim.popxl._variables import Constant, constant
+from ipusim.popxl._tensor import Constant, Tensor, constant, graph_input, graph_output
 from ipusim.popxl.context import isolated, op_settings
 from ipusim.popxl.graph import Graph
 from ipusim.popxl.transforms._grad_info import ExpectedConnectionType, GradGraphInfo
@@ -73,8 +72,9 @@ class Differentiator:
                 graph_output(gradients[x])
             needed = [x for x in values if not isinstance(x, Constant)]
             visible = {*graph._inputs, *graph._outputs}
-            for x in (x for x in needed if x not in visible):
-                graph._add_output(x)
+            for x in needed:
+                if x not in visible:
+                    graph._add_output(x)
         return GradGraphInfo._create(reverse, graph, provided, needed, found)
 
     def _node_gradients(
