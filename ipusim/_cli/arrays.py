@@ -28,8 +28,8 @@ def read_inputs(entries: Sequence[str], names: Sequence[str]) -> dict[str, np.nd
             content = content["arr_0"]  # what np.savez calls an array that was given no name
         if not isinstance(content, dict):
             content = {name or _input_for(path, names): content}
-        for repeated in sorted(content.keys() & inputs.keys()):
-            raise Error(f"Input {repeated!r} is given twice, the second time by {path}.")
+        if repeated := content.keys() & inputs.keys():
+            raise Error(f"Input {min(repeated)!r} is given twice, the second time by {path}.")
         inputs |= content
     return inputs
 

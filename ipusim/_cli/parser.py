@@ -1,7 +1,7 @@
 """The commands and their arguments."""
 
 import argparse
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import ipusim
@@ -107,7 +107,11 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     script.add_argument("script", metavar="SCRIPT.py")
     script.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGUMENT")
 
-    _add_shapes([run, report, plan, ir])
+    shape = "an ONNX input's shape, as in x=8,128, or a named dimension's size, as in batch=8"
+    for command in (run, report, plan, ir):
+        command.add_argument(
+            "--shape", action="append", default=[], metavar="NAME=SHAPE", help=shape
+        )
     for command in (demo, run, report, plan, ir):
         flags.add_options(command)
     return parser, dict(subparsers.choices)
@@ -117,14 +121,3 @@ def _add_saving(command: _Parser, what: str = "the report") -> None:
     group = command.add_argument_group(f"saving {what}")
     for format, purpose in commands.FORMATS.items():
         group.add_argument(f"--{format}", metavar="FILE", help=purpose)
-
-
-def _add_shapes(parsers: Iterable[_Parser]) -> None:
-    for command in parsers:
-        command.add_argument(
-            "--shape",
-            action="append",
-            default=[],
-            metavar="NAME=SHAPE",
-            help="an ONNX input's shape, as in x=8,128, or a named dimension's size, as in batch=8",
-        )

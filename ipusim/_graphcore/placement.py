@@ -36,8 +36,8 @@ class _ByType:
                 raise BadType(f"{type(self).__name__} has no use for {value!r}.")
             free.remove(name)
             named[name] = value
-        for name in named.keys() - defaults.keys():
-            raise BadType(f"{type(self).__name__} has no field {name!r}.")
+        if unknown := named.keys() - defaults.keys():
+            raise BadType(f"{type(self).__name__} has no field {min(unknown)!r}.")
         vars(self).update(defaults | named)
 
     def __eq__(self, other: object) -> bool:

@@ -60,7 +60,8 @@ class Search:
         self._simplify(min(budget - len(self._tried), budget // 12))
         # What is left of the budget goes to slower plans that need less memory.
         for rounds_left in range(min(_LEANER_ROUNDS, budget - len(self._tried)), 0, -1):
-            room = _LEANER * min((p.report.peak_tile_bytes for p in self._leaders(room)), default=0)
+            leader = self._leader(room)
+            room = _LEANER * leader.report.peak_tile_bytes if leader else 0
             if room:
                 self._explore(room, len(self._tried) + (budget - len(self._tried)) // rounds_left)
         plans = Plans.best_of(self._plans())
@@ -73,10 +74,10 @@ class Search:
     def _plans(self) -> list[Plan]:
         return [outcome for outcome in self._tried.values() if isinstance(outcome, Plan)]
 
-    def _leaders(self, room: float) -> list[Plan]:
-        """The fastest plan within this many bytes a tile, or nothing."""
+    def _leader(self, room: float) -> Plan | None:
+        """The fastest plan within this many bytes a tile."""
         fitting = [p for p in self._plans() if p.fits and p.report.peak_tile_bytes <= room]
-        return sorted(fitting, key=Plan.rank)[:1]
+        return min(fitting, key=Plan.rank, default=None)
 
     def _try(self, options: Options) -> Plan | Exception:
         key = repr(options)
@@ -88,7 +89,8 @@ class Search:
                 verdict = (
                     f"{format_seconds(report.seconds)}, {format_bytes(report.peak_tile_bytes)}"
                 )
-                verdict += "" if report.fits else " (does not fit)"
+                if not report.fits:
+                    verdict += " (does not fit)"
             except (Error, TypeError, ValueError) as error:
                 # JAX raises the last two for a function that takes only one batch size.
                 outcome, verdict = error, "refused"
@@ -143,8 +145,8 @@ class Search:
             seconds, tile_bytes = self._guesses.logs
             deviation = self._guesses.deviation
             chance = _normal_cdf((np.log(room) - tile_bytes) / deviation)
-            if leaders := self._leaders(room):
-                lead = (np.log(max(leaders[0].report.seconds, 1e-9)) - seconds) / deviation
+            if leader := self._leader(room):
+                lead = (np.log(max(leader.report.seconds, 1e-9)) - seconds) / deviation
                 # With few trials left there is no time to learn from one that overflows.
                 daring = chance ** (1 + 2 / (until - len(self._tried)))
                 promise = daring * deviation * _mean_excess(lead)
@@ -152,7 +154,7 @@ class Search:
                 promise = chance**caution * np.exp(seconds.min() - seconds)
                 caution += 1
             index = int(np.argmax(promise * self._open))
-            if promise[index] * self._open[index] < (_SMALLEST_GAIN if leaders else 1e-12):
+            if promise[index] * self._open[index] < (_SMALLEST_GAIN if leader else 1e-12):
                 return
             self._visit(index)
 
@@ -160,7 +162,7 @@ class Search:
         """If nothing fits yet, try whatever should need least memory."""
         room = self.problem.target.bytes_per_tile
         for attempt in range(_RESCUE_TRIALS):
-            if self._leaders(room) or not self._open.any():
+            if self._leader(room) or not self._open.any():
                 return
             if attempt % 2 == 0:
                 self._explore(room, len(self._tried) + 1)
@@ -172,8 +174,8 @@ class Search:
         room = self.problem.target.bytes_per_tile
         if "stage_cuts" in self.problem.kept:
             return
-        leaders = self._leaders(room)
-        slowest = 1.1 * leaders[0].report.seconds if leaders else np.inf
+        leader = self._leader(room)
+        slowest = 1.1 * leader.report.seconds if leader else np.inf
         near = [
             plan
             for plan in self._plans()
@@ -190,12 +192,12 @@ class Search:
     def _simplify(self, trials: int) -> None:
         """See whether the fastest plan does as well without each of its options."""
         room, free = self.problem.target.bytes_per_tile, set(SETTINGS) - self.problem.kept.keys()
-        for leader in self._leaders(room):
-            for name in [name for name in leader.options.changed() if name in free][
-                : max(0, trials)
-            ]:
-                (best,) = self._leaders(room)
-                self._try(dataclasses.replace(best.options, **{name: getattr(Options(), name)}))
+        if not (leader := self._leader(room)):
+            return
+        changed = [name for name in leader.options.changed() if name in free]
+        for name in changed[: max(0, trials)]:
+            self._try(dataclasses.replace(leader.options, **{name: getattr(Options(), name)}))
+            leader = self._leader(room) or leader
 
     def _explain_empty_space(self) -> str:
         problem = self.problem
@@ -245,7 +247,7 @@ def _better_cuts(report: Report) -> tuple[float, ...]:
 
 
 def _ipus(problem: Problem) -> str:
-    return f"{problem.ipus} IPU{'s' * (problem.ipus > 1)}"
+    return "1 IPU" if problem.ipus == 1 else f"{problem.ipus} IPUs"
 
 
 def _normal_cdf(z: Floats) -> Floats:

@@ -126,7 +126,7 @@ def _splits(problem: Problem) -> list[dict[str, Any]]:
             sizes = _thinned(divisors(batch // replicas))
             for accumulation, pipeline in itertools.product(
                 values("accumulation", [batch // replicas // size for size in sizes]),
-                values("pipeline", [False, True][: 1 + (depth > 1)]),
+                values("pipeline", [False, True] if depth > 1 else [False]),
             ):
                 works = replicas * depth <= most and batch % (replicas * accumulation) == 0
                 if works and (not pipeline or accumulation >= depth):

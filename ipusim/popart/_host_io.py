@@ -41,8 +41,8 @@ class PyStepIO(IStepIO):
         self._inputs, self._outputs = dict(inputs), dict(outputs)
 
     def _check(self, known: Collection[str], anchors: Mapping[str, Layout]) -> None:
-        for id in (*self._inputs, *self._outputs) if self._asserts else ():
-            if id not in known:
+        for id in (*self._inputs, *self._outputs):
+            if self._asserts and id not in known:
                 raise popart_exception(f"The model has no tensor {id!r}. {suggest(id, known)}")
         for id, layout in anchors.items():
             array = self._outputs.get(id)

@@ -1,5 +1,7 @@
 """The prefixes that, before a tensor's id, name the tensors derived from it."""
 
+from collections.abc import Callable
+
 from ipusim.ir.transforms.training.autodiff import GRADIENT_PREFIX
 
 GRADIENT = GRADIENT_PREFIX
@@ -14,97 +16,31 @@ OPTIMIZER_STATE = (ACCUMULATOR, STEP, *SLOTS.values())
 OUTPUT = "out/"  # of an anchor in the IR, where it must differ from an input of the same id
 
 
-def reservedGradientPrefix() -> str:
-    return GRADIENT
+def _giving(prefix: str) -> Callable[[], str]:
+    return lambda: prefix
 
 
-def reservedAccumPrefix() -> str:
-    return ACCUMULATOR
-
-
-def reservedAcclPrefix() -> str:
-    return SLOTS["accl"]
-
-
-def reservedAccl1Prefix() -> str:
-    return SLOTS["accl1"]
-
-
-def reservedAccl2Prefix() -> str:
-    return SLOTS["accl2"]
-
-
-def reservedAccl3Prefix() -> str:
-    return SLOTS["accl3"]
-
-
-def reservedAcclToUpdatePrefix() -> str:
-    return "AcclIntoUpdate___"
-
-
-def reservedAcclToReducePrefix() -> str:
-    return "AcclIntoReduce___"
-
-
-def reservedAcclFinalOutPrefix() -> str:
-    return "AcclFinalOut___"
-
-
-def reservedStepPrefix() -> str:
-    return STEP
-
-
-def reservedUpdatedVarPrefix() -> str:
-    return UPDATED
-
-
-def reservedStashedPrefix() -> str:
-    return "Stashed___"
-
-
-def reservedRestoredPrefix() -> str:
-    return RESTORED
-
-
-def reservedLossScalingPrefix() -> str:
-    return LOSS_SCALING
-
-
-def reservedRandomSeedPrefix() -> str:
-    return RANDOM_SEED
-
-
-def reservedRemoteArgPrefix() -> str:
-    return "RemoteArg___"
-
-
-def reservedDefaultScaledLearningRate0Prefix() -> str:
-    return "scaledLearningRate0___default___"
-
-
-def reservedDefaultScaledLearningRate1Prefix() -> str:
-    return "scaledLearningRate1___default___"
-
-
-def reservedDefaultWeightDecayScaleFactor0Prefix() -> str:
-    return "weightDecayScaleFactor0___default___"
-
-
-def reservedDefaultWeightDecayScaleFactor1Prefix() -> str:
-    return "weightDecayScaleFactor1___default___"
-
-
-def reservedSpecificScaledLearningRate0Prefix() -> str:
-    return "scaledLearningRate0___specific___"
-
-
-def reservedSpecificScaledLearningRate1Prefix() -> str:
-    return "scaledLearningRate1___specific___"
-
-
-def reservedSpecificWeightDecayScaleFactor0Prefix() -> str:
-    return "weightDecayScaleFactor0___specific___"
-
-
-def reservedSpecificWeightDecayScaleFactor1Prefix() -> str:
-    return "weightDecayScaleFactor1___specific___"
+reservedGradientPrefix = _giving(GRADIENT)
+reservedAccumPrefix = _giving(ACCUMULATOR)
+reservedAcclPrefix = _giving(SLOTS["accl"])
+reservedAccl1Prefix = _giving(SLOTS["accl1"])
+reservedAccl2Prefix = _giving(SLOTS["accl2"])
+reservedAccl3Prefix = _giving(SLOTS["accl3"])
+reservedAcclToUpdatePrefix = _giving("AcclIntoUpdate___")
+reservedAcclToReducePrefix = _giving("AcclIntoReduce___")
+reservedAcclFinalOutPrefix = _giving("AcclFinalOut___")
+reservedStepPrefix = _giving(STEP)
+reservedUpdatedVarPrefix = _giving(UPDATED)
+reservedStashedPrefix = _giving("Stashed___")
+reservedRestoredPrefix = _giving(RESTORED)
+reservedLossScalingPrefix = _giving(LOSS_SCALING)
+reservedRandomSeedPrefix = _giving(RANDOM_SEED)
+reservedRemoteArgPrefix = _giving("RemoteArg___")
+reservedDefaultScaledLearningRate0Prefix = _giving("scaledLearningRate0___default___")
+reservedDefaultScaledLearningRate1Prefix = _giving("scaledLearningRate1___default___")
+reservedDefaultWeightDecayScaleFactor0Prefix = _giving("weightDecayScaleFactor0___default___")
+reservedDefaultWeightDecayScaleFactor1Prefix = _giving("weightDecayScaleFactor1___default___")
+reservedSpecificScaledLearningRate0Prefix = _giving("scaledLearningRate0___specific___")
+reservedSpecificScaledLearningRate1Prefix = _giving("scaledLearningRate1___specific___")
+reservedSpecificWeightDecayScaleFactor0Prefix = _giving("weightDecayScaleFactor0___specific___")
+reservedSpecificWeightDecayScaleFactor1Prefix = _giving("weightDecayScaleFactor1___specific___")

@@ -13,7 +13,7 @@ import numpy as np
 from ipusim._graphcore.errors import BadState, BadType, BadValue
 from ipusim._graphcore.internals import TensorType
 from ipusim.ir.graph import Spec
-from ipusim.popxl import dtypes, ops  # `ops` needs this module, so it is empty until both load
+from ipusim.popxl import dtypes, ops  # `ops` is still loading, so look its names up when used
 from ipusim.popxl.context import get_current_graph
 from ipusim.popxl.errors import UndefinedValue
 from ipusim.popxl.tensorlocation import TensorLocation

@@ -11,31 +11,6 @@ from ipusim._graphcore.errors import BadType, BadValue
 from ipusim.ir.errors import suggest
 from ipusim.ir.ops.numerics import FP8_FORMATS
 
-__all__ = [
-    "bool",
-    "complex64",
-    "complex128",
-    "double",
-    "dtype",
-    "float",
-    "float8_143",
-    "float8_152",
-    "float16",
-    "float32",
-    "float64",
-    "half",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "np_dtype_float8_143",
-    "np_dtype_float8_152",
-    "uint8",
-    "uint16",
-    "uint32",
-    "uint64",
-]
-
 np_dtype_float8_143 = np.dtype([("float8_143", "u1")])
 np_dtype_float8_152 = np.dtype([("float8_152", "u1")])
 
@@ -131,3 +106,5 @@ float32 = float = _define("float32")
 float64 = double = _define("float64", "float32")
 complex64 = _define("complex64")
 complex128 = _define("complex128", "complex64")
+
+__all__ = ["dtype", "np_dtype_float8_143", "np_dtype_float8_152", *_BY_NAME, *_ALIASES]

@@ -49,6 +49,22 @@ def test_names_are_where_programs_import_them_from(path):
     assert set(MODULES[path].split()) <= set(module.__all__)
 
 
+def test_a_star_import_leaves_a_programs_own_names_alone():
+    assert {"Ir", "ops", "remote_buffer"} <= set(popxl.__all__) and "Builder" in popart.__all__
+    assert not {"ir", "graph", "session", "context", "name"} & {*popxl.__all__, *popart.__all__}
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "ipusim.popxl.Ir; assert 'ipusim.popart' not in sys.modules",
+        "ipusim.popart._internal.ir.Op; assert 'ipusim.popxl' not in sys.modules",
+    ],
+)
+def test_popxl_and_popart_load_without_each_other(script):
+    subprocess.run([sys.executable, "-c", f"import sys, ipusim; {script}"], check=True)
+
+
 def test_install_gives_the_very_same_modules():
     script = """
 import ipusim

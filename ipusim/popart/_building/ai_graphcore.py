@@ -1,12 +1,15 @@
 """`builder.aiGraphcore`: the operators of the domain "ai.graphcore"."""
 
+# mypy: disable-error-code="empty-body"
+
 import enum
+from collections.abc import Callable
 from typing import Any
 
 from ipusim._graphcore.errors import popart_exception
 from ipusim._graphcore.placement import CommGroup
 from ipusim.popart._building.ai_onnx import subgraph_of
-from ipusim.popart._building.graphcore_layers import MANY, Ids, Layers, Sizes, plain, spelling
+from ipusim.popart._building.graphcore_layers import MANY, Ids, Layers, Sizes, node, plain, spelling
 from ipusim.popart._building.writer import as_ids
 from ipusim.popart._tensor_info import data_type as as_data_type
 
@@ -15,6 +18,29 @@ ScatterReduction = enum.Enum("ScatterReduction", "Sum Max Min Mul NoReduction", 
 CollectiveOperator = enum.Enum(
     "CollectiveOperator", "Add Mean Mul Min Max LogicalAnd LogicalOr SquareAdd Local", start=0
 )
+
+
+def _scatter_spelling(reduction: ScatterReduction) -> str:
+    return spelling(reduction, ScatterReduction).lower()
+
+
+def _collective(op_type: str) -> Callable[..., str]:
+    def method(
+        self: Layers,
+        args: Ids,
+        collectiveOperator: Any = None,
+        commGroup: Any = None,
+        debugContext: Any = "",
+    ) -> str:
+        if isinstance(collectiveOperator, CommGroup):
+            collectiveOperator, commGroup = None, collectiveOperator
+        operator = CollectiveOperator(collectiveOperator or CollectiveOperator.Add).value
+        group = commGroup and [commGroup.type.value, commGroup.replicaGroupSize]
+        return self._one(
+            op_type, args, 1, debugContext, collectiveOperator=operator, commGroup=group
+        )
+
+    return method
 
 
 class AiGraphcore(Layers):
@@ -39,8 +65,8 @@ class AiGraphcore(Layers):
     round = plain("Round")
     swish = plain("Swish")
 
-    def scale(self, args: Ids, scale: float, debugContext: Any = "") -> str:
-        return self._one("Scale", args, 1, debugContext, scale=float(scale))
+    @node("Scale", scale=float)
+    def scale(self, args: Ids, scale: float, debugContext: Any = "") -> str: ...
 
     def scaledadd(
         self, args: Ids, scale0: float = 1.0, scale1: float = 1.0, debugContext: Any = ""
@@ -50,20 +76,13 @@ class AiGraphcore(Layers):
         factors = [("scale0", float(scale0)), ("scale1", float(scale1))][len(ids) - 2 :]
         return self._one("ScaledAdd", ids, len(ids), debugContext, **dict(factors))
 
+    @node("IncrementMod", increment=float, modulus=float)
     def incrementmod(
         self, args: Ids, increment: float, modulus: float, debugContext: Any = ""
-    ) -> str:
-        return self._one(
-            "IncrementMod",
-            args,
-            1,
-            debugContext,
-            increment=float(increment),
-            modulus=float(modulus),
-        )
+    ) -> str: ...
 
-    def tensorremap(self, args: Ids, remap_type: int = 0, debugContext: Any = "") -> str:
-        return self._one("TensorRemap", args, (1, 2), debugContext, remap_type=remap_type)
+    @node("TensorRemap", inputs=(1, 2))
+    def tensorremap(self, args: Ids, remap_type: int = 0, debugContext: Any = "") -> str: ...
 
     def init(
         self,
@@ -96,51 +115,45 @@ class AiGraphcore(Layers):
             "Reshape", [given] if isinstance(given, str) else given, 1, debugContext, shape=shape
         )
 
+    @node("Slice", axes=lambda axes: list(axes) or None)
     def slice(
         self, args: Ids, ends: Sizes, starts: Sizes, axes: Sizes = (), debugContext: Any = ""
-    ) -> str:
-        return self._one(
-            "Slice", args, 1, debugContext, ends=ends, starts=starts, axes=list(axes) or None
-        )
+    ) -> str: ...
 
-    def subsample(self, args: Ids, strides: Sizes, debugContext: Any = "") -> str:
-        return self._one("Subsample", args, 1, debugContext, strides=strides)
+    @node("Subsample")
+    def subsample(self, args: Ids, strides: Sizes, debugContext: Any = "") -> str: ...
 
-    def reverse(self, args: Ids, dimensions: Sizes, debugContext: Any = "") -> str:
-        return self._one("Reverse", args, 1, debugContext, dimensions=dimensions)
+    @node("Reverse")
+    def reverse(self, args: Ids, dimensions: Sizes, debugContext: Any = "") -> str: ...
 
+    @node("DepthToSpace")
     def depthtospace(
         self, args: Ids, blocksize: int, mode: str = "DCR", debugContext: Any = ""
-    ) -> str:
-        return self._one("DepthToSpace", args, 1, debugContext, blocksize=blocksize, mode=mode)
+    ) -> str: ...
 
+    @node("DynamicSlice", inputs=(2, 3))
     def dynamicslice(
         self, args: Ids, axes: Sizes, sizes: Sizes, noOverlap: int = 0, debugContext: Any = ""
-    ) -> str:
-        return self._one(
-            "DynamicSlice", args, (2, 3), debugContext, axes=axes, sizes=sizes, noOverlap=noOverlap
-        )
+    ) -> str: ...
 
+    @node("DynamicUpdate", inputs=3)
     def dynamicupdate(
         self, args: Ids, axes: Sizes, sizes: Sizes, noOverlap: int = 0, debugContext: Any = ""
-    ) -> str:
-        return self._one(
-            "DynamicUpdate", args, 3, debugContext, axes=axes, sizes=sizes, noOverlap=noOverlap
-        )
+    ) -> str: ...
 
-    def dynamicadd(self, args: Ids, axes: Sizes, sizes: Sizes, debugContext: Any = "") -> str:
-        return self._one("DynamicAdd", args, 3, debugContext, axes=axes, sizes=sizes)
+    @node("DynamicAdd", inputs=3)
+    def dynamicadd(self, args: Ids, axes: Sizes, sizes: Sizes, debugContext: Any = "") -> str: ...
 
-    def dynamiczero(self, args: Ids, axes: Sizes, sizes: Sizes, debugContext: Any = "") -> str:
-        return self._one("DynamicZero", args, 2, debugContext, axes=axes, sizes=sizes)
+    @node("DynamicZero", inputs=2)
+    def dynamiczero(self, args: Ids, axes: Sizes, sizes: Sizes, debugContext: Any = "") -> str: ...
 
-    def sequenceslice(self, args: Ids, zeroUnused: int = 0, debugContext: Any = "") -> str:
-        return self._one("SequenceSlice", args, 5, debugContext, zeroUnused=zeroUnused)
+    @node("SequenceSlice", inputs=5)
+    def sequenceslice(self, args: Ids, zeroUnused: int = 0, debugContext: Any = "") -> str: ...
 
+    @node("GroupedGather", inputs=2)
     def groupedgather(
         self, args: Ids, axis: int = 0, group_size: int = 1, debugContext: Any = ""
-    ) -> str:
-        return self._one("GroupedGather", args, 2, debugContext, axis=axis, group_size=group_size)
+    ) -> str: ...
 
     def scatterreduce(
         self,
@@ -155,6 +168,7 @@ class AiGraphcore(Layers):
             args, axis_size, axis, reduction, 1, enable_index_broadcast, debugContext
         )
 
+    @node("ScatterReduce", inputs=(2, 3), reduction=_scatter_spelling)
     def groupedscatterreduce(
         self,
         args: Ids,
@@ -164,19 +178,9 @@ class AiGraphcore(Layers):
         group_size: int = 1,
         enable_index_broadcast: int = 1,
         debugContext: Any = "",
-    ) -> str:
-        return self._one(
-            "ScatterReduce",
-            args,
-            (2, 3),
-            debugContext,
-            axis_size=axis_size,
-            axis=axis,
-            reduction=spelling(reduction, ScatterReduction).lower(),
-            group_size=group_size,
-            enable_index_broadcast=enable_index_broadcast,
-        )
+    ) -> str: ...
 
+    @node("Sort", outputs=2)
     def sort(
         self,
         args: Ids,
@@ -184,18 +188,15 @@ class AiGraphcore(Layers):
         descending: int = 0,
         stable: int = 0,
         debugContext: Any = "",
-    ) -> list[str]:
-        return self._add(
-            "Sort", args, 1, 2, debugContext, axis=axis, descending=descending, stable=stable
-        )
+    ) -> list[str]: ...
 
+    @node("ReduceMedian", outputs=2)
     def reducemedian(
         self, args: Ids, axes: Sizes | None = None, keepdims: int = 1, debugContext: Any = ""
-    ) -> list[str]:
-        return self._add("ReduceMedian", args, 1, 2, debugContext, axes=axes, keepdims=keepdims)
+    ) -> list[str]: ...
 
-    def bucketize(self, args: Ids, right: int = 0, debugContext: Any = "") -> str:
-        return self._one("Bucketize", args, 2, debugContext, right=right)
+    @node("Bucketize", inputs=2)
+    def bucketize(self, args: Ids, right: int = 0, debugContext: Any = "") -> str: ...
 
     # Subgraphs, replicas and the host
 
@@ -238,39 +239,13 @@ class AiGraphcore(Layers):
             callback=subgraph_of(callback, len(maxSequenceLengths)),
         )
 
-    def replicatedallreduce(
-        self,
-        args: Ids,
-        collectiveOperator: Any = None,
-        commGroup: Any = None,
-        debugContext: Any = "",
-    ) -> str:
-        return self._one(
-            "ReplicatedAllReduce",
-            args,
-            1,
-            debugContext,
-            **_collective(collectiveOperator, commGroup),
-        )
-
-    def replicatedreducescatter(
-        self,
-        args: Ids,
-        collectiveOperator: Any = None,
-        commGroup: Any = None,
-        debugContext: Any = "",
-    ) -> str:
-        return self._one(
-            "ReplicatedReduceScatter",
-            args,
-            1,
-            debugContext,
-            **_collective(collectiveOperator, commGroup),
-        )
+    replicatedallreduce = _collective("ReplicatedAllReduce")
+    replicatedreducescatter = _collective("ReplicatedReduceScatter")
 
     def abort(self, args: Ids, debugContext: Any = "") -> None:
         self._add("Abort", args, (0, 1), 0, debugContext)
 
+    @node("PrintTensor", separator=ord, openBracket=ord, closeBracket=ord)
     def printtensor(
         self,
         args: Ids,
@@ -285,29 +260,4 @@ class AiGraphcore(Layers):
         separator: str = " ",
         openBracket: str = "[",
         closeBracket: str = "]",
-    ) -> str:
-        return self._one(
-            "PrintTensor",
-            args,
-            1,
-            debugContext,
-            print_gradient=print_gradient,
-            title=title,
-            summariseThreshold=summariseThreshold,
-            edgeItems=edgeItems,
-            maxLineWidth=maxLineWidth,
-            digits=digits,
-            floatFormat=floatFormat,
-            separator=ord(separator),
-            openBracket=ord(openBracket),
-            closeBracket=ord(closeBracket),
-        )
-
-
-def _collective(operator: Any, group: CommGroup | None) -> dict[str, Any]:
-    if isinstance(operator, CommGroup):
-        operator, group = None, operator
-    return {
-        "collectiveOperator": CollectiveOperator(operator or CollectiveOperator.Add).value,
-        "commGroup": group and [group.type.value, group.replicaGroupSize],
-    }
+    ) -> str: ...

@@ -17,23 +17,23 @@ from ipusim.ir.errors import suggest
 from ipusim.popart._building.writer import GraphWriter, as_ids, make_attribute
 from ipusim.popart._tensor_info import data_type
 
-_KEYWORDS = ("And", "If", "Not", "Or", "Xor")
+_METHODS = {name: f"logical_{name.lower()}" for name in ("And", "If", "Not", "Or", "Xor")}
 
 
 @functools.cache
 def _schemas(opset: int) -> dict[str, OpSchema]:
     names = {each.name for each in onnx.defs.get_all_schemas() if not each.domain}
     found = filter(None, (find_schema("", name, opset) for name in sorted(names)))
-    return {("logical_" * (each.name in _KEYWORDS) + each.name.lower()): each for each in found}
+    return {_METHODS.get(each.name, each.name.lower()): each for each in found}
 
 
 @functools.cache
 def _signature(method: str, opset: int) -> inspect.Signature:
     """Ids, the number of outputs, then required and optional attributes, each alphabetical."""
     schema = _schemas(opset)[method]
-    required = ["args"] * bool(schema.max_input) + ["num_outputs"] * (
-        schema.min_output != schema.max_output
-    )
+    required = ["args"] if schema.max_input else []
+    if schema.min_output != schema.max_output:
+        required.append("num_outputs")
     required += sorted(name for name, each in schema.attributes.items() if each.required)
     optional = sorted(schema.attributes.keys() - {*required, "auto_pad"})
     by_keyword = ["debugPrefix", *schema.attributes.keys() & {"auto_pad"}]
@@ -86,11 +86,8 @@ class AiOnnx:
         def method(*args: Any, **keywords: Any) -> Any:
             if not schemas[name].max_input:  # an empty list of ids is allowed all the same
                 keywords.pop("args", None)
-                args = (
-                    args[1:]
-                    if args and not np.size(args[0]) and (args[1:] or "shape" in keywords)
-                    else args
-                )
+                if args and not np.size(args[0]) and (args[1:] or "shape" in keywords):
+                    args = args[1:]
             try:
                 given = signature.bind(*args, **keywords).arguments
             except TypeError as error:

@@ -103,7 +103,7 @@ class Builder(Annotations):
         if tensorInfo is None and rest and isinstance(rest[0], TensorInfo):
             tensorInfo = rest.pop(0)
         if tensorInfo is None:
-            if len(rest) < (dataType is None) + (shape is None):
+            if len(rest) < sum(each is None for each in (dataType, shape)):
                 raise BadType("addInputTensor takes a TensorInfo, or a data type and a shape.")
             tensorInfo = TensorInfo(
                 rest.pop(0) if dataType is None else dataType,

@@ -1,8 +1,12 @@
 """The losses and layers of `builder.aiGraphcore`, and how any of its methods adds a node."""
 
+# mypy: disable-error-code="empty-body"
+
 import enum
+import functools
+import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from ipusim._graphcore.errors import BadType, popart_exception
 from ipusim._graphcore.session_options import ReductionType
@@ -14,6 +18,7 @@ from ipusim.popart._tensor_info import data_type as as_data_type
 Ids = Sequence[str]
 Sizes = Sequence[int]
 MANY = 2**31
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def plain(op_type: str, inputs: int = 1) -> Callable[..., str]:
@@ -23,7 +28,36 @@ def plain(op_type: str, inputs: int = 1) -> Callable[..., str]:
     return method
 
 
-def spelling(reduction: Any, kind: type[enum.Enum]) -> str:
+def node(
+    op_type: str, inputs: Any = 1, outputs: int | None = 1, **conversions: Callable[[Any], Any]
+) -> Callable[[Method], Method]:
+    """Make a signature the method that adds such a node.
+
+    Each parameter but `args` and `debugContext` is an attribute, stored as `conversions` says.
+    If `outputs` is None, the parameter `num_outputs` gives their number.
+    """
+
+    def define(declared: Method) -> Method:
+        signature = inspect.signature(declared)
+
+        @functools.wraps(declared)
+        def method(*given: Any, **keywords: Any) -> str | list[str]:
+            bound = signature.bind(*given, **keywords)
+            bound.apply_defaults()
+            attributes = bound.arguments
+            self, args, name = map(attributes.pop, ("self", "args", "debugContext"))
+            for key, convert in conversions.items():
+                attributes[key] = convert(attributes[key])
+            count = outputs or attributes.pop("num_outputs")
+            ids = self._add(op_type, args, inputs, count, name, **attributes)
+            return ids[0] if outputs == 1 else ids
+
+        return cast(Method, method)
+
+    return define
+
+
+def spelling(reduction: Any, kind: type[enum.Enum] = ReductionType) -> str:
     if not isinstance(reduction, kind):
         raise BadType(f"reduction takes a {kind.__name__}, not {reduction!r}.")
     return "None" if reduction.name == "NoReduction" else reduction.name
@@ -62,16 +96,15 @@ class Layers(Operators):
         factor = keyword.pop("lambda", factor)
         if keyword or factor is None:
             raise BadType("l1loss takes args, lambda, reduction and debugContext.")
-        attributes = {"lambda": float(factor), "reduction": spelling(reduction, ReductionType)}
+        attributes = {"lambda": float(factor), "reduction": spelling(reduction)}
         return self._one("L1", args, 1, debugContext, **attributes)
 
+    @node("IdentityLoss", reduction=spelling)
     def identityloss(
         self, args: Ids, reduction: ReductionType = ReductionType.Mean, debugContext: Any = ""
-    ) -> str:
-        return self._one(
-            "IdentityLoss", args, 1, debugContext, reduction=spelling(reduction, ReductionType)
-        )
+    ) -> str: ...
 
+    @node("Nll", inputs=2, reduction=spelling)
     def nllloss(
         self,
         args: Ids,
@@ -79,17 +112,9 @@ class Layers(Operators):
         ignoreIndex: int | None = None,
         inputIsLogProbability: bool = False,
         debugContext: Any = "",
-    ) -> str:
-        return self._one(
-            "Nll",
-            args,
-            2,
-            debugContext,
-            reduction=spelling(reduction, ReductionType),
-            ignoreIndex=ignoreIndex,
-            inputIsLogProbability=inputIsLogProbability,
-        )
+    ) -> str: ...
 
+    @node("Ctc", inputs=4, reduction=spelling, outDataType=lambda given: as_data_type(given).value)
     def ctcloss(
         self,
         args: Ids,
@@ -98,18 +123,9 @@ class Layers(Operators):
         outDataType: Any = "UNDEFINED",
         zeroInfinity: bool = False,
         debugContext: Any = "",
-    ) -> str:
-        return self._one(
-            "Ctc",
-            args,
-            4,
-            debugContext,
-            reduction=spelling(reduction, ReductionType),
-            blank=blank,
-            outDataType=as_data_type(outDataType).value,
-            zeroInfinity=zeroInfinity,
-        )
+    ) -> str: ...
 
+    @node("CtcBeamSearchDecoder", inputs=2, outputs=3)
     def ctcbeamsearchdecoder(
         self,
         args: Ids,
@@ -117,33 +133,16 @@ class Layers(Operators):
         beam_width: int = 100,
         top_paths: int = 1,
         debugContext: Any = "",
-    ) -> list[str]:
-        return self._add(
-            "CtcBeamSearchDecoder",
-            args,
-            2,
-            3,
-            debugContext,
-            blank=blank,
-            beam_width=beam_width,
-            top_paths=top_paths,
-        )
+    ) -> list[str]: ...
 
     # Layers
 
+    @node("GroupNormalization", inputs=3, outputs=3, epsilon=float)
     def groupnormalization(
         self, args: Ids, num_groups: int, epsilon: float = 1e-5, debugContext: Any = ""
-    ) -> list[str]:
-        return self._add(
-            "GroupNormalization",
-            args,
-            3,
-            3,
-            debugContext,
-            num_groups=num_groups,
-            epsilon=float(epsilon),
-        )
+    ) -> list[str]: ...
 
+    @node("BatchNormalization", inputs=5, outputs=None, epsilon=float, momentum=float)
     def batchnormalization(
         self,
         args: Ids,
@@ -151,32 +150,21 @@ class Layers(Operators):
         epsilon: float = 1e-5,
         momentum: float = 0.9,
         debugContext: Any = "",
-    ) -> list[str]:
-        return self._add(
-            "BatchNormalization",
-            args,
-            5,
-            num_outputs,
-            debugContext,
-            epsilon=float(epsilon),
-            momentum=float(momentum),
-        )
+    ) -> list[str]: ...
 
+    @node("ShapedDropout", ratio=float)
     def shapeddropout(
         self, args: Ids, shape: Sizes, ratio: float = 0.5, debugContext: Any = ""
-    ) -> str:
-        return self._one("ShapedDropout", args, 1, debugContext, shape=shape, ratio=float(ratio))
+    ) -> str: ...
 
-    def lstm(self, args: Ids, outputFullSequence: int = 1, debugContext: Any = "") -> list[str]:
-        return self._add(
-            "LSTM", args, (2, 5), 2, debugContext, outputFullSequence=outputFullSequence
-        )
+    @node("LSTM", inputs=(2, 5), outputs=2)
+    def lstm(self, args: Ids, outputFullSequence: int = 1, debugContext: Any = "") -> list[str]: ...
 
-    def normalize_image(self, args: Ids, scale: float, debugContext: Any = "") -> str:
-        return self._one("NormalizeImage", args, 3, debugContext, scale=float(scale))
+    @node("NormalizeImage", inputs=3, scale=float)
+    def normalize_image(self, args: Ids, scale: float, debugContext: Any = "") -> str: ...
 
-    def splinebasis(self, args: Ids, degree: int = 1, debugContext: Any = "") -> list[str]:
-        return self._add("SplineBasis", args, 3, 2, debugContext, degree=degree)
+    @node("SplineBasis", inputs=3, outputs=2)
+    def splinebasis(self, args: Ids, degree: int = 1, debugContext: Any = "") -> list[str]: ...
 
     splineweighting = plain("SplineWeighting", 4)
 

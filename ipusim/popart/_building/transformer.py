@@ -1,6 +1,6 @@
 """`GraphTransformer`: edits of a whole model."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,10 @@ from ipusim.popart._model_files import read_proto, save_externally
 from ipusim.popart._tensor_info import DataType
 
 
+def _conversion(old: DataType, new: DataType) -> Callable[["GraphTransformer"], None]:
+    return lambda self: self._convert(old, new)
+
+
 class GraphTransformer:
     def __init__(self, modelProtoOrFilename: Any) -> None:
         self._model = read_proto(modelProtoOrFilename)
@@ -22,29 +26,14 @@ class GraphTransformer:
     def getModelProto(self) -> bytes:
         return self._model.SerializeToString()
 
-    def convertFloatsToHalfs(self) -> None:
-        self._convert(DataType.FLOAT, DataType.FLOAT16)
-
-    def convertDoublesToFloats(self) -> None:
-        self._convert(DataType.DOUBLE, DataType.FLOAT)
-
-    def convertDoublesToHalfs(self) -> None:
-        self._convert(DataType.DOUBLE, DataType.FLOAT16)
-
-    def convertBFloats16ToFloat32(self) -> None:
-        self._convert(DataType.BFLOAT16, DataType.FLOAT)
-
-    def convertUINT8ToINT32(self) -> None:
-        self._convert(DataType.UINT8, DataType.INT32)
-
-    def convertUINT16ToINT32(self) -> None:
-        self._convert(DataType.UINT16, DataType.INT32)
-
-    def convertINT8ToINT32(self) -> None:
-        self._convert(DataType.INT8, DataType.INT32)
-
-    def convertINT16ToINT32(self) -> None:
-        self._convert(DataType.INT16, DataType.INT32)
+    convertFloatsToHalfs = _conversion(DataType.FLOAT, DataType.FLOAT16)
+    convertDoublesToFloats = _conversion(DataType.DOUBLE, DataType.FLOAT)
+    convertDoublesToHalfs = _conversion(DataType.DOUBLE, DataType.FLOAT16)
+    convertBFloats16ToFloat32 = _conversion(DataType.BFLOAT16, DataType.FLOAT)
+    convertUINT8ToINT32 = _conversion(DataType.UINT8, DataType.INT32)
+    convertUINT16ToINT32 = _conversion(DataType.UINT16, DataType.INT32)
+    convertINT8ToINT32 = _conversion(DataType.INT8, DataType.INT32)
+    convertINT16ToINT32 = _conversion(DataType.INT16, DataType.INT32)
 
     def convertINT64ToINT32(self, clip: bool = False) -> None:
         self._convert(DataType.INT64, DataType.INT32, clip)
@@ -52,8 +41,8 @@ class GraphTransformer:
     def convertInitializersToConstants(self, ids: Iterable[str]) -> None:
         graph, ids = self._model.graph, list(ids)
         tensors = {tensor.name: tensor for tensor in graph.initializer}
-        for id in (id for id in ids if id not in tensors):
-            raise popart_exception(f"{id!r} is not an initializer of the model.")
+        if unknown := [id for id in ids if id not in tensors]:
+            raise popart_exception(f"{unknown[0]!r} is not an initializer of the model.")
         constants = [helper.make_node("Constant", [], [id], value=tensors[id]) for id in ids]
         protos.replace_nodes(graph, [*constants, *graph.node])
         self._remove(set(ids))
