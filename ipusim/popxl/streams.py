@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import Self
 
 from ipusim._graphcore.errors import Unsupported
+from ipusim._graphcore.internals import TensorType
 from ipusim.ir.ports import Buffer
-from ipusim.popart._internal.ir import TensorType
 from ipusim.popxl import dtypes
 from ipusim.popxl._tensor import Tensor, TensorSpec
 from ipusim.popxl.context import get_main_graph
