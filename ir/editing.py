@@ -38,8 +38,8 @@ class Emitter:
         """Emit an op with one result, and return that."""
         return self.emit(kind, inputs, **attrs).output
 
-    def loop(self, body: Graph, operands: Parts[Tensor], **attrs: Any) -> Op:
-        """The parts of `operands` replace those that `attrs` give, which may be another loop's."""
+    def loop(self, body: Graph, operands: Parts[Tensor], /, **attrs: Any) -> Op:
+        """`attrs` may be another loop's: its body and parts give way to these."""
         attrs.update(body=body, carried=len(operands.carried), sliced=len(operands.scanned))
         return self.emit("loop", [x for part in operands for x in part], **attrs)
 

@@ -152,8 +152,7 @@ def apply_optimizer(
     if scaling:
         loss_scale, finite = scaling.update(loss_scale, scaled)
         if finite is not True:
-            old = weights, state
-            new = jax.tree.map(lambda a, b: a if a is b else jnp.where(finite, a, b), new, old)
+            new = jax.tree.map(lambda a, b: jnp.where(finite, a, b), new, (weights, state))
     return Updated(*new, loss_scale, gradients)
 
 

@@ -1,11 +1,8 @@
-import jax
-import numpy as np
 import pytest
 
-from ipusim.lowering.xla.execute import execute
 from ipusim.lowering.xla.host_passes import batch_blocks
 from tests.checks import normal
-from tests.onnx_models.models import load, parse, runtime_outputs
+from tests.onnx_models.models import assert_matches_runtime, parse
 
 X, KERNEL = normal(8, 2, 6, 6), normal(4, 2, 1, 1)
 
@@ -22,9 +19,6 @@ def test_blocks_change_the_graph_and_not_the_values(monkeypatch, axis, is_blocke
         }}""",
         k=KERNEL,
     )
-    program = load(model).inspect().program
-    blocked = batch_blocks.in_batch_blocks(program)
-    assert any(op.kind == "loop" for op in blocked.ops()) == is_blocked
-    given = {"inputs/x": X, "weights/k": KERNEL.transpose(2, 3, 1, 0)}
-    (y,) = jax.jit(lambda values: execute(blocked, values).outputs)(given).values()
-    np.testing.assert_allclose(y, runtime_outputs(model, {"x": X})["y"], 1e-5)
+    prepared = assert_matches_runtime(model, {"x": X}).inspect()
+    assert any(op.kind == "loop" for op in prepared.runnable.ops()) == is_blocked
+    assert not any(op.kind == "loop" for op in prepared.program.ops())

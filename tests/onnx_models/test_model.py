@@ -63,7 +63,7 @@ def test_weights_are_arguments_and_ops_keep_their_node(dense):
     (matmul,) = [op for op in program.ops() if op.kind == "matmul"]
     assert matmul.origin.node == "dense"
     assert matmul.inputs[1] in program.main.inputs
-    assert matmul.inputs[1].shape == (3, 5)
+    assert matmul.inputs[1].shape == (5, 3)
 
 
 @pytest.mark.parametrize(

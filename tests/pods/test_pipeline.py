@@ -252,7 +252,7 @@ def test_xla_gets_each_stage_once_and_the_same_values(options, monkeypatch):
         monkeypatch.setattr(rolling, "LEAST_SAVED_OPS", least_saved_ops)
         subject = trainer(accumulation=8, **options)
         result = subject.run(subject.init(PARAMS), BATCH, ["loss"])
-        return result, rolling.rolled(subject.inspect(PARAMS, BATCH).program)
+        return result, subject.inspect(PARAMS, BATCH).runnable
 
     (folded, program), (literal, _) = run(1), run(10**9)
     ipusim.ir.verify(program)

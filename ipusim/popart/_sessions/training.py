@@ -25,6 +25,7 @@ from ipusim.popart._sessions.forward import Forward
 from ipusim.popart._sessions.model import Model
 
 _SCALE = _names.LOSS_SCALING + "FLOAT"
+_SET_BY_HOST = ("hyperparams", "per_weight", "max_norms")  # of an optimizer's state
 
 
 class Training:
@@ -88,8 +89,8 @@ class Training:
         built = self._built(replacement)
         state = built.adopt(self._template)
         names, scale = self._names[0], built.loss_scaling
-        fields = ("hyperparams", "per_weight", "max_norms")
-        values = _by_name(*([getattr(each, field) for field in fields] for each in (names, state)))
+
+        values = _by_name(*([getattr(each, f) for f in _SET_BY_HOST] for each in (names, state)))
         if not self._options.automaticLossScalingSettings.enabled:
             values[_SCALE] = np.asarray(scale.init().scale)
         return {name: value for name, value in values.items() if name in self.initial}
@@ -163,7 +164,7 @@ class Training:
         shapes = jax.tree.map(lambda x: abstract(x.spec), arguments)
         variables = weights | self._state
         for name, new in self._step.update(self._next_values, shapes, *arguments).items():
-            if name in variables and not variables[name].is_constant:
+            if name in variables:
                 self._step.assign(variables[name], new)
             self.tensors[_names.UPDATED + name if name in weights else name] = new
         self.tensors["finalLossScale"] = self._state[_SCALE]
@@ -180,6 +181,7 @@ class Training:
         new, next_state, next_scale, unscaled = apply_optimizer(
             self._optimizer, weights, gradients, state, scale
         )
+        next_state = next_state._replace(**{field: getattr(state, field) for field in _SET_BY_HOST})
         leaves = jax.tree.leaves(self._names), jax.tree.leaves((next_state, next_scale))
         new[_SCALE + "16"] = scale.scale.astype(np.float16)
         if "dampening" in state.hyperparams:

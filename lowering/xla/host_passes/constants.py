@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ipusim.ir.editing import Emitter, rewrite, unshared
 from ipusim.ir.graph import Graph, Op, Shape, Tensor
-from ipusim.ir.ops.compute import Conv
+from ipusim.ir.ops.compute import Conv, Matmul
 from ipusim.ir.ops.control import Loop
 from ipusim.ir.ops.movement import Transpose
 from ipusim.ir.passes import Pass
@@ -54,6 +54,10 @@ def _take_in_order(graph: Graph, inputs: Collection[Tensor]) -> dict[Tensor, Sha
             filters, depth, *kernel = op.rhs_spec
             store(op.inputs[1], (*kernel, depth, filters))
             op.rhs_spec = (len(kernel) + 1, len(kernel), *range(len(kernel)))
+        elif isinstance(op, Matmul) and op.inputs[1] in private:
+            if op.inputs[1].rank == 2 and (op.contract[1], op.batch[1]) == ((1,), ()):
+                store(op.inputs[1], (1, 0))
+                op.contract = (op.contract[0], (0,))
         elif isinstance(op, Loop) and op.condition is None:
             op.body = unshared(op.body)
             given = op.bindings

@@ -85,10 +85,8 @@ def prefetch_across_trips(e: Emitter, loop: Loop, streams: Collection[str]) -> l
 
     first, stacks, whole = loop.operands
     rows = [e.slice_axis(x, 0, 0, count - 1) for x in stacks]
-    attrs = {name: value for name, value in loop.attrs.items() if name != "body"}
-    shorter = e.loop(
-        inner.graph, Parts([*first, *load(e)], rows, whole), **attrs | {"count": count - 1}
-    )
+    operands = Parts([*first, *load(e)], rows, whole)
+    shorter = e.loop(inner.graph, operands, **loop.attrs | {"count": count - 1})
     state, last_loaded = loop.result_parts(shorter.outputs)
     indices = [constant(count - 1, x.dtype) for x in rows]
     return trip(e, [*state, *indices, *whole], last_loaded)
