@@ -11,10 +11,8 @@ import jax
 import numpy as np
 import onnx
 
-from ipusim._operators import functions
-from ipusim._operators import limits
+from ipusim._operators import functions, limits, protos
 from ipusim._operators import standard as operators
-from ipusim._operators import protos
 from ipusim._operators.errors import DataDependentError, NodeError, describe_node, first_line
 from ipusim._operators.node import SMALL, Check, Frame, Node, TooBigToFold, check_shape
 from ipusim._operators.overflow import require_no_overflow

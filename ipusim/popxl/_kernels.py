@@ -16,13 +16,13 @@ import jax
 import numpy as np
 
 from ipusim import ir
+from ipusim._graphcore.errors import popart_exception
 from ipusim._tracing.gradients import vjp_rule
 from ipusim._tracing.importer import trace_flat
 from ipusim.ir.errors import Error
 from ipusim.ir.graph import Spec
-from ipusim.ir.transforms.training.autodiff import Mask, backward
 from ipusim.ir.transforms.simplify.prune import prune
-from ipusim._graphcore.errors import popart_exception
+from ipusim.ir.transforms.training.autodiff import Mask, backward
 from ipusim.popxl import dtypes
 from ipusim.popxl._checks import check_operands
 from ipusim.popxl._nodes import GradientRequest, GradientRule, Leaf

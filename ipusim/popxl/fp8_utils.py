@@ -5,8 +5,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ipusim.ir.ops.numerics import LOG2_SCALES
 from ipusim._graphcore.errors import BadState
+from ipusim.ir.ops.numerics import LOG2_SCALES
 from ipusim.popxl import dtypes
 
 __all__ = [

@@ -11,9 +11,9 @@ from jax import lax
 
 from ipusim._operators.graphcore.domain import graphcore
 from ipusim._operators.node import Node
+from ipusim._operators.scatter_reduce import scatter_reduce
 from ipusim._operators.standard import indexing, shapes
 from ipusim._operators.values import Tensor, ints, is_integer, normalize_axis
-from ipusim._operators.scatter_reduce import scatter_reduce
 from ipusim.ir.errors import Error
 
 _SCATTER_TYPES = ("float32", "float16", "int32", "uint32")

@@ -4,6 +4,7 @@ An operator that is missing here, and that ONNX defines as a function of others,
 definition.
 """
 
+from ipusim._operators.registry import find_refusal, find_schema, refuse
 from ipusim._operators.standard import (  # noqa: F401
     attention,
     casts,
@@ -27,7 +28,6 @@ from ipusim._operators.standard import (  # noqa: F401
     shapes,
     signal,
 )
-from ipusim._operators.registry import find_refusal, find_schema, refuse
 
 refuse(
     "its output has a data-dependent shape, and an IPU needs static shapes",

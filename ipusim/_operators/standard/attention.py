@@ -7,8 +7,8 @@ import numpy as np
 from jax import lax
 
 from ipusim._operators.node import Node
-from ipusim._operators.standard.reductions import softmax
 from ipusim._operators.registry import operator
+from ipusim._operators.standard.reductions import softmax
 from ipusim._operators.values import Tensor, normalize_axis, widened
 from ipusim.ir.errors import Error
 

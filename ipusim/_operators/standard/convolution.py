@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from ipusim._operators.node import Node
-from ipusim._operators.standard.windows import split_padding, window
 from ipusim._operators.registry import operator
+from ipusim._operators.standard.windows import split_padding, window
 from ipusim._operators.values import Tensor, along, ints
 from ipusim.ir.errors import Error
 

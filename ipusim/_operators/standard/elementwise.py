@@ -12,7 +12,15 @@ from jax import lax
 
 from ipusim._operators.node import Node
 from ipusim._operators.registry import operator
-from ipusim._operators.values import Tensor, device_dtype, is_float, is_integer, narrow, on_host, widened
+from ipusim._operators.values import (
+    Tensor,
+    device_dtype,
+    is_float,
+    is_integer,
+    narrow,
+    on_host,
+    widened,
+)
 from ipusim.ir.errors import Error
 
 _UNARY = {

@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 
 from ipusim._operators.node import Node
+from ipusim._operators.registry import operator
 from ipusim._operators.standard.indexing import positions
 from ipusim._operators.standard.reductions import log_softmax
-from ipusim._operators.registry import operator
 from ipusim._operators.values import Tensor, widened
 from ipusim.ir.errors import Error
 

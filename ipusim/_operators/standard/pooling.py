@@ -10,9 +10,9 @@ import numpy as np
 from jax import lax
 
 from ipusim._operators.node import Node
+from ipusim._operators.registry import operator
 from ipusim._operators.standard.indexing import positions
 from ipusim._operators.standard.windows import Window, window
-from ipusim._operators.registry import operator
 from ipusim._operators.values import Tensor, along, extreme_value, ints, widened
 
 

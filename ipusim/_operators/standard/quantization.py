@@ -7,9 +7,9 @@ import numpy as np
 import onnx
 
 from ipusim._operators.node import Node
+from ipusim._operators.registry import operator
 from ipusim._operators.standard.casts import cast_to
 from ipusim._operators.standard.convolution import conv
-from ipusim._operators.registry import operator
 from ipusim._operators.values import Tensor, along, is_integer, normalize_axis, numpy_dtype
 from ipusim.ir.errors import Error
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from ipusim._operators.node import Node
-from ipusim._operators.standard.elementwise import ACTIVATIONS
 from ipusim._operators.registry import operator
+from ipusim._operators.standard.elementwise import ACTIVATIONS
 from ipusim._operators.values import Tensor
 from ipusim.ir.errors import Error, suggest
 

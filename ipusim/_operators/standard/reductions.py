@@ -12,7 +12,14 @@ from jax import lax
 
 from ipusim._operators.node import Node
 from ipusim._operators.registry import operator
-from ipusim._operators.values import Tensor, extreme_value, ints, is_integer, normalize_axis, widened
+from ipusim._operators.values import (
+    Tensor,
+    extreme_value,
+    ints,
+    is_integer,
+    normalize_axis,
+    widened,
+)
 
 Axes = tuple[int, ...]
 

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipusim._operators.node import Node
+from ipusim._operators.registry import operator
 from ipusim._operators.standard.convolution import add_bias
 from ipusim._operators.standard.indexing import positions
 from ipusim._operators.standard.resize import cubic_weight
 from ipusim._operators.standard.windows import window
-from ipusim._operators.registry import operator
 from ipusim._operators.values import Tensor, along, is_float, widened
 from ipusim.ir.errors import Error
 

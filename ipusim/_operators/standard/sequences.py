@@ -5,8 +5,8 @@ import onnx
 
 from ipusim._operators import limits
 from ipusim._operators.node import Node
-from ipusim._operators.standard.shapes import split_into
 from ipusim._operators.registry import operator
+from ipusim._operators.standard.shapes import split_into
 from ipusim._operators.values import Tensor, Value, ints, normalize_axis
 from ipusim.ir.errors import Error
 

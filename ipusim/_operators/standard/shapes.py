@@ -9,7 +9,15 @@ from jax import lax
 
 from ipusim._operators.node import Node
 from ipusim._operators.registry import operator
-from ipusim._operators.values import Tensor, Value, ints, is_integer, narrow, normalize_axis, widened
+from ipusim._operators.values import (
+    Tensor,
+    Value,
+    ints,
+    is_integer,
+    narrow,
+    normalize_axis,
+    widened,
+)
 from ipusim.ir.errors import Error
 
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ipusim._operators.graphcore.slopes import largest, magnitude
 from ipusim._graphcore.errors import BadType, BadValue
+from ipusim._operators.graphcore.slopes import largest, magnitude
 from ipusim.popxl import dtypes
 from ipusim.popxl._checks import check_one_dtype, check_operands
 from ipusim.popxl._kernels import compute, overwrite

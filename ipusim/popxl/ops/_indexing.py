@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_index
 
-from ipusim._operators.scatter_reduce import scatter_reduce
 from ipusim._graphcore.errors import popart_exception
+from ipusim._operators.scatter_reduce import scatter_reduce
 from ipusim.popxl._checks import check_operands
 from ipusim.popxl._kernels import compute, overwrite
 from ipusim.popxl._tensor import Tensor

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ipusim._operators.evaluator import call_operator
 from ipusim._graphcore.errors import Unsupported
+from ipusim._operators.evaluator import call_operator
 from ipusim.popxl._checks import check_operands, one_of
 from ipusim.popxl._kernels import compute, compute_all
 from ipusim.popxl._tensor import Tensor

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from ipusim._operators.graphcore.slopes import magnitude, with_whole_ties
 from ipusim._graphcore.errors import BadValue
+from ipusim._operators.graphcore.slopes import magnitude, with_whole_ties
 from ipusim.popxl import dtypes
 from ipusim.popxl._checks import check_operands
 from ipusim.popxl._kernels import compute, compute_all

@@ -7,9 +7,6 @@ from typing import Any, Literal
 import numpy as np
 
 from ipusim import ir
-from ipusim.ir.editing import with_entry
-from ipusim.ir.graph import constant
-from ipusim.ir.ops.exchange import COLLECTIVE_REDUCTIONS, all_replicas
 from ipusim._graphcore.errors import (
     BadType,
     BadValue,
@@ -18,6 +15,9 @@ from ipusim._graphcore.errors import (
     popart_exception,
 )
 from ipusim._graphcore.placement import CommGroup, CommGroupType
+from ipusim.ir.editing import with_entry
+from ipusim.ir.graph import constant
+from ipusim.ir.ops.exchange import COLLECTIVE_REDUCTIONS, all_replicas
 from ipusim.popxl._checks import check_in_graph, check_operands, one_of
 from ipusim.popxl._nodes import GradientRequest, GradientRule, Leaf, emitted
 from ipusim.popxl._tensor import Place, Tensor, TensorSpec

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array, lax
 
 from ipusim import fp8
-from ipusim._operators.evaluator import call_operator
 from ipusim._graphcore.errors import BadType
+from ipusim._operators.evaluator import call_operator
 from ipusim.popxl._checks import check_one_dtype, check_operands, one_of
 from ipusim.popxl._kernels import compute
 from ipusim.popxl._tensor import Tensor

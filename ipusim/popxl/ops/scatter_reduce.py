@@ -4,8 +4,8 @@ from typing import Any, Literal, get_args
 
 from jax import Array
 
-from ipusim._operators import scatter_reduce as _scatter_reduce
 from ipusim._graphcore.errors import BadValue
+from ipusim._operators import scatter_reduce as _scatter_reduce
 from ipusim.popxl._checks import one_of
 from ipusim.popxl._kernels import compute
 from ipusim.popxl._tensor import Tensor
