@@ -12,12 +12,12 @@ import numpy as np
 import onnx
 
 from ipusim._operators import functions, limits, protos
-from ipusim._operators import standard as operators
 from ipusim._operators.errors import DataDependentError, NodeError, describe_node, first_line
 from ipusim._operators.node import SMALL, Check, Frame, Node, TooBigToFold, check_shape
 from ipusim._operators.overflow import require_no_overflow
 from ipusim._operators.provenance import Provenance
 from ipusim._operators.registry import Operator, canonical_domain, find_operator, find_schema
+from ipusim._operators.standard import why_unsupported
 from ipusim._operators.typing_rules import DeclaredTypes, check_input_types
 from ipusim._operators.values import Tensor, Value, describe_value, is_float, narrow, on_host
 from ipusim.ir.errors import Error
@@ -41,6 +41,9 @@ class Evaluator:
         strict: Enforce ONNX's type constraints, and collect in `checks` the conditions that can
             only be tested at run time: indices in range, 64-bit results within 32 bits.
     """
+
+    dialect = ""
+    """A domain whose operators stand in for the standard ones of the same names."""
 
     def __init__(
         self,
@@ -161,7 +164,8 @@ class Evaluator:
         schema = find_schema(domain, proto.op_type, opset)
         if schema and self._strict:
             check_input_types(schema, inputs)
-        if operator := find_operator(domain, proto.op_type, opset):
+        in_dialect = find_operator(domain or self.dialect, proto.op_type, opset)
+        if operator := in_dialect or find_operator(domain, proto.op_type, opset):
             return self._operate(operator, schema, Node(proto, opset, self, frame), inputs)
         if schema and functions.has_standard_body(schema):
             body = functions.standard_body(schema, opset, proto, inputs)
@@ -169,7 +173,7 @@ class Evaluator:
                 return self._call(body, proto, inputs, dataclasses.replace(frame, named=False))
             except NodeError as error:
                 raise Error(f"in its definition, {error}") from error
-        raise Error(operators.why_unsupported(domain, proto.op_type, opset))
+        raise Error(why_unsupported(domain, proto.op_type, opset))
 
     def _call(
         self,
@@ -200,7 +204,8 @@ class Evaluator:
             operands.pop()
 
         def invoke(node: Node, operands: Sequence[Value]) -> list[Value]:
-            results = operator.function(node, *operands, **attributes)
+            arguments = [node, *operands] if operator.takes_node else operands
+            results = operator.function(*arguments, **attributes)
             results = list(results) if isinstance(results, tuple) else [results]
             return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else np.asarray(x), results)
 

@@ -1,10 +1,10 @@
-"""What an operator may ask of the evaluator: the first argument of every operator."""
+"""What an operator may ask of the evaluator, through its first argument."""
 
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +13,10 @@ import onnx
 
 from ipusim._operators import limits
 from ipusim._operators.errors import describe_node
+from ipusim._operators.provenance import Provenance
+from ipusim._operators.typing_rules import DeclaredTypes
 from ipusim._operators.values import Tensor, Value, device_dtype, numpy_dtype, on_host
 from ipusim.ir.errors import Error
-
-if TYPE_CHECKING:
-    from ipusim._operators.evaluator import Evaluator
 
 SMALL = 1024
 """Host tensors of up to this many elements are folded without being asked for."""
@@ -44,23 +43,40 @@ class Frame:
     """The nodes are the user's, and not part of the definition of a standard operator."""
 
 
+class Evaluation(Protocol):
+    """The part of an `Evaluator` that operators use."""
+
+    provenance: Provenance
+    declared_types: DeclaredTypes
+    draws: int
+    training: bool
+
+    def evaluate(
+        self, graph: onnx.GraphProto, given: Mapping[str, Value], frame: Frame
+    ) -> Mapping[str, Value]: ...
+
+    def apply(
+        self, proto: onnx.NodeProto, inputs: Sequence[Value], frame: Frame
+    ) -> list[Value]: ...
+
+
 @dataclass(frozen=True)
 class Node:
     proto: onnx.NodeProto
     opset: int
-    evaluator: "Evaluator"
+    evaluator: Evaluation
     frame: Frame
     xp: Any = jnp
     """NumPy while the operator is being folded on the host, else `jax.numpy`."""
     fold_limit: int = SMALL
 
     @property
-    def output_count(self) -> int:
-        return len(self.proto.output)
+    def op_type(self) -> str:
+        return self.proto.op_type
 
     def wants(self, index: int) -> bool:
         """Whether the optional output `index` is asked for."""
-        return index < self.output_count and bool(self.proto.output[index])
+        return index < len(self.proto.output) and bool(self.proto.output[index])
 
     def dtype(self, element_type: int) -> np.dtype:
         """The type in which `xp` holds an ONNX element type."""

@@ -31,7 +31,7 @@ def require_no_overflow(
 
     It is told which operands are indices, and so stay integers.
     """
-    op_type = node.proto.op_type
+    op_type = node.op_type
     if op_type not in _MAY_OVERFLOW or not is_integer(result.dtype):
         return
     if node.evaluator.declared_types.of(result) == result.dtype or not node.can_require(result):

@@ -17,25 +17,25 @@ class Operator:
     static: frozenset[int]
     folds: bool
     narrows: bool
+    takes_node: bool
 
 
 _OPERATORS: dict[tuple[str, str], dict[int, Operator]] = {}
-_REFUSALS: dict[tuple[str, str], str] = {}
 
 
 def operator(
-    op_type: str,
+    *op_types: str,
     since: int = 1,
-    *,
     domain: str = "",
     static: Sequence[str] = (),
     folds: bool = False,
     narrows: bool = True,
 ) -> Callable[[Function], Function]:
-    """Registers `function(node, *inputs, **attributes)` as `op_type` from opset `since` on.
+    """Registers `function(*inputs, **attributes)` as `op_types` from opset `since` on.
 
     An absent input is None. The function returns a value, or a tuple for several outputs. An
-    operand that was an attribute in older opsets needs one parameter for both.
+    operand that was an attribute in older opsets needs one parameter for both. A first parameter
+    named `node` gets the `Node`; a function without one can serve any front end as it is.
 
     Args:
         static: Parameters that fix a shape, and so arrive as NumPy arrays.
@@ -44,28 +44,21 @@ def operator(
     """
 
     def register(function: Function) -> Function:
-        inputs = list(inspect.signature(function).parameters)[1:]
+        parameters = list(inspect.signature(function).parameters)
+        inputs = [name for name in parameters if name != "node"]
         positions = frozenset(inputs.index(name) for name in static)
-        versions = _OPERATORS.setdefault((domain, op_type), {})
-        versions[since] = Operator(function, positions, folds, narrows)
+        for op_type in op_types:
+            versions = _OPERATORS.setdefault((domain, op_type), {})
+            versions[since] = Operator(function, positions, folds, narrows, inputs != parameters)
         return function
 
     return register
-
-
-def refuse(reason: str, *op_types: str, domain: str = "") -> None:
-    """Records why an IPU cannot run these operators."""
-    _REFUSALS.update({(domain, op_type): reason for op_type in op_types})
 
 
 def find_operator(domain: str, op_type: str, opset: int) -> Operator | None:
     versions = _OPERATORS.get((domain, op_type), {})
     since = max((version for version in versions if version <= opset), default=None)
     return None if since is None else versions[since]
-
-
-def find_refusal(domain: str, op_type: str) -> str | None:
-    return _REFUSALS.get((domain, op_type))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -126,7 +126,8 @@ def _aligned_shape(index: Shape, src: Shape, axis: int, grouped: bool) -> Shape:
     if len(index) > len(src):
         raise Error(f"scatter_reduce: the index {index} has more axes than the data {src}.")
     vector = tuple(n if a == axis or (grouped and a == 0) else 1 for a, n in enumerate(src))
-    if len(index) == 1 + grouped:
+    groups = src[:1] if grouped else ()
+    if len(index) == len(groups) + 1:
         aligned = with_entry(vector, axis, index[-1])
     else:
         aligned = index + (1,) * (len(src) - len(index))
@@ -135,7 +136,7 @@ def _aligned_shape(index: Shape, src: Shape, axis: int, grouped: bool) -> Shape:
     raise Error(
         f"scatter_reduce: an index of shape {index} does not fit data of shape {src} along axis "
         f"{axis}, and partial broadcasting of indices is not supported. Give one index a slice, "
-        f"of shape {(*src[:grouped], src[axis])}, or broadcast it to the data's shape, or pass "
+        f"of shape {(*groups, src[axis])}, or broadcast it to the data's shape, or pass "
         "broadcast_index=False to use only the corner of the data that it covers."
     )
 

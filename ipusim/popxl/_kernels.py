@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ipusim import ir
+import ipusim.ir as ir
 from ipusim._graphcore.errors import popart_exception
 from ipusim._tracing.gradients import vjp_rule
 from ipusim._tracing.importer import trace_flat
@@ -100,10 +100,10 @@ def compute_all(
             )
     del specs[len(specs) - hidden_results :]
     rule = gradient or functools.partial(_differentiate, kernel)
-    return _add(Leaf(type, operands, lambda: body, rule, writes, is_view), specs, result_name)
+    return add_node(Leaf(type, operands, lambda: body, rule, writes, is_view), specs, result_name)
 
 
-def _add(node: Leaf, specs: Sequence[TensorSpec], name: str | None = None) -> list[Tensor]:
+def add_node(node: Leaf, specs: Sequence[TensorSpec], name: str | None = None) -> list[Tensor]:
     for spec in specs:
         node.add_result(spec, name or node.result_name)
     node.add_to_graph()
@@ -144,7 +144,7 @@ def _differentiate(kernel: _Kernel | ir.Graph, request: GradientRequest) -> list
     forward = [*node.inputs, *node.outputs]
     operands = [*given, *(request.value_of(forward[position]) for position in needed)]
     leaf = Leaf(body.name, operands, lambda: body, functools.partial(_differentiate, body))
-    results = iter(_add(leaf, [x.spec for x in compress(node.inputs, found)]))
+    results = iter(add_node(leaf, [x.spec for x in compress(node.inputs, found)]))
     return [next(results) if keep else None for keep in found]
 
 

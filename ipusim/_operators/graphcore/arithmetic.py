@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,31 +10,17 @@ from jax import lax
 
 from ipusim._operators.graphcore.domain import graphcore
 from ipusim._operators.node import Node
-from ipusim._operators.standard.elementwise import gelu, swish
+from ipusim._operators.standard.elementwise import gelu, rounded_once, swish
 from ipusim._operators.values import Tensor, is_integer, widened
 from ipusim.ir.errors import Error
 
-
-def _register_float(op_type: str, function: Callable[..., Tensor]) -> None:
-    @graphcore(op_type)
-    def apply(node: Node, *operands: Tensor) -> Tensor:
-        return function(*(jnp.asarray(widened(x)) for x in operands)).astype(operands[0].dtype)
-
-
-def _register_bitwise(op_type: str, function: Callable[..., Tensor]) -> None:
-    @graphcore(op_type)
-    def apply(node: Node, *operands: Tensor) -> Tensor:
-        types = {str(x.dtype) for x in operands}
-        if len(types) > 1 or not is_integer(operands[0].dtype):
-            raise Error(f"it takes integers of one type, not {' and '.join(sorted(types))}")
-        return function(*operands)
-
+tanh_gelu = functools.partial(gelu, approximate="tanh")
 
 _FLOAT: dict[str, Callable[..., Tensor]] = {
     "Atan2": jnp.arctan2,
     "Expm1": jnp.expm1,
     "Fmod": jnp.fmod,
-    "Gelu": functools.partial(gelu, approximate="tanh"),
+    "Gelu": tanh_gelu,
     "GeluErf": gelu,
     "Log1p": jnp.log1p,
     "NearbyInt": jnp.rint,
@@ -48,10 +35,27 @@ _BITWISE: dict[str, Callable[..., Tensor]] = {
     "BitwiseXnor": lambda a, b: ~jnp.bitwise_xor(a, b),
     "BitwiseXor": jnp.bitwise_xor,
 }
-for _entry in _FLOAT.items():
-    _register_float(*_entry)
-for _entry in _BITWISE.items():
-    _register_bitwise(*_entry)
+
+
+@graphcore(*_FLOAT)
+def on_floats(node: Node, *operands: Tensor) -> Tensor:
+    return rounded_once(_FLOAT[node.op_type], *operands)
+
+
+@graphcore(*_BITWISE)
+def on_bits(node: Node, *operands: Tensor) -> Tensor:
+    types = {str(x.dtype) for x in operands}
+    if len(types) > 1 or not is_integer(operands[0].dtype):
+        raise Error(f"it takes integers of one type, not {' and '.join(sorted(types))}")
+    return _BITWISE[node.op_type](*operands)
+
+
+def scaled(x: Tensor, factor: Any) -> Tensor:
+    """Floats are widened to float32. Integers stay exact under a whole host factor."""
+    x = widened(x)
+    if isinstance(factor, int | float) and float(factor).is_integer() and x.dtype.kind == "i":
+        factor = int(factor)
+    return x if isinstance(factor, int | float) and factor == 1 else x * factor
 
 
 @graphcore("Scale", folds=True)
@@ -60,31 +64,28 @@ def scale(node: Node, x: Tensor, *, scale: float = 1.0) -> Tensor:
 
 
 @graphcore("ScaledAdd")
-def scaled_add(
-    node: Node, x: Tensor, y: Tensor, scale0: Tensor = 1.0, scale1: Tensor = 1.0
-) -> Tensor:
-    return (jnp.multiply(widened(x), scale0) + jnp.multiply(widened(y), scale1)).astype(x.dtype)
+def scaled_add(x: Tensor, y: Tensor, scale0: Any = 1, scale1: Any = 1) -> Tensor:
+    return (scaled(jnp.asarray(x), scale0) + scaled(jnp.asarray(y), scale1)).astype(x.dtype)
 
 
 @graphcore("IncrementMod")
-def increment_mod(node: Node, x: Tensor, *, increment: float, modulus: float) -> Tensor:
+def increment_mod(x: Tensor, *, increment: float, modulus: float) -> Tensor:
     step, limit = (np.array(each).astype(x.dtype) for each in (increment, modulus))
-    return jnp.fmod(x + step, limit)
+    return lax.rem(x + step, limit)
 
 
-@graphcore("Nop", narrows=False)
-@graphcore("TensorRemap", narrows=False)
-def pass_on(node: Node, x: Tensor, like: Tensor = None, *, remap_type: int = 0) -> Tensor:
+@graphcore("Nop", "TensorRemap", narrows=False)
+def pass_on(x: Tensor, like: Tensor = None, *, remap_type: int = 0) -> Tensor:
     return x
 
 
 @graphcore("Detach")
-def detach(node: Node, x: Tensor) -> Tensor:
+def detach(x: Tensor) -> Tensor:
     return lax.stop_gradient(x)
 
 
 @graphcore("CopyVarUpdate")
-def copy_to_variable(node: Node, variable: Tensor, value: Tensor) -> Tensor:
+def copy_to_variable(variable: Tensor, value: Tensor) -> Tensor:
     """The new value. It is the session that keeps it."""
     return lax.stop_gradient(jnp.reshape(value, variable.shape).astype(variable.dtype))
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 
 from ipusim._operators.graphcore.domain import graphcore, surroundings
-from ipusim._operators.node import Node
 from ipusim._operators.values import Tensor
 from ipusim.ir.errors import Error
 from ipusim.ir.ops.exchange import Groups
@@ -32,9 +31,7 @@ def _alone(x: Tensor, combine: str) -> Tensor:
 
 
 @graphcore("ReplicatedAllReduce")
-def all_reduce(
-    node: Node, x: Tensor, *, collectiveOperator: int = 0, commGroup: Sequence[int] = ()
-) -> Tensor:
+def all_reduce(x: Tensor, *, collectiveOperator: int = 0, commGroup: Sequence[int] = ()) -> Tensor:
     replicas, combine = surroundings().replicas or 1, OPERATORS[collectiveOperator]
     if replicas == 1 or combine == "local":
         return _alone(x, combine)
@@ -44,7 +41,7 @@ def all_reduce(
 
 @graphcore("ReplicatedReduceScatter")
 def reduce_scatter(
-    node: Node, x: Tensor, *, collectiveOperator: int = 0, commGroup: Sequence[int] = ()
+    x: Tensor, *, collectiveOperator: int = 0, commGroup: Sequence[int] = ()
 ) -> Tensor:
     replicas, combine = surroundings().replicas, OPERATORS[collectiveOperator]
     if replicas is None:

@@ -1,6 +1,7 @@
 """Operators that reach the host while a program runs, and the call of a subgraph."""
 
 import sys
+from typing import Any
 
 import jax
 import numpy as np
@@ -21,13 +22,35 @@ def call(node: Node, *arguments: Value, callee: GraphProto) -> tuple[Value, ...]
 
 
 @graphcore("Abort")
-def abort(node: Node, condition: Tensor = True) -> tuple[()]:
+def abort(condition: Tensor = True) -> tuple[()]:
     def check(value: Tensor) -> None:
         if np.any(value):
             raise Error(ABORTED)
 
     jax.debug.callback(check, condition)
     return ()
+
+
+def printed(x: Tensor, title: str, style: tuple[Any, ...]) -> Tensor:
+    """Writes `x` to stderr on each run. `style` holds PrintTensor's last eight attributes."""
+    threshold, edge_items, width, digits, float_format, *marks = style
+    code = _FLOAT_FORMATS[float_format] and f".{digits}{_FLOAT_FORMATS[float_format]}"
+
+    def write(value: Tensor) -> None:
+        array = np.asarray(value)
+        text = np.array2string(
+            array if array.dtype.kind in "biufc" else array.astype(np.float32),
+            max_line_width=width or sys.maxsize,
+            threshold=threshold or sys.maxsize,
+            edgeitems=edge_items,
+            separator="\0",
+            formatter={"float_kind": lambda number: format(number, code) if code else str(number)},
+        )
+        text = text.translate(str.maketrans("\0[]", "".join(marks)))
+        print(f"{title}: {text}", file=sys.stderr, flush=True)
+
+    jax.debug.callback(write, x)
+    return x
 
 
 @graphcore("PrintTensor")
@@ -46,29 +69,13 @@ def print_tensor(
     openBracket: int = ord("["),
     closeBracket: int = ord("]"),
 ) -> Tensor:
-    code = _FLOAT_FORMATS[floatFormat] and f".{digits}{_FLOAT_FORMATS[floatFormat]}"
-    marks = {0: separator, ord("["): openBracket, ord("]"): closeBracket}
-
-    def show(label: str, value: Tensor) -> Tensor:
-        def write(array: Tensor) -> None:
-            text = np.array2string(
-                np.asarray(array),
-                max_line_width=maxLineWidth or sys.maxsize,
-                threshold=summariseThreshold or sys.maxsize,
-                edgeitems=edgeItems,
-                separator="\0",
-                formatter={"float_kind": lambda number: format(number, code)},
-            )
-            print(f"{label}: {text.translate(marks)}", file=sys.stderr, flush=True)
-
-        jax.debug.callback(write, value)
-        return value
-
+    marks = map(chr, (separator, openBracket, closeBracket))
+    style = (summariseThreshold, edgeItems, maxLineWidth, digits, floatFormat, *marks)
     name = node.proto.input[0]
-    show(title or name, x)
+    printed(x, title or name, style)
     if not print_gradient:
         return x
     watched = jax.custom_vjp(lambda x: x)
     label = f"{title}_gradient" if title else f"Gradient___{name}"
-    watched.defvjp(lambda x: (x, None), lambda _, dy: (show(label, dy),))
+    watched.defvjp(lambda x: (x, None), lambda _, dy: (printed(dy, label, style),))
     return watched(x)

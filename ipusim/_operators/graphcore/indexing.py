@@ -13,7 +13,8 @@ from ipusim._operators.graphcore.domain import graphcore
 from ipusim._operators.node import Node
 from ipusim._operators.scatter_reduce import scatter_reduce
 from ipusim._operators.standard import indexing, shapes
-from ipusim._operators.values import Tensor, ints, is_integer, normalize_axis
+from ipusim._operators.standard.reductions import reduced_axes
+from ipusim._operators.values import Tensor, is_integer, normalize_axis
 from ipusim.ir.errors import Error
 
 _SCATTER_TYPES = ("float32", "float16", "int32", "uint32")
@@ -24,14 +25,14 @@ graphcore("DepthToSpace")(shapes.depth_to_space)
 
 
 @graphcore("Subsample")
-def subsample(node: Node, x: Tensor, *, strides: Sequence[int]) -> Tensor:
+def subsample(x: Tensor, *, strides: Sequence[int]) -> Tensor:
     if len(strides) > x.ndim or min(strides, default=1) < 1:
         raise Error(f"the strides {list(strides)} must be positive, and at most one for each axis")
     return lax.slice(x, [0] * x.ndim, x.shape, [*strides, *[1] * (x.ndim - len(strides))])
 
 
 @graphcore("Reverse")
-def reverse(node: Node, x: Tensor, *, dimensions: Sequence[int] = ()) -> Tensor:
+def reverse(x: Tensor, *, dimensions: Sequence[int] = ()) -> Tensor:
     axes = [normalize_axis(axis, x.ndim) for axis in dimensions]
     if len(set(axes)) < len(axes):
         raise Error(f"the dimensions {list(dimensions)} name an axis twice")
@@ -45,38 +46,53 @@ def _window(
     if not len(axes) == len(sizes) == index.size:
         raise Error(f"it has {len(axes)} axes, {len(sizes)} sizes and {index.size} indices")
     starts: list[Any] = [np.int32(0)] * x.ndim
-    shape, flat = list(x.shape), jnp.ravel(index).astype(np.int32)
-    for position, (axis, size) in enumerate(zip(axes, sizes, strict=True)):
+    shape = list(x.shape)
+    for axis, start, size in zip(axes, index.astype(np.int32).ravel(), sizes, strict=True):
         axis = normalize_axis(axis, x.ndim)
-        starts[axis], shape[axis] = flat[position], size
+        starts[axis], shape[axis] = start, size
     return starts, shape
 
 
 @graphcore("DynamicSlice")
-def dynamic_slice(
-    node: Node, x: Tensor, index: Tensor, like: Tensor = None, **window: Any
-) -> Tensor:
-    part = lax.dynamic_slice(x, *_window(x, index, **window))
+def dynamic_slice(x: Tensor, index: Tensor, like: Tensor = None, **window: Any) -> Tensor:
+    """A start is clamped so that the window fits. A negative one does not count from the end."""
+    part = lax.dynamic_slice(x, *_window(x, index, **window), allow_negative_indices=False)
     return part if like is None else part.reshape(like.shape)
 
 
 @graphcore("DynamicUpdate")
-def dynamic_update(node: Node, x: Tensor, index: Tensor, patch: Tensor, **window: Any) -> Tensor:
+def dynamic_update(x: Tensor, index: Tensor, patch: Tensor, **window: Any) -> Tensor:
     starts, shape = _window(x, index, **window)
-    return lax.dynamic_update_slice(x, jnp.reshape(patch, shape), starts)
+    return lax.dynamic_update_slice(x, patch.reshape(shape), starts, allow_negative_indices=False)
 
 
 @graphcore("DynamicAdd")
-def dynamic_add(node: Node, x: Tensor, index: Tensor, patch: Tensor, **window: Any) -> Tensor:
-    starts, shape = _window(x, index, **window)
-    total = lax.dynamic_slice(x, starts, shape) + jnp.reshape(patch, shape)
-    return lax.dynamic_update_slice(x, total, starts)
+def dynamic_add(x: Tensor, index: Tensor, patch: Tensor, **window: Any) -> Tensor:
+    part = dynamic_slice(x, index, **window)
+    return dynamic_update(x, index, part + patch.reshape(part.shape), **window)
 
 
 @graphcore("DynamicZero")
-def dynamic_zero(node: Node, x: Tensor, index: Tensor, **window: Any) -> Tensor:
-    starts, shape = _window(x, index, **window)
-    return lax.dynamic_update_slice(x, jnp.zeros(shape, x.dtype), starts)
+def dynamic_zero(x: Tensor, index: Tensor, **window: Any) -> Tensor:
+    _, shape = _window(x, index, **window)
+    return dynamic_update(x, index, jnp.zeros(shape, x.dtype), **window)
+
+
+def take(
+    x: Tensor, indices: Tensor, axis: int, groups: int = 1, zero_outside: bool = False
+) -> Tensor:
+    """`np.take`, for each of the `groups` on axis 0. Indices outside clamp, or else give zeros."""
+    axis = normalize_axis(axis, x.ndim)
+    if groups != 1:
+        if axis == 0 or not x.shape[:1] == indices.shape[:1] == (groups,):
+            raise Error(f"axis 0 of both inputs must hold the {groups} groups, and not be gathered")
+        return jax.vmap(lambda rows, own: take(rows, own, axis - 1, 1, zero_outside))(x, indices)
+    taken = jnp.take(x, indices, axis, mode="clip")
+    if not zero_outside:
+        return taken
+    inside = indices.astype(np.uint32) < x.shape[axis]
+    inside = inside.reshape(indices.shape + (1,) * (x.ndim - axis - 1))
+    return jnp.where(inside, taken, x.dtype.type(0))
 
 
 @graphcore("GroupedGather")
@@ -85,16 +101,12 @@ def grouped_gather(
 ) -> Tensor:
     if group_size == 1:
         return indexing.gather(node, x, indices, axis=axis)
-    axis = normalize_axis(axis, x.ndim)
-    if axis == 0 or not x.shape[:1] == indices.shape[:1] == (group_size,):
-        raise Error(f"axis 0 of both inputs must hold the {group_size} groups, and not be gathered")
-    indices = indexing.positions(node, indices, x.shape[axis])
-    return jax.vmap(lambda rows, own: jnp.take(rows, own, axis - 1, mode="clip"))(x, indices)
+    size = x.shape[normalize_axis(axis, x.ndim)]
+    return take(x, indexing.positions(node, indices, size), axis, group_size)
 
 
 @graphcore("ScatterReduce")
 def scatter(
-    node: Node,
     data: Tensor,
     indices: Tensor,
     initial: Tensor = None,
@@ -134,7 +146,7 @@ def scatter(
 
 @graphcore("Sort")
 def sort(
-    node: Node, x: Tensor, *, axis: int = -1, descending: int = 0, stable: int = 0
+    x: Tensor, *, axis: int = -1, descending: int = 0, stable: int = 0
 ) -> tuple[Tensor, Tensor]:
     axis = normalize_axis(axis, x.ndim)
     order = jnp.argsort(lax.stop_gradient(x), axis, descending=bool(descending), dtype=np.int32)
@@ -142,20 +154,18 @@ def sort(
 
 
 @graphcore("ReduceMedian")
-def median(node: Node, x: Tensor, *, axes: Any = None, keepdims: int = 1) -> tuple[Tensor, ...]:
+def median(x: Tensor, *, axes: Any = None, keepdims: int = 1) -> tuple[Tensor, ...]:
     """The lower median, and its position among the reduced elements."""
-    over = sorted(
-        {normalize_axis(a, x.ndim) for a in (range(x.ndim) if axes is None else ints(axes))}
-    )
+    over = reduced_axes(x, axes, noop_with_empty_axes=axes is not None)
     kept = [axis for axis in range(x.ndim) if axis not in over]
     count = math.prod(x.shape[axis] for axis in over)
-    rows = jnp.transpose(x, kept + over).reshape(*(x.shape[axis] for axis in kept), count)
-    middles = (each[..., (count - 1) // 2] for each in sort(node, rows))
+    rows = jnp.transpose(x, [*kept, *over]).reshape(*(x.shape[axis] for axis in kept), count)
+    middles = (each[..., (count - 1) // 2] for each in sort(rows))
     return tuple(jnp.expand_dims(each, over) if keepdims else each for each in middles)
 
 
 @graphcore("Bucketize")
-def bucketize(node: Node, x: Tensor, boundaries: Tensor, *, right: int = 0) -> Tensor:
+def bucketize(x: Tensor, boundaries: Tensor, *, right: int = 0) -> Tensor:
     if boundaries.ndim != 1:
         raise Error(f"the boundaries must be a vector, not of shape {boundaries.shape}")
     common = np.int32 if is_integer(x.dtype) and is_integer(boundaries.dtype) else np.float32

@@ -11,31 +11,22 @@ from jax import lax
 
 from ipusim._operators.graphcore.domain import graphcore, surroundings
 from ipusim._operators.node import Node
-from ipusim._operators.standard.normalization import batch_normalization, moments
+from ipusim._operators.standard.normalization import batch_normalization, group_norm
+from ipusim._operators.standard.random import dropped
 from ipusim._operators.values import Tensor, along, widened
 from ipusim.ir.errors import Error
 
 
 @graphcore("GroupNormalization")
 def group_normalization(
-    node: Node, x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5
+    x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5
 ) -> tuple[Tensor, ...]:
-    batch, channels = x.shape[:2]
-    if num_groups < 1 or channels % num_groups:
-        raise Error(f"{channels} channels do not divide into {num_groups} groups")
-    if not scale.size == bias.size == channels:
+    if not scale.size == bias.size == (channels := x.shape[1]):
         raise Error(
             f"{channels} channels need as many scales and biases, not {scale.size} and {bias.size}"
         )
-    split, within = (num_groups, channels // num_groups), 2
-    if surroundings().strided_groups:
-        split, within = split[::-1], 1
-    groups = jnp.reshape(widened(x), (batch, *split, -1))
-    mean, variance = moments(groups, (within, 3))
-    inverse = lax.rsqrt(variance + epsilon)
-    y = ((groups - mean) * inverse).reshape(x.shape)
-    y = y * along(widened(scale), 1, x.ndim) + along(widened(bias), 1, x.ndim)
-    return tuple(each.astype(x.dtype) for each in (y, mean.ravel(), inverse.ravel()))
+    strided = surroundings().strided_groups
+    return group_norm(x, scale.ravel(), bias.ravel(), num_groups, epsilon, strided)
 
 
 @graphcore("BatchNormalization")
@@ -58,13 +49,12 @@ def shaped_dropout(node: Node, x: Tensor, *, shape: Sequence[int], ratio: float 
         raise Error(f"a mask of shape {list(shape)} does not broadcast to {list(x.shape)}")
     if not node.evaluator.training:
         return x
-    mask = jax.random.bernoulli(node.key(), 1 - ratio, tuple(shape))
-    return jnp.where(mask, widened(x) / (1 - ratio), 0).astype(x.dtype)
+    return dropped(x, jax.random.bernoulli(node.key(), 1 - ratio, tuple(shape)), ratio)
 
 
 @graphcore("NormalizeImage")
 def normalize_image(
-    node: Node, image: Tensor, offsets: Tensor, scales: Tensor, *, scale: float = 1.0
+    image: Tensor, offsets: Tensor, scales: Tensor, *, scale: float = 1.0
 ) -> Tensor:
     """Channels come last, and the three gain a fourth of zeros."""
     if image.shape[-1] != 3:
@@ -75,7 +65,6 @@ def normalize_image(
 
 @graphcore("MultiConv")
 def multi_conv(
-    node: Node,
     *operands: Tensor,
     strides: Sequence[int] = (),
     pads: Sequence[int] = (),
@@ -107,7 +96,6 @@ def multi_conv(
 
 @graphcore("LSTM")
 def lstm(
-    node: Node,
     x: Tensor,
     weights: Tensor,
     biases: Tensor = None,
@@ -149,7 +137,7 @@ _SPLINES = {
 
 @graphcore("SplineBasis")
 def spline_basis(
-    node: Node, pseudo: Tensor, kernel_size: Tensor, is_open: Tensor, *, degree: int = 1
+    pseudo: Tensor, kernel_size: Tensor, is_open: Tensor, *, degree: int = 1
 ) -> tuple[Tensor, Tensor]:
     if degree not in _SPLINES:
         raise Error(f"its degree is 1, 2 or 3, not {degree}")
@@ -166,6 +154,6 @@ def spline_basis(
 
 
 @graphcore("SplineWeighting")
-def spline_weighting(node: Node, x: Tensor, weight: Tensor, basis: Tensor, index: Tensor) -> Tensor:
+def spline_weighting(x: Tensor, weight: Tensor, basis: Tensor, index: Tensor) -> Tensor:
     kernels = jnp.take(widened(weight), index, 0, mode="clip")
     return jnp.einsum("ei,esio,es->eo", widened(x), kernels, widened(basis)).astype(x.dtype)

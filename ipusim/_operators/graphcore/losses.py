@@ -6,7 +6,7 @@ import numpy as np
 from jax import lax
 
 from ipusim._operators.graphcore.domain import graphcore
-from ipusim._operators.graphcore.slopes import magnitude
+from ipusim._operators.graphcore.readings import magnitude
 from ipusim._operators.node import Node
 from ipusim._operators.values import Tensor, is_integer, widened
 from ipusim.ir.errors import Error
@@ -24,18 +24,42 @@ def _reduced(losses: Tensor, reduction: str, count: Tensor = None) -> Tensor:
 
 
 @graphcore("IdentityLoss")
-def identity_loss(node: Node, x: Tensor, *, reduction: str = "Mean") -> Tensor:
+def identity_loss(x: Tensor, *, reduction: str = "Mean") -> Tensor:
     return _reduced(widened(x), reduction).astype(x.dtype)
 
 
 @graphcore("L1")
-def l1_loss(node: Node, x: Tensor, *, reduction: str = "Mean", **keyword: float) -> Tensor:
+def l1_loss(x: Tensor, *, reduction: str = "Mean", **keyword: float) -> Tensor:
     return _reduced(keyword.get("lambda", 1.0) * magnitude(widened(x)), reduction).astype(x.dtype)
+
+
+def nll(
+    probabilities: Tensor, labels: Tensor, reduction: str, ignored: int | None, is_log: int = 0
+) -> Tensor:
+    """The negative log likelihood. Classes are the last axis, and a mean skips ignored labels."""
+    labels = jnp.asarray(labels).astype(np.int32)
+    is_label = labels[..., None] == jnp.arange(probabilities.shape[-1], dtype=np.int32)
+    picked = jnp.where(is_label, widened(probabilities), 0).sum(-1)
+    if not is_log:
+        picked = jnp.log(_at_least_normal(picked, probabilities.dtype))
+    if ignored is None:
+        return _reduced(-picked, reduction).astype(probabilities.dtype)
+    counted = labels != ignored
+    count = jnp.maximum(counted.sum(), 1)
+    return _reduced(jnp.where(counted, -picked, 0), reduction, count).astype(probabilities.dtype)
+
+
+def _at_least_normal(probabilities: Tensor, dtype: np.dtype) -> Tensor:
+    """A probability that has underflowed `dtype` gives a large loss, not an infinite one."""
+    if dtype != np.float16:
+        return jnp.maximum(probabilities, np.finfo(np.float32).tiny)
+    # Training meets this floor, so the gradient goes on below it, as on an IPU.
+    shortfall = jnp.maximum(float(np.finfo(np.float16).tiny) - probabilities, 0)
+    return probabilities + lax.stop_gradient(shortfall)
 
 
 @graphcore("Nll")
 def negative_log_likelihood(
-    node: Node,
     probabilities: Tensor,
     labels: Tensor,
     *,
@@ -50,16 +74,7 @@ def negative_log_likelihood(
             f"its labels must have the shape {list(probabilities.shape[:-1])}, that of the "
             f"probabilities without their last axis, and not {list(labels.shape)}"
         )
-    labels = jnp.asarray(labels).astype(np.int32)
-    is_label = labels[..., None] == jnp.arange(probabilities.shape[-1], dtype=np.int32)
-    picked = jnp.where(is_label, widened(probabilities), 0).sum(-1)
-    if not inputIsLogProbability:
-        picked = jnp.log(jnp.maximum(picked, np.finfo(np.float32).tiny))
-    if ignoreIndex is None:
-        return _reduced(-picked, reduction).astype(probabilities.dtype)
-    counted = labels != ignoreIndex
-    count = jnp.maximum(counted.sum(), 1)
-    return _reduced(jnp.where(counted, -picked, 0), reduction, count).astype(probabilities.dtype)
+    return nll(probabilities, labels, reduction, ignoreIndex, inputIsLogProbability)
 
 
 @graphcore("Ctc")

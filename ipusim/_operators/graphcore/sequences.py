@@ -21,7 +21,6 @@ def _signed(*tensors: Tensor) -> list[Tensor]:
 
 @graphcore("SequenceSlice")
 def sequence_slice(
-    node: Node,
     source: Tensor,
     destination: Tensor,
     counts: Tensor,
@@ -80,7 +79,6 @@ def _rows(offsets: Tensor, lengths: Tensor, longest: int, outside: int) -> Tenso
 
 @graphcore("CtcBeamSearchDecoder")
 def beam_search(
-    node: Node,
     log_probabilities: Tensor,
     lengths: Tensor,
     *,

@@ -4,7 +4,7 @@ An operator that is missing here, and that ONNX defines as a function of others,
 definition.
 """
 
-from ipusim._operators.registry import find_refusal, find_schema, refuse
+from ipusim._operators.registry import find_schema
 from ipusim._operators.standard import (  # noqa: F401
     attention,
     casts,
@@ -29,19 +29,15 @@ from ipusim._operators.standard import (  # noqa: F401
     signal,
 )
 
-refuse(
-    "its output has a data-dependent shape, and an IPU needs static shapes",
-    *("Compress", "ImageDecoder", "NonMaxSuppression", "NonZero", "Unique"),
-)
-refuse(
-    "it works on strings, and an IPU has no string type",
-    *("RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit"),
-)
+_DATA_DEPENDENT = ("Compress", "ImageDecoder", "NonMaxSuppression", "NonZero", "Unique")
+_ON_STRINGS = ("RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit")
 
 
 def why_unsupported(domain: str, op_type: str, opset: int) -> str:
-    if reason := find_refusal(domain, op_type):
-        return reason
+    if not domain and op_type in _DATA_DEPENDENT:
+        return "its output has a data-dependent shape, and an IPU needs static shapes"
+    if not domain and op_type in _ON_STRINGS:
+        return "it works on strings, and an IPU has no string type"
     if find_schema(domain, op_type, opset):
         return "ipusim does not implement this operator"
     return f"the domain {domain or 'ai.onnx'!r} has no such operator in version {opset}"

@@ -47,7 +47,6 @@ def conv(
 
 @operator("ConvTranspose")
 def conv_transpose(
-    node: Node,
     x: Tensor,
     w: Tensor,
     bias: Tensor = None,

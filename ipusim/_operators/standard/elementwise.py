@@ -40,15 +40,16 @@ _BINARY = {
 }  # fmt: skip
 
 
-def _register_unary(op_type: str, name: str) -> None:
-    operator(op_type, folds=True)(lambda node, x: getattr(node.xp, name)(x))
+@operator(*_UNARY, folds=True)
+def unary(node: Node, x: Tensor) -> Tensor:
+    return getattr(node.xp, _UNARY[node.op_type])(x)
 
 
-def _binary(op_type: str) -> Callable[[Callable[..., Tensor]], None]:
+def _binary(*op_types: str) -> Callable[[Callable[..., Tensor]], None]:
     """Registers `function(node, a, b)` with NumPy's broadcasting, and with that of opset 6."""
 
     def register(function: Callable[..., Tensor]) -> None:
-        @operator(op_type, folds=True)
+        @operator(*op_types, folds=True)
         def broadcasting(
             node: Node,
             a: Tensor,
@@ -70,14 +71,9 @@ def _announce(node: Node, *operands: Tensor) -> None:
     node.allocate(jnp.broadcast_shapes(*(operand.shape for operand in operands)))
 
 
-def _register_binary(op_type: str, name: str) -> None:
-    _binary(op_type)(lambda node, a, b: getattr(node.xp, name)(a, b))
-
-
-for _entry in _UNARY.items():
-    _register_unary(*_entry)
-for _entry in _BINARY.items():
-    _register_binary(*_entry)
+@_binary(*_BINARY)
+def binary(node: Node, a: Tensor, b: Tensor) -> Tensor:
+    return getattr(node.xp, _BINARY[node.op_type])(a, b)
 
 
 @_binary("Div")
@@ -99,9 +95,7 @@ def modulo(node: Node, a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
     return xp.copysign(remainder, b) if is_float(a.dtype) else remainder
 
 
-@_binary("Pow")
-def power(node: Node, a: Tensor, b: Tensor) -> Tensor:
-    xp = node.xp
+def power(a: Tensor, b: Tensor, xp: Any = jnp) -> Tensor:
     if xp is jnp and on_host(b) and b.size == 1 and b.ndim <= a.ndim and b.item() in (2, 3, 4):
         return lax.integer_pow(a, int(b.item()))
     if is_integer(a.dtype) and is_integer(b.dtype):
@@ -113,6 +107,9 @@ def power(node: Node, a: Tensor, b: Tensor) -> Tensor:
         return xp.where((b == xp.floor(b)) & (b >= 0), xp.rint(result), result).astype(a.dtype)
     base = widened(a)
     return xp.power(base, b.astype(base.dtype)).astype(a.dtype)
+
+
+_binary("Pow")(lambda node, a, b: power(a, b, node.xp))
 
 
 @_binary("BitShift")
@@ -147,51 +144,49 @@ def _narrow_bound(node: Node, bound: Tensor, *, upper: bool) -> Tensor:
     return narrow(bound)
 
 
-@operator("Max", folds=True, narrows=False)
-def maximum(node: Node, *operands: Tensor) -> Tensor:
+@operator("Max", "Min", folds=True, narrows=False)
+def extreme(node: Node, *operands: Tensor) -> Tensor:
     _announce(node, *operands)
-    return functools.reduce(node.xp.maximum, _narrow_bounds(node, operands, upper=False))
-
-
-@operator("Min", folds=True, narrows=False)
-def minimum(node: Node, *operands: Tensor) -> Tensor:
-    _announce(node, *operands)
-    return functools.reduce(node.xp.minimum, _narrow_bounds(node, operands, upper=True))
-
-
-def _narrow_bounds(node: Node, operands: tuple[Tensor, ...], *, upper: bool) -> list[Tensor]:
+    is_min = node.op_type == "Min"
     if node.xp is jnp and all(map(on_host, operands)):
-        return narrow(list(operands))
-    return [_narrow_bound(node, operand, upper=upper) for operand in operands]
+        bounds = narrow(list(operands))
+    else:
+        bounds = [_narrow_bound(node, operand, upper=is_min) for operand in operands]
+    return functools.reduce(node.xp.minimum if is_min else node.xp.maximum, bounds)
+
+
+def clipped(x: Tensor, low: Tensor, high: Tensor, xp: Any = jnp) -> Tensor:
+    """Unlike `jnp.clip`, this passes the whole gradient to a value on a bound."""
+    x = x if low is None else xp.where(x < low, low, x)
+    return x if high is None else xp.where(x > high, high, x)
 
 
 @operator("Clip", folds=True, narrows=False)
 def clip(node: Node, x: Tensor, min: Any = None, max: Any = None) -> Tensor:
     x = x if node.xp is np else narrow(x)
-    for bound, upper in ((min, False), (max, True)):
+
+    def scalar(bound: Any, upper: bool) -> Tensor:
         if isinstance(bound, float):
             with np.errstate(over="ignore"):
                 bound = np.array(bound).astype(x.dtype)
-        if bound is not None:
-            bound = _narrow_bound(node, bound.reshape(()), upper=upper)
-            # Unlike minimum and maximum, this passes the whole gradient to a value on the bound.
-            x = node.xp.where(x > bound if upper else x < bound, bound, x)
-    return x
+        return None if bound is None else _narrow_bound(node, bound.reshape(()), upper=upper)
+
+    return clipped(x, scalar(min, upper=False), scalar(max, upper=True), node.xp)
 
 
 @operator("IsInf")
-def is_inf(node: Node, x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
     x = jnp.asarray(widened(x))
     return (x == -np.inf) & bool(detect_negative) | (x == np.inf) & bool(detect_positive)
 
 
 @operator("Erf")
-def erf(node: Node, x: Tensor) -> Tensor:
+def erf(x: Tensor) -> Tensor:
     return lax.erf(x.astype("float32")).astype(x.dtype) if is_integer(x.dtype) else lax.erf(x)
 
 
 @operator("Relu")
-def relu(node: Node, x: Tensor) -> Tensor:
+def relu(x: Tensor) -> Tensor:
     return jax.nn.relu(x)
 
 
@@ -202,14 +197,17 @@ def parametric_relu(node: Node, x: Tensor, slope: Tensor) -> Tensor:
     return jnp.where(x < 0, x * jnp.broadcast_to(slope, x.shape), x)
 
 
+def rounded_once(function: Callable[..., Tensor], *operands: Tensor, **attributes: Any) -> Tensor:
+    """`function`, computed in at least float32, in the type of the first operand."""
+    wide = (jnp.asarray(widened(x)) for x in operands)
+    return function(*wide, **attributes).astype(operands[0].dtype)
+
+
 def _activation(op_type: str) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
-    """Registers `function(x, **attributes)`, computed in at least float32 and rounded once."""
+    """Registers `function(x, **attributes)`, to be rounded once."""
 
     def register(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        @operator(op_type)
-        def activate(node: Node, x: Tensor, **attributes: Any) -> Tensor:
-            return function(jnp.asarray(widened(x)), **attributes).astype(x.dtype)
-
+        operator(op_type)(lambda node, x, **attributes: rounded_once(function, x, **attributes))
         ACTIVATIONS[op_type] = function
         return function
 
@@ -258,7 +256,7 @@ def thresholded_relu(x: Tensor, alpha: float = 1.0) -> Tensor:
 
 @_activation("Swish")
 def swish(x: Tensor, alpha: float = 1.0) -> Tensor:
-    return x * jax.nn.sigmoid(alpha * x)
+    return x * jax.nn.sigmoid(x if alpha == 1 else alpha * x)
 
 
 @_activation("Shrink")

@@ -9,7 +9,15 @@ from jax import lax
 
 from ipusim._operators.node import Node
 from ipusim._operators.registry import operator
-from ipusim._operators.values import Tensor, along, is_integer, normalize_axis, on_host, widened
+from ipusim._operators.values import (
+    Tensor,
+    along,
+    is_float,
+    is_integer,
+    normalize_axis,
+    on_host,
+    widened,
+)
 from ipusim.ir.errors import Error
 
 
@@ -23,6 +31,10 @@ def positions(node: Node, indices: Tensor, size: Any) -> Tensor:
     if node.can_require(indices):
         problem = f"an index is out of range for a size of {size.tolist()}"
         node.require((indices >= -size) & (indices < size), problem)
+    return from_start(indices, size)
+
+
+def from_start(indices: Tensor, size: Any) -> Tensor:
     return (np if on_host(indices) else jnp).where(indices < 0, indices + size, indices)
 
 
@@ -34,16 +46,6 @@ def gather(node: Node, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
         return lax.index_in_dim(x, int(indices), axis, keepdims=False)
     node.allocate(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
     return node.xp.take(x, indices, axis, mode="clip")
-
-
-def _element_index(node: Node, x: Tensor, indices: Tensor, axis: int) -> tuple[Tensor, ...]:
-    if indices.ndim != x.ndim or any(
-        each != axis and indices.shape[each] > x.shape[each] for each in range(x.ndim)
-    ):
-        raise Error(f"indices of shape {indices.shape} do not suit data of shape {x.shape}")
-    index = list(jnp.indices(indices.shape, np.int32, sparse=True))
-    index[axis] = positions(node, indices, x.shape[axis])
-    return tuple(index)
 
 
 @operator("GatherElements")
@@ -88,8 +90,7 @@ def _scatter(x: Tensor, index: tuple[Tensor, ...], updates: Tensor, reduction: s
     return getattr(x.at[index], methods[reduction])(updates)
 
 
-@operator("Scatter")
-@operator("ScatterElements")
+@operator("Scatter", "ScatterElements")
 def scatter_elements(
     node: Node,
     x: Tensor,
@@ -99,10 +100,16 @@ def scatter_elements(
     axis: int = 0,
     reduction: str = "none",
 ) -> Tensor:
+    axis = normalize_axis(axis, x.ndim)
     if indices.shape != updates.shape:
         raise Error(f"indices and updates differ in shape: {indices.shape} and {updates.shape}")
-    index = _element_index(node, x, indices, normalize_axis(axis, x.ndim))
-    return _scatter(x, index, updates, reduction)
+    if indices.ndim != x.ndim or any(
+        each != axis and indices.shape[each] > x.shape[each] for each in range(x.ndim)
+    ):
+        raise Error(f"indices of shape {indices.shape} do not suit data of shape {x.shape}")
+    index = list(jnp.indices(indices.shape, np.int32, sparse=True))
+    index[axis] = positions(node, indices, x.shape[axis])
+    return _scatter(x, tuple(index), updates, reduction)
 
 
 @operator("ScatterND")
@@ -135,33 +142,43 @@ def update_cache(
     return jnp.moveaxis(written, 1, axis)
 
 
-@operator("OneHot", static=["depth"])
-def one_hot(
-    node: Node, indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1
-) -> Tensor:
-    axis, classes = normalize_axis(axis, indices.ndim + 1), int(depth.item())
-    node.allocate([*indices.shape, classes])
+def one_hot(indices: Tensor, values: Tensor, classes: int, axis: int) -> Tensor:
+    """`values` is [off, on]. An index that is negative or too large turns nothing on."""
+    axis = normalize_axis(axis, indices.ndim + 1)
     indices = jnp.expand_dims(indices.astype(np.int32), axis)
-    indices = jnp.where(indices < 0, indices + classes, indices)
-    off, on = values
+    off, on = values.reshape(2)
     return jnp.where(indices == along(jnp.arange(classes), axis, indices.ndim), on, off)
 
 
-@operator("TopK", static=["k"])
-def top_k(
-    node: Node, x: Tensor, k: Any, *, axis: int = -1, largest: int = 1, sorted: int = 1
-) -> tuple[Tensor, Tensor]:
+@operator("OneHot", static=["depth"])
+def encode_one_hot(
+    node: Node, indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1
+) -> Tensor:
+    classes = node.allocate([*indices.shape, int(depth.item())])[-1]
+    return one_hot(from_start(indices.astype(np.int32), classes), values, classes, axis)
+
+
+def top_k(x: Tensor, k: int, axis: int, largest: int) -> tuple[Tensor, Tensor]:
+    """The values in order, and their indices. Of equal values the first comes first."""
     x = jnp.moveaxis(x, axis, -1)
-    keys = x if largest else ~x if is_integer(x.dtype) else -x
+    keys = x if largest else -x if is_float(x.dtype) else ~x
     keys = jnp.where(keys == 0, jnp.zeros_like(keys), keys)  # XLA would rank -0 below +0
-    _, indices = lax.top_k(keys, int(np.asarray(k).item()))
+    _, indices = lax.top_k(keys, k)
     values = jnp.take_along_axis(x, indices, -1, mode="clip")
-    return jnp.moveaxis(values, -1, axis), jnp.moveaxis(indices, -1, axis).astype(int)
+    return jnp.moveaxis(values, -1, axis), jnp.moveaxis(indices, -1, axis)
+
+
+@operator("TopK", static=["k"])
+def select_top_k(
+    x: Tensor, k: Any, *, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> tuple[Tensor, Tensor]:
+    values, indices = top_k(x, int(np.asarray(k).item()), axis, largest)
+    return values, indices.astype(int)
 
 
 @operator("ReverseSequence")
 def reverse_sequence(
-    node: Node, x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
+    x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
 ) -> Tensor:
     if {batch_axis, time_axis} != {0, 1}:
         raise Error("batch_axis and time_axis must be 0 and 1, in either order")

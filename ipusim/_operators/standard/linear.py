@@ -10,7 +10,7 @@ from ipusim.ir.errors import Error
 
 
 @operator("MatMul")
-def matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
+def matmul(a: Tensor, b: Tensor) -> Tensor:
     return jnp.matmul(a, b)
 
 
@@ -39,10 +39,10 @@ def gemm(
 
 
 @operator("Einsum")
-def einsum(node: Node, *operands: Tensor, equation: str) -> Tensor:
+def einsum(*operands: Tensor, equation: str) -> Tensor:
     return jnp.einsum(equation.replace(" ", ""), *operands).astype(operands[0].dtype)
 
 
 @operator("Det")
-def determinant(node: Node, x: Tensor) -> Tensor:
+def determinant(x: Tensor) -> Tensor:
     return jnp.linalg.det(widened(x)).astype(x.dtype)

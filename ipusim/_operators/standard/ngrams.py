@@ -35,7 +35,9 @@ def count_ngrams(
         grams = pool.reshape(-1, n)
         found = jnp.zeros((*batch, len(grams)), np.float32)
         widest = 1 if n == 1 else min(max_skip_count + 1, (length - 1) // (n - 1))
-        for gap in range(1, widest + 1) if min_gram_length <= n <= max_gram_length else ():
+        if not min_gram_length <= n <= max_gram_length:
+            widest = 0
+        for gap in range(1, widest + 1):
             runs = tokens[..., np.arange(length - gap * (n - 1))[:, None] + gap * np.arange(n)]
             found += (runs[..., None, :] == grams).all(-1).sum(-2, dtype=np.float32)
         counts.append(found)

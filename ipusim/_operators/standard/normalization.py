@@ -55,11 +55,32 @@ def batch_normalization(
     return y.astype(x.dtype).reshape(x.shape), *statistics
 
 
+def group_norm(
+    x: Tensor, scale: Tensor, bias: Tensor, groups: int, epsilon: float, strided: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The result, and each group's mean and inverse standard deviation, flat.
+
+    A group is a run of channels or, if `strided`, every `groups`-th channel.
+    """
+    batch, channels = x.shape[:2]
+    if groups < 1 or channels % groups:
+        raise Error(f"{channels} channels do not divide into {groups} groups")
+    split, within = (
+        ((channels // groups, groups), 1) if strided else ((groups, channels // groups), 2)
+    )
+    grouped = widened(x).reshape(batch, *split, *x.shape[2:])
+    mean, variance = moments(grouped, (within, *range(3, grouped.ndim)))
+    centred, inverse = grouped - mean, lax.rsqrt(variance + epsilon)
+    y = (centred * inverse).reshape(x.shape)
+    y = y * _per_channel(scale, y) + _per_channel(bias, y)
+    return y.astype(x.dtype), mean.ravel().astype(x.dtype), inverse.ravel().astype(x.dtype)
+
+
 @operator("InstanceNormalization")
 def instance_normalization(
-    node: Node, x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5
+    x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5
 ) -> Tensor:
-    return group_normalization(node, x, scale, bias, num_groups=x.shape[1], epsilon=epsilon)
+    return group_norm(x, scale, bias, x.shape[1], epsilon)[0]
 
 
 @operator("GroupNormalization")
@@ -73,13 +94,9 @@ def group_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Tensor:
-    batch, channels = x.shape[:2]
-    groups = widened(x).reshape(batch, num_groups, channels // num_groups, *x.shape[2:])
-    mean, variance = moments(groups, tuple(range(2, groups.ndim)))
-    y = ((groups - mean) * lax.rsqrt(variance + epsilon)).reshape(x.shape)
-    if node.opset < 21 and scale.size == num_groups != channels:
-        scale, bias = (jnp.repeat(each, channels // num_groups) for each in (scale, bias))
-    return (y * _per_channel(scale, y) + _per_channel(bias, y)).astype(x.dtype)
+    if node.opset < 21 and scale.size == num_groups != x.shape[1]:
+        scale, bias = (jnp.repeat(each, x.shape[1] // num_groups) for each in (scale, bias))
+    return group_norm(x, scale, bias, num_groups, epsilon)[0]
 
 
 @operator("LayerNormalization")
@@ -103,7 +120,6 @@ def layer_normalization(
 
 @operator("RMSNormalization")
 def rms_normalization(
-    node: Node,
     x: Tensor,
     scale: Tensor,
     *,
@@ -118,14 +134,14 @@ def rms_normalization(
 
 @operator("MeanVarianceNormalization")
 def mean_variance_normalization(
-    node: Node, x: Tensor, *, axes: tuple[int, ...] = (0, 2, 3), epsilon: float = 1e-9
+    x: Tensor, *, axes: tuple[int, ...] = (0, 2, 3), epsilon: float = 1e-9
 ) -> Tensor:
     mean, variance = moments(widened(x), tuple(axes or range(x.ndim)))
     return ((widened(x) - mean) / (jnp.sqrt(variance) + epsilon)).astype(x.dtype)
 
 
 @operator("LpNormalization")
-def lp_normalization(node: Node, x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
     if p not in (1, 2):
         raise Error(f"p is 1 or 2, not {p}")
     total = jnp.sum(jnp.abs(widened(x)) ** p, axis, keepdims=True)
@@ -135,7 +151,7 @@ def lp_normalization(node: Node, x: Tensor, *, axis: int = -1, p: int = 2) -> Te
 
 @operator("LRN")
 def local_response_normalization(
-    node: Node, x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+    x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Tensor:
     squares, spatial = jnp.square(widened(x)), x.ndim - 2
     before, after = (min(reach, x.shape[1]) for reach in ((size - 1) // 2, size // 2))

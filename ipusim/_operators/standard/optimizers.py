@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 
-from ipusim._operators.node import Node
 from ipusim._operators.registry import operator
 from ipusim._operators.values import Tensor
 from ipusim.ir.errors import Error
@@ -24,7 +23,6 @@ def _for_each(update: Callable[..., Tensors], tensors: Sequence[Tensor], kinds: 
 
 @operator("Adagrad", domain=DOMAIN)
 def adagrad(
-    node: Node,
     rate: Tensor,
     step: Tensor,
     *tensors: Tensor,
@@ -43,7 +41,6 @@ def adagrad(
 
 @operator("Momentum", domain=DOMAIN)
 def momentum(
-    node: Node,
     rate: Tensor,
     step: Tensor,
     *tensors: Tensor,
@@ -63,7 +60,6 @@ def momentum(
 
 @operator("Adam", domain=DOMAIN)
 def adam(
-    node: Node,
     rate: Tensor,
     step: Tensor,
     *tensors: Tensor,

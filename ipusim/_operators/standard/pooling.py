@@ -89,24 +89,24 @@ def average_pool(
 
 
 @operator("LpPool")
-def lp_pool(node: Node, x: Tensor, *, p: int = 2, ceil_mode: int = 0, **geometry: Any) -> Tensor:
+def lp_pool(x: Tensor, *, p: int = 2, ceil_mode: int = 0, **geometry: Any) -> Tensor:
     sliding = window(x.shape[2:], **geometry)
     total = _pool(jnp.abs(widened(x)) ** p, 0, lax.add, sliding, ceil_mode)
     return (total ** (1 / p)).astype(x.dtype)
 
 
 @operator("GlobalAveragePool")
-def global_average_pool(node: Node, x: Tensor) -> Tensor:
+def global_average_pool(x: Tensor) -> Tensor:
     return jnp.mean(x, tuple(range(2, x.ndim)), keepdims=True)
 
 
 @operator("GlobalMaxPool")
-def global_max_pool(node: Node, x: Tensor) -> Tensor:
+def global_max_pool(x: Tensor) -> Tensor:
     return jnp.max(x, tuple(range(2, x.ndim)), keepdims=True)
 
 
 @operator("GlobalLpPool")
-def global_lp_pool(node: Node, x: Tensor, *, p: int = 2) -> Tensor:
+def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
     total = jnp.sum(jnp.abs(widened(x)) ** p, tuple(range(2, x.ndim)), keepdims=True)
     return (total ** (1 / p)).astype(x.dtype)
 

@@ -119,9 +119,7 @@ def _requantize(node: Node, total: Tensor, factor: Tensor, zero_point: Tensor) -
 
 
 @operator("MatMulInteger")
-def matmul_integer(
-    node: Node, a: Tensor, b: Tensor, a_zero: Tensor = None, b_zero: Tensor = None
-) -> Tensor:
+def matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor = None, b_zero: Tensor = None) -> Tensor:
     return jnp.matmul(_centred(a, a_zero, -2), _centred(b, b_zero, -1))
 
 
@@ -130,7 +128,7 @@ def quantized_matmul(node: Node, *operands: Tensor) -> Tensor:
     a, a_scale, a_zero, b, b_scale, b_zero, y_scale, y_zero = operands
     a_scale, b_scale, y_scale = (s.astype(np.float32) for s in (a_scale, b_scale, y_scale))
     factor = _shaped(a_scale, a, -2) * _shaped(b_scale, b, -1) / y_scale.reshape(())
-    return _requantize(node, matmul_integer(node, a, b, a_zero, b_zero), factor, y_zero)
+    return _requantize(node, matmul_integer(a, b, a_zero, b_zero), factor, y_zero)
 
 
 @operator("ConvInteger")

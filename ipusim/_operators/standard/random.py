@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import onnx
 
 from ipusim._operators.node import Node
@@ -16,6 +17,16 @@ def may_draw(node: onnx.NodeProto) -> bool:
     if node.op_type == "Dropout":
         return any(node.input[2:])
     return node.op_type in ("Bernoulli", "Multinomial") or node.op_type.startswith("Random")
+
+
+def dropped(x: Tensor, kept: Tensor, ratio: Any) -> Tensor:
+    """Zeros, and where `kept`, `x / (1 - ratio)`. An IPU multiplies by the reciprocal."""
+    scale: Any
+    if isinstance(ratio, jax.Array):
+        scale = (1 / (1 - ratio)).astype(x.dtype)
+    else:
+        scale = 1 / (1 - float(ratio)) if ratio < 1 else 0
+    return jnp.where(jnp.broadcast_to(kept, x.shape), jnp.multiply(x, scale), 0).astype(x.dtype)
 
 
 @operator("Dropout", static=["training_mode"])
@@ -31,9 +42,10 @@ def dropout(
     mask_dtype = bool if node.opset >= 10 else x.dtype
     if not (node.evaluator.training or (training_mode is not None and training_mode.item())):
         return x, jnp.ones(x.shape, mask_dtype)
-    keep = 1 - jnp.asarray(0.5 if ratio is None else ratio, "float32").reshape(())
-    mask = jax.random.bernoulli(node.key(seed), keep, x.shape)
-    return jnp.where(mask, widened(x) / keep, 0).astype(x.dtype), mask.astype(mask_dtype)
+    xp: Any = jnp if isinstance(ratio, jax.Array) else np
+    ratio = xp.asarray(0.5 if ratio is None else ratio, np.float32).reshape(())
+    mask = jax.random.bernoulli(node.key(seed), 1 - ratio, x.shape)
+    return dropped(x, mask, ratio), mask.astype(mask_dtype)
 
 
 def _element_type(x: Tensor, dtype: int | None) -> int:
@@ -66,14 +78,10 @@ def uniform(
     return jax.random.uniform(node.key(seed), node.allocate(shape), node.dtype(dtype), low, high)
 
 
-@operator("RandomNormalLike")
-def normal_like(node: Node, x: Tensor, *, dtype: int | None = None, **attributes: Any) -> Tensor:
-    return normal(node, shape=x.shape, dtype=_element_type(x, dtype), **attributes)
-
-
-@operator("RandomUniformLike")
-def uniform_like(node: Node, x: Tensor, *, dtype: int | None = None, **attributes: Any) -> Tensor:
-    return uniform(node, shape=x.shape, dtype=_element_type(x, dtype), **attributes)
+@operator("RandomNormalLike", "RandomUniformLike")
+def draw_like(node: Node, x: Tensor, *, dtype: int | None = None, **attributes: Any) -> Tensor:
+    draw: Any = normal if node.op_type == "RandomNormalLike" else uniform
+    return draw(node, shape=x.shape, dtype=_element_type(x, dtype), **attributes)
 
 
 @operator("Bernoulli")

@@ -8,7 +8,6 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from ipusim._operators.node import Node
 from ipusim._operators.registry import operator
 from ipusim._operators.standard.elementwise import ACTIVATIONS
 from ipusim._operators.values import Tensor
@@ -28,7 +27,7 @@ _ACTIVATIONS = {
 
 
 @operator("RNN")
-def rnn(node: Node, *operands: Tensor, **attributes: Any) -> State:
+def rnn(*operands: Tensor, **attributes: Any) -> State:
     def cell(
         _: int, f: Sequence[Activation], x: Tensor, state: State, r: Tensor, b: Tensor
     ) -> State:
@@ -38,7 +37,7 @@ def rnn(node: Node, *operands: Tensor, **attributes: Any) -> State:
 
 
 @operator("GRU")
-def gru(node: Node, *operands: Tensor, linear_before_reset: int = 0, **attributes: Any) -> State:
+def gru(*operands: Tensor, linear_before_reset: int = 0, **attributes: Any) -> State:
     def cell(
         _: int, f: Sequence[Activation], x: Tensor, state: State, r: Tensor, b: Tensor
     ) -> State:
@@ -55,7 +54,7 @@ def gru(node: Node, *operands: Tensor, linear_before_reset: int = 0, **attribute
 
 
 @operator("LSTM")
-def lstm(node: Node, *operands: Tensor, input_forget: int = 0, **attributes: Any) -> State:
+def lstm(*operands: Tensor, input_forget: int = 0, **attributes: Any) -> State:
     peepholes = operands[7] if len(operands) > 7 else None
 
     def cell(

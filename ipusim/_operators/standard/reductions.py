@@ -1,6 +1,5 @@
 """Reductions, running totals and the softmax family."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +11,7 @@ from jax import lax
 
 from ipusim._operators.node import Node
 from ipusim._operators.registry import operator
+from ipusim._operators.standard.elementwise import rounded_once
 from ipusim._operators.values import (
     Tensor,
     extreme_value,
@@ -44,7 +44,7 @@ def _extreme(name: str) -> Callable[[Any, Tensor, Axes], Tensor]:
     return reduce
 
 
-_REDUCTIONS: dict[str, Callable[[Any, Tensor, Axes], Tensor]] = {
+REDUCTIONS: dict[str, Callable[[Any, Tensor, Axes], Tensor]] = {
     "ReduceL1": lambda xp, x, axes: xp.sum(xp.abs(x), axes),
     "ReduceL2": lambda xp, x, axes: xp.sqrt(xp.sum(x * x, axes)),
     "ReduceLogSum": lambda xp, x, axes: xp.log(xp.sum(x, axes)),
@@ -58,60 +58,65 @@ _REDUCTIONS: dict[str, Callable[[Any, Tensor, Axes], Tensor]] = {
 }
 
 
-def _register_reduction(op_type: str, function: Callable[[Any, Tensor, Axes], Tensor]) -> None:
-    @operator(op_type, static=["axes"], folds=op_type != "ReduceLogSumExp")
-    def reduce(
-        node: Node, x: Tensor, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
-    ) -> Tensor:
-        chosen = {normalize_axis(axis, x.ndim) for axis in ([] if axes is None else ints(axes))}
-        over = tuple(sorted(chosen) if chosen or noop_with_empty_axes else range(x.ndim))
-        result = function(node.xp, widened(x), over).astype(x.dtype)
-        return node.xp.expand_dims(result, over) if keepdims else result
+def reduce(op_type: str, x: Tensor, axes: Axes, keepdims: int, xp: Any = jnp) -> Tensor:
+    result = REDUCTIONS[op_type](xp, widened(x), axes).astype(x.dtype)
+    return xp.expand_dims(result, axes) if keepdims else result
 
 
-def _register_search(op_type: str, name: str) -> None:
-    @operator(op_type, folds=True)
-    def search(
-        node: Node, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
-    ) -> Tensor:
-        find = getattr(node.xp, name)
-        if select_last_index:
-            return x.shape[axis] - 1 - find(node.xp.flip(x, axis), axis, keepdims=bool(keepdims))
-        return find(x, axis, keepdims=bool(keepdims))
+def reduced_axes(x: Tensor, axes: Any, noop_with_empty_axes: int = 0) -> Axes:
+    chosen = {normalize_axis(axis, x.ndim) for axis in ([] if axes is None else ints(axes))}
+    return tuple(sorted(chosen) if chosen or noop_with_empty_axes else range(x.ndim))
 
 
-def _register_running(op_type: str, function: Callable[..., Tensor], identity: int) -> None:
-    @operator(op_type, static=["axis"])
-    def running(
-        node: Node, x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0
-    ) -> Tensor:
-        over = normalize_axis(axis, x.ndim)
-        totals = function(jnp.asarray(widened(x)), over, reverse=bool(reverse)).astype(x.dtype)
-        if not exclusive or not x.size:
-            return totals
-        shift = [(0, 0, 0)] * x.ndim
-        shift[over] = (-1, 1, 0) if reverse else (1, -1, 0)
-        return lax.pad(totals, np.array(identity, x.dtype), shift)
-
-
-def _by_rows(
-    function: Callable[[Tensor, int], Tensor], x: Tensor, axis: int | None, opset: int
+@operator("ReduceLogSumExp", static=["axes"])
+@operator(*REDUCTIONS.keys() - {"ReduceLogSumExp"}, static=["axes"], folds=True)
+def reduction(
+    node: Node, x: Tensor, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Tensor:
-    """Before opset 13, a row is everything from `axis` on."""
+    return reduce(node.op_type, x, reduced_axes(x, axes, noop_with_empty_axes), keepdims, node.xp)
+
+
+@operator("ArgMax", "ArgMin", folds=True)
+def search(
+    node: Node, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+) -> Tensor:
+    find = getattr(node.xp, node.op_type.lower())
+    if select_last_index:
+        return x.shape[axis] - 1 - find(node.xp.flip(x, axis), axis, keepdims=bool(keepdims))
+    return find(x, axis, keepdims=bool(keepdims))
+
+
+def running_total(
+    x: Tensor, axis: Any, reverse: int = 0, function: Callable[..., Tensor] = lax.cumsum
+) -> Tensor:
+    return rounded_once(function, x, axis=normalize_axis(axis, x.ndim), reverse=bool(reverse))
+
+
+@operator("CumSum", "CumProd", static=["axis"])
+def running(node: Node, x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+    function, identity = (lax.cumsum, 0) if node.op_type == "CumSum" else (lax.cumprod, 1)
+    totals = running_total(x, axis, reverse, function)
+    if not exclusive or not x.size:
+        return totals
+    shift = [(0, 0, 0)] * x.ndim
+    shift[normalize_axis(axis, x.ndim)] = (-1, 1, 0) if reverse else (1, -1, 0)
+    return lax.pad(totals, np.array(identity, x.dtype), shift)
+
+
+@operator("LogCumSumExp")
+def log_cumulative_sum_exp(x: Tensor, *, axis: int = 0) -> Tensor:
+    return running_total(x, axis, function=lax.cumlogsumexp)
+
+
+def softmax(
+    x: Tensor, axis: int | None, opset: int, function: Callable[..., Tensor] = jax.nn.softmax
+) -> Tensor:
+    """`function` of each row. Before opset 13, a row is everything from `axis` on."""
     axis = normalize_axis((-1 if opset >= 13 else 1) if axis is None else axis, x.ndim)
     rows = x if opset >= 13 else x.reshape(*x.shape[:axis], math.prod(x.shape[axis:]))
     if not x.size:
         return x
-    return function(jnp.asarray(widened(rows)), axis).astype(x.dtype).reshape(x.shape)
-
-
-softmax = functools.partial(_by_rows, jax.nn.softmax)
-
-
-def _register_softmax(op_type: str, function: Callable[[Tensor, int], Tensor]) -> None:
-    @operator(op_type)
-    def normalize(node: Node, x: Tensor, *, axis: int | None = None) -> Tensor:
-        return _by_rows(function, x, axis, node.opset)
+    return rounded_once(function, rows, axis=axis).reshape(x.shape)
 
 
 def log_softmax(x: Tensor, axis: int) -> Tensor:
@@ -126,18 +131,13 @@ def _hardmax(x: Tensor, axis: int) -> Tensor:
     return jax.nn.one_hot(jnp.argmax(x, axis), x.shape[axis], axis=axis)
 
 
-@operator("LogCumSumExp")
-def log_cumulative_sum_exp(node: Node, x: Tensor, *, axis: int = 0) -> Tensor:
-    axis = normalize_axis(axis, x.ndim)
-    return lax.cumlogsumexp(jnp.asarray(widened(x)), axis).astype(x.dtype)
+_BY_ROWS: dict[str, Any] = {
+    "Softmax": jax.nn.softmax,
+    "LogSoftmax": log_softmax,
+    "Hardmax": _hardmax,
+}
 
 
-for _op_type, _function in _REDUCTIONS.items():
-    _register_reduction(_op_type, _function)
-_register_search("ArgMax", "argmax")
-_register_search("ArgMin", "argmin")
-_register_running("CumSum", lax.cumsum, 0)
-_register_running("CumProd", lax.cumprod, 1)
-_register_softmax("Softmax", jax.nn.softmax)
-_register_softmax("LogSoftmax", log_softmax)
-_register_softmax("Hardmax", _hardmax)
+@operator(*_BY_ROWS)
+def normalize_rows(node: Node, x: Tensor, *, axis: int | None = None) -> Tensor:
+    return softmax(x, axis, node.opset, _BY_ROWS[node.op_type])

@@ -17,11 +17,12 @@ _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_ceil": lambda places: np.floor(places + 0.5),
     "floor": np.floor,
     "ceil": np.ceil,
+    # Graphcore's own. Its scales are float32, so a place within their rounding of 5 is 5.
+    "pytorch": lambda places: np.floor(places * (1 + 2**-23)),
 }
 
 
-@operator("Upsample", static=["scales"])
-@operator("Resize", static=["scales"])
+@operator("Upsample", "Resize", static=["scales"])
 def upsample(
     node: Node,
     x: Tensor,
@@ -66,6 +67,9 @@ def resize(
     axes = [normalize_axis(axis, x.ndim) for axis in axes or range(x.ndim)]
     factors, lengths = _plan([x.shape[a] for a in axes], scales, sizes, keep_aspect_ratio_policy)
     node.allocate(lengths)
+    as_pytorch = mode == "nearest" and nearest_mode == "pytorch"
+    if as_pytorch:
+        coordinate_transformation_mode = "asymmetric"
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
     regions = roi.astype(float).reshape(2, -1).T if crops else [(0.0, 1.0)] * len(axes)
     y = jnp.asarray(
@@ -74,7 +78,7 @@ def resize(
     outside = []
     for axis, scale, length, region in zip(axes, factors, lengths, regions, strict=True):
         size = x.shape[axis]
-        if length == size and scale == 1 and tuple(region) == (0, 1):
+        if length == size and (scale == 1 or as_pytorch) and tuple(region) == (0, 1):
             continue
         node.allocate_on_host(length, 4 * math.ceil(max(1, 1 / scale)) if antialias else 4)
         places = _source_places(coordinate_transformation_mode, size, length, scale, *region)

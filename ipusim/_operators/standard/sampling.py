@@ -52,7 +52,6 @@ def _interpolate(image: Tensor, taps: Sequence[Taps]) -> Tensor:
 
 @operator("GridSample")
 def grid_sample(
-    node: Node,
     x: Tensor,
     grid: Tensor,
     *,
@@ -90,7 +89,6 @@ def grid_sample(
 
 @operator("DeformConv")
 def deformable_conv(
-    node: Node,
     x: Tensor,
     w: Tensor,
     offset: Tensor,
@@ -185,7 +183,7 @@ def roi_align(
 
 @operator("MaxRoiPool")
 def max_roi_pool(
-    node: Node, x: Tensor, rois: Tensor, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0
+    x: Tensor, rois: Tensor, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0
 ) -> Tensor:
     def members(start: Tensor, end: Tensor, bins: int, size: int) -> Tensor:
         """Of shape (bins, size): whether an element lies in a bin."""

@@ -13,39 +13,39 @@ from ipusim.ir.errors import Error
 
 def _position(position: Tensor, length: int, *, may_append: bool = False) -> int:
     index = int(position.item())
-    if not -length <= index < length + may_append:
+    if not -length <= index < (length + 1 if may_append else length):
         raise Error(f"position {index} is out of range for a sequence of {length}")
     return index + length if index < 0 else index
 
 
 @operator("SequenceEmpty")
-def empty(node: Node, *, dtype: int = onnx.TensorProto.FLOAT) -> list[Tensor]:
+def empty(*, dtype: int = onnx.TensorProto.FLOAT) -> list[Tensor]:
     return []
 
 
 @operator("SequenceConstruct", narrows=False)
-def construct(node: Node, *tensors: Tensor) -> list[Tensor]:
+def construct(*tensors: Tensor) -> list[Tensor]:
     return list(tensors)
 
 
 @operator("SequenceLength", narrows=False)
-def length(node: Node, sequence: list[Tensor]) -> Tensor:
+def length(sequence: list[Tensor]) -> Tensor:
     return np.array(len(sequence), np.int64)
 
 
 @operator("SequenceAt", static=["position"], narrows=False)
-def element_at(node: Node, sequence: list[Tensor], position: Tensor) -> Tensor:
+def element_at(sequence: list[Tensor], position: Tensor) -> Tensor:
     return sequence[_position(position, len(sequence))]
 
 
 @operator("SequenceInsert", static=["position"], narrows=False)
-def insert(node: Node, sequence: list[Tensor], x: Tensor, position: Tensor = None) -> list[Tensor]:
+def insert(sequence: list[Tensor], x: Tensor, position: Tensor = None) -> list[Tensor]:
     at = len(sequence) if position is None else _position(position, len(sequence), may_append=True)
     return [*sequence[:at], x, *sequence[at:]]
 
 
 @operator("SequenceErase", static=["position"], narrows=False)
-def erase(node: Node, sequence: list[Tensor], position: Tensor = None) -> list[Tensor]:
+def erase(sequence: list[Tensor], position: Tensor = None) -> list[Tensor]:
     at = _position(np.array(-1) if position is None else position, len(sequence))
     return sequence[:at] + sequence[at + 1 :]
 
@@ -61,7 +61,7 @@ def split_to_sequence(
     count, rest = divmod(x.shape[axis], each)
     if count > limits.UNROLLED_ITERATIONS:
         raise Error(f"its sequence is past the limit of {limits.UNROLLED_ITERATIONS:,} tensors")
-    parts = split_into(node, x, [each] * count + [rest] * bool(rest), axis)
+    parts = split_into(node, x, [each] * count + ([rest] if rest else []), axis)
     return parts if keepdims or split is not None else [part.squeeze(axis) for part in parts]
 
 
@@ -80,17 +80,17 @@ def sequence_map(
 
 
 @operator("Optional", narrows=False)
-def optional(node: Node, value: Value = None, *, type: onnx.TypeProto | None = None) -> Value:
+def optional(value: Value = None, *, type: onnx.TypeProto | None = None) -> Value:
     return value
 
 
 @operator("OptionalHasElement", narrows=False)
-def has_element(node: Node, value: Value = None) -> Tensor:
+def has_element(value: Value = None) -> Tensor:
     return np.array(value is not None)
 
 
 @operator("OptionalGetElement", narrows=False)
-def get_element(node: Node, value: Value = None) -> Value:
+def get_element(value: Value = None) -> Value:
     if value is None:
         raise Error("its optional is empty")
     return value

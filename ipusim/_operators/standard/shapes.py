@@ -22,7 +22,7 @@ from ipusim.ir.errors import Error
 
 
 @operator("Constant")
-def constant(node: Node, **attributes: Any) -> Tensor:
+def constant(**attributes: Any) -> Tensor:
     if len(attributes) != 1:
         raise Error(f"it needs one value attribute, not {len(attributes)}")
     ((kind, value),) = attributes.items()
@@ -34,17 +34,17 @@ def constant(node: Node, **attributes: Any) -> Tensor:
 
 
 @operator("Identity", narrows=False)
-def identity(node: Node, x: Value = None) -> Value:
+def identity(x: Value = None) -> Value:
     return x
 
 
 @operator("Shape", narrows=False)
-def shape_of(node: Node, x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
+def shape_of(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
     return np.array(x.shape[start:end], np.int64)
 
 
 @operator("Size", narrows=False)
-def size_of(node: Node, x: Tensor) -> Tensor:
+def size_of(x: Tensor) -> Tensor:
     return np.array(x.size, np.int64)
 
 
@@ -135,7 +135,7 @@ def concat(node: Node, *parts: Tensor, axis: int = 1) -> Tensor:
 def split_tensor(
     node: Node, x: Tensor, split: Any = None, *, axis: int = 0, num_outputs: int | None = None
 ) -> tuple[Tensor, ...]:
-    length, count = x.shape[normalize_axis(axis, x.ndim)], node.output_count
+    length, count = x.shape[normalize_axis(axis, x.ndim)], len(node.proto.output)
     if split is not None and np.size(split):
         sizes = ints(split)
     elif num_outputs is None and length % count:
@@ -201,7 +201,7 @@ def pad(
 
 
 @operator("Trilu")
-def triangle(node: Node, x: Tensor, k: Tensor = None, *, upper: int = 1) -> Tensor:
+def triangle(x: Tensor, k: Tensor = None, *, upper: int = 1) -> Tensor:
     rows, columns = x.shape[-2:]
     diagonal = jnp.arange(columns) - jnp.arange(rows)[:, None]
     k = 0 if k is None else k.reshape(())
@@ -209,7 +209,7 @@ def triangle(node: Node, x: Tensor, k: Tensor = None, *, upper: int = 1) -> Tens
 
 
 @operator("DepthToSpace")
-def depth_to_space(node: Node, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     batch, channels, height, width = x.shape
     block, depth = blocksize, channels // blocksize**2
     parts, order = {
@@ -221,7 +221,7 @@ def depth_to_space(node: Node, x: Tensor, *, blocksize: int, mode: str = "DCR") 
 
 
 @operator("SpaceToDepth")
-def space_to_depth(node: Node, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     batch, channels, height, width = x.shape
     block, rows, columns = blocksize, height // blocksize, width // blocksize
     order = {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}[mode]

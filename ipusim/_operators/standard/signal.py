@@ -51,7 +51,6 @@ def dft(
 
 @operator("STFT", static=["frame_step", "frame_length"])
 def stft(
-    node: Node,
     signal: Tensor,
     frame_step: Tensor,
     window: Tensor = None,

@@ -1,282 +1,137 @@
 """PopXL's ops. One with a trailing underscore shares the storage of its first operand."""
 
-from ipusim.popxl.ops import collectives, utils, var_updates
-from ipusim.popxl.ops._arithmetic import (
-    abs,
-    add,
-    add_,
-    cast,
-    ceil,
-    clamp,
-    clip,
-    cos,
-    div,
-    equal,
-    exp,
-    exp_,
-    floor,
-    fmod,
-    gelu,
-    gelu_,
-    geluerf,
-    geluerf_,
-    greater,
-    increment_mod,
-    increment_mod_,
-    isfinite,
-    isinf,
-    isnan,
-    log,
-    log2,
-    logical_and,
-    logical_not,
-    logical_or,
-    maximum,
-    mul,
-    negate,
-    pow,
-    relu,
-    relu_,
-    scaled_add,
-    scaled_add_,
-    sign,
-    sin,
-    sqrt,
-    sub,
-    swish,
-    swish_,
-    tanh,
-    where,
-)
-from ipusim.popxl.ops._indexing import (
-    dynamic_slice,
-    dynamic_update,
-    dynamic_update_,
-    gather,
-    groupedgather,
-    onehot,
-    scatter,
-    tied_gather,
-)
-from ipusim.popxl.ops._layers import (
-    average_pool,
-    batch_norm_inference,
-    group_norm,
-    interpolate,
-    layer_norm,
-    max_pool,
-    nll_loss,
-    nll_loss_with_softmax_grad,
-    roi_align,
-)
-from ipusim.popxl.ops._matmul import (
-    matmul,
-    matmul_pow2scaled,
-    pow2scale_cast_from_fp8,
-    pow2scale_cast_to_fp8,
-)
-from ipusim.popxl.ops._printing import print_tensor
-from ipusim.popxl.ops._random import (
-    dropout,
-    random_normal,
-    random_uniform,
-    shaped_dropout,
-    split_random_seed,
-)
-from ipusim.popxl.ops._reductions import (
-    argmax,
-    argmin,
-    cumsum,
-    histogram,
-    l1,
-    l2,
-    lamb_square,
-    logsum,
-    logsumexp,
-    max,
-    mean,
-    median,
-    min,
-    prod,
-    softmax,
-    sum,
-    sumsquare,
-    topk,
-)
-from ipusim.popxl.ops._shapes import (
-    concat,
-    concat_,
-    detach,
-    detach_,
-    flatten,
-    flatten_,
-    identity,
-    rename,
-    reshape,
-    reshape_,
-    slice,
-    slice_,
-    split,
-    squeeze,
-    subsample,
-    transpose,
-    transpose_,
-)
-from ipusim.popxl.ops._transfers import (
-    host_load,
-    host_store,
-    init,
-    io_tile_copy,
-    ipu_copy,
-    remote_code_load,
-    remote_load,
-    remote_load_,
-    remote_store,
-)
-from ipusim.popxl.ops.call import CallSiteInfo, call, call_with_info
-from ipusim.popxl.ops.conditional import conditional, conditional_with_info
-from ipusim.popxl.ops.conv import (
-    PadType,
-    conv,
-    conv_pow2scaled,
-    conv_transpose,
-    conv_transpose_pow2scaled,
-)
-from ipusim.popxl.ops.repeat import repeat, repeat_with_info
-from ipusim.popxl.ops.scatter_reduce import grouped_scatter_reduce, scatter_reduce
+from ipusim.popxl.ops import collectives as collectives
+from ipusim.popxl.ops import utils as utils
+from ipusim.popxl.ops import var_updates as var_updates
+from ipusim.popxl.ops._arithmetic import abs as abs
+from ipusim.popxl.ops._arithmetic import add as add
+from ipusim.popxl.ops._arithmetic import add_ as add_
+from ipusim.popxl.ops._arithmetic import cast as cast
+from ipusim.popxl.ops._arithmetic import ceil as ceil
+from ipusim.popxl.ops._arithmetic import clamp as clamp
+from ipusim.popxl.ops._arithmetic import clip as clip
+from ipusim.popxl.ops._arithmetic import cos as cos
+from ipusim.popxl.ops._arithmetic import div as div
+from ipusim.popxl.ops._arithmetic import equal as equal
+from ipusim.popxl.ops._arithmetic import exp as exp
+from ipusim.popxl.ops._arithmetic import exp_ as exp_
+from ipusim.popxl.ops._arithmetic import floor as floor
+from ipusim.popxl.ops._arithmetic import fmod as fmod
+from ipusim.popxl.ops._arithmetic import gelu as gelu
+from ipusim.popxl.ops._arithmetic import gelu_ as gelu_
+from ipusim.popxl.ops._arithmetic import geluerf as geluerf
+from ipusim.popxl.ops._arithmetic import geluerf_ as geluerf_
+from ipusim.popxl.ops._arithmetic import greater as greater
+from ipusim.popxl.ops._arithmetic import increment_mod as increment_mod
+from ipusim.popxl.ops._arithmetic import increment_mod_ as increment_mod_
+from ipusim.popxl.ops._arithmetic import isfinite as isfinite
+from ipusim.popxl.ops._arithmetic import isinf as isinf
+from ipusim.popxl.ops._arithmetic import isnan as isnan
+from ipusim.popxl.ops._arithmetic import log as log
+from ipusim.popxl.ops._arithmetic import log2 as log2
+from ipusim.popxl.ops._arithmetic import logical_and as logical_and
+from ipusim.popxl.ops._arithmetic import logical_not as logical_not
+from ipusim.popxl.ops._arithmetic import logical_or as logical_or
+from ipusim.popxl.ops._arithmetic import maximum as maximum
+from ipusim.popxl.ops._arithmetic import mul as mul
+from ipusim.popxl.ops._arithmetic import negate as negate
+from ipusim.popxl.ops._arithmetic import pow as pow
+from ipusim.popxl.ops._arithmetic import relu as relu
+from ipusim.popxl.ops._arithmetic import relu_ as relu_
+from ipusim.popxl.ops._arithmetic import scaled_add as scaled_add
+from ipusim.popxl.ops._arithmetic import scaled_add_ as scaled_add_
+from ipusim.popxl.ops._arithmetic import sign as sign
+from ipusim.popxl.ops._arithmetic import sin as sin
+from ipusim.popxl.ops._arithmetic import sqrt as sqrt
+from ipusim.popxl.ops._arithmetic import sub as sub
+from ipusim.popxl.ops._arithmetic import swish as swish
+from ipusim.popxl.ops._arithmetic import swish_ as swish_
+from ipusim.popxl.ops._arithmetic import tanh as tanh
+from ipusim.popxl.ops._arithmetic import where as where
+from ipusim.popxl.ops._indexing import dynamic_slice as dynamic_slice
+from ipusim.popxl.ops._indexing import dynamic_update as dynamic_update
+from ipusim.popxl.ops._indexing import dynamic_update_ as dynamic_update_
+from ipusim.popxl.ops._indexing import gather as gather
+from ipusim.popxl.ops._indexing import groupedgather as groupedgather
+from ipusim.popxl.ops._indexing import onehot as onehot
+from ipusim.popxl.ops._indexing import scatter as scatter
+from ipusim.popxl.ops._indexing import tied_gather as tied_gather
+from ipusim.popxl.ops._layers import average_pool as average_pool
+from ipusim.popxl.ops._layers import batch_norm_inference as batch_norm_inference
+from ipusim.popxl.ops._layers import group_norm as group_norm
+from ipusim.popxl.ops._layers import interpolate as interpolate
+from ipusim.popxl.ops._layers import layer_norm as layer_norm
+from ipusim.popxl.ops._layers import max_pool as max_pool
+from ipusim.popxl.ops._layers import nll_loss as nll_loss
+from ipusim.popxl.ops._layers import nll_loss_with_softmax_grad as nll_loss_with_softmax_grad
+from ipusim.popxl.ops._layers import roi_align as roi_align
+from ipusim.popxl.ops._matmul import matmul as matmul
+from ipusim.popxl.ops._matmul import matmul_pow2scaled as matmul_pow2scaled
+from ipusim.popxl.ops._matmul import pow2scale_cast_from_fp8 as pow2scale_cast_from_fp8
+from ipusim.popxl.ops._matmul import pow2scale_cast_to_fp8 as pow2scale_cast_to_fp8
+from ipusim.popxl.ops._printing import print_tensor as print_tensor
+from ipusim.popxl.ops._random import dropout as dropout
+from ipusim.popxl.ops._random import random_normal as random_normal
+from ipusim.popxl.ops._random import random_uniform as random_uniform
+from ipusim.popxl.ops._random import shaped_dropout as shaped_dropout
+from ipusim.popxl.ops._random import split_random_seed as split_random_seed
+from ipusim.popxl.ops._reductions import argmax as argmax
+from ipusim.popxl.ops._reductions import argmin as argmin
+from ipusim.popxl.ops._reductions import cumsum as cumsum
+from ipusim.popxl.ops._reductions import histogram as histogram
+from ipusim.popxl.ops._reductions import l1 as l1
+from ipusim.popxl.ops._reductions import l2 as l2
+from ipusim.popxl.ops._reductions import lamb_square as lamb_square
+from ipusim.popxl.ops._reductions import logsum as logsum
+from ipusim.popxl.ops._reductions import logsumexp as logsumexp
+from ipusim.popxl.ops._reductions import max as max
+from ipusim.popxl.ops._reductions import mean as mean
+from ipusim.popxl.ops._reductions import median as median
+from ipusim.popxl.ops._reductions import min as min
+from ipusim.popxl.ops._reductions import prod as prod
+from ipusim.popxl.ops._reductions import softmax as softmax
+from ipusim.popxl.ops._reductions import sum as sum
+from ipusim.popxl.ops._reductions import sumsquare as sumsquare
+from ipusim.popxl.ops._reductions import topk as topk
+from ipusim.popxl.ops._shapes import concat as concat
+from ipusim.popxl.ops._shapes import concat_ as concat_
+from ipusim.popxl.ops._shapes import detach as detach
+from ipusim.popxl.ops._shapes import detach_ as detach_
+from ipusim.popxl.ops._shapes import flatten as flatten
+from ipusim.popxl.ops._shapes import flatten_ as flatten_
+from ipusim.popxl.ops._shapes import identity as identity
+from ipusim.popxl.ops._shapes import rename as rename
+from ipusim.popxl.ops._shapes import reshape as reshape
+from ipusim.popxl.ops._shapes import reshape_ as reshape_
+from ipusim.popxl.ops._shapes import slice as slice
+from ipusim.popxl.ops._shapes import slice_ as slice_
+from ipusim.popxl.ops._shapes import split as split
+from ipusim.popxl.ops._shapes import squeeze as squeeze
+from ipusim.popxl.ops._shapes import subsample as subsample
+from ipusim.popxl.ops._shapes import transpose as transpose
+from ipusim.popxl.ops._shapes import transpose_ as transpose_
+from ipusim.popxl.ops._transfers import host_load as host_load
+from ipusim.popxl.ops._transfers import host_store as host_store
+from ipusim.popxl.ops._transfers import init as init
+from ipusim.popxl.ops._transfers import io_tile_copy as io_tile_copy
+from ipusim.popxl.ops._transfers import ipu_copy as ipu_copy
+from ipusim.popxl.ops._transfers import remote_code_load as remote_code_load
+from ipusim.popxl.ops._transfers import remote_load as remote_load
+from ipusim.popxl.ops._transfers import remote_load_ as remote_load_
+from ipusim.popxl.ops._transfers import remote_store as remote_store
+from ipusim.popxl.ops.call import CallSiteInfo as CallSiteInfo
+from ipusim.popxl.ops.call import call as call
+from ipusim.popxl.ops.call import call_with_info as call_with_info
+from ipusim.popxl.ops.conditional import conditional as conditional
+from ipusim.popxl.ops.conditional import conditional_with_info as conditional_with_info
+from ipusim.popxl.ops.conv import PadType as PadType
+from ipusim.popxl.ops.conv import conv as conv
+from ipusim.popxl.ops.conv import conv_pow2scaled as conv_pow2scaled
+from ipusim.popxl.ops.conv import conv_transpose as conv_transpose
+from ipusim.popxl.ops.conv import conv_transpose_pow2scaled as conv_transpose_pow2scaled
+from ipusim.popxl.ops.repeat import repeat as repeat
+from ipusim.popxl.ops.repeat import repeat_with_info as repeat_with_info
+from ipusim.popxl.ops.scatter_reduce import grouped_scatter_reduce as grouped_scatter_reduce
+from ipusim.popxl.ops.scatter_reduce import scatter_reduce as scatter_reduce
 
-__all__ = [
-    "CallSiteInfo",
-    "PadType",
-    "abs",
-    "add",
-    "add_",
-    "argmax",
-    "argmin",
-    "average_pool",
-    "batch_norm_inference",
-    "call",
-    "call_with_info",
-    "cast",
-    "ceil",
-    "clamp",
-    "clip",
-    "collectives",
-    "concat",
-    "concat_",
-    "conditional",
-    "conditional_with_info",
-    "conv",
-    "conv_pow2scaled",
-    "conv_transpose",
-    "conv_transpose_pow2scaled",
-    "cos",
-    "cumsum",
-    "detach",
-    "detach_",
-    "div",
-    "dropout",
-    "dynamic_slice",
-    "dynamic_update",
-    "dynamic_update_",
-    "equal",
-    "exp",
-    "exp_",
-    "flatten",
-    "flatten_",
-    "floor",
-    "fmod",
-    "gather",
-    "gelu",
-    "gelu_",
-    "geluerf",
-    "geluerf_",
-    "greater",
-    "group_norm",
-    "grouped_scatter_reduce",
-    "groupedgather",
-    "histogram",
-    "host_load",
-    "host_store",
-    "identity",
-    "increment_mod",
-    "increment_mod_",
-    "init",
-    "interpolate",
-    "io_tile_copy",
-    "ipu_copy",
-    "isfinite",
-    "isinf",
-    "isnan",
-    "l1",
-    "l2",
-    "lamb_square",
-    "layer_norm",
-    "log",
-    "log2",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "logsum",
-    "logsumexp",
-    "matmul",
-    "matmul_pow2scaled",
-    "max",
-    "max_pool",
-    "maximum",
-    "mean",
-    "median",
-    "min",
-    "mul",
-    "negate",
-    "nll_loss",
-    "nll_loss_with_softmax_grad",
-    "onehot",
-    "pow",
-    "pow2scale_cast_from_fp8",
-    "pow2scale_cast_to_fp8",
-    "print_tensor",
-    "prod",
-    "random_normal",
-    "random_uniform",
-    "relu",
-    "relu_",
-    "remote_code_load",
-    "remote_load",
-    "remote_load_",
-    "remote_store",
-    "rename",
-    "repeat",
-    "repeat_with_info",
-    "reshape",
-    "reshape_",
-    "roi_align",
-    "scaled_add",
-    "scaled_add_",
-    "scatter",
-    "scatter_reduce",
-    "shaped_dropout",
-    "sign",
-    "sin",
-    "slice",
-    "slice_",
-    "softmax",
-    "split",
-    "split_random_seed",
-    "sqrt",
-    "squeeze",
-    "sub",
-    "subsample",
-    "sum",
-    "sumsquare",
-    "swish",
-    "swish_",
-    "tanh",
-    "tied_gather",
-    "topk",
-    "transpose",
-    "transpose_",
-    "utils",
-    "var_updates",
-    "where",
-]
+__all__ = [name for name in dir() if not name.startswith("_")]

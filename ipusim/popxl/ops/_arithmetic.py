@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from ipusim._graphcore.errors import BadType, BadValue
-from ipusim._operators.graphcore.slopes import largest, magnitude
+from ipusim._operators.graphcore import arithmetic, readings
+from ipusim._operators.standard import elementwise
 from ipusim.popxl import dtypes
 from ipusim.popxl._checks import check_one_dtype, check_operands
 from ipusim.popxl._kernels import compute, overwrite
@@ -54,17 +55,13 @@ def fmod(lhs: Tensor, rhs: Tensor) -> Tensor:
 def pow(t: Tensor, e: Any) -> Tensor:
     """The exponent may be a host value, and of another dtype."""
     check_operands("Pow", [t])
-    return compute("Pow", _power, t, as_tensor(e))
-
-
-def _power(x: Array, e: Array) -> Array:
-    return jnp.power(x, e.astype(x.dtype) if x.dtype.kind == "f" else e).astype(x.dtype)
+    return compute("Pow", elementwise.power, t, as_tensor(e))
 
 
 def maximum(*ts: Tensor) -> Tensor:
     if not ts:
         raise BadValue("maximum needs at least one tensor.")
-    return _binary("Max", lambda *xs: largest(*xs), *ts)
+    return _binary("Max", lambda *xs: readings.largest(*xs), *ts)
 
 
 def equal(lhs: Tensor, rhs: Tensor) -> Tensor:
@@ -127,14 +124,14 @@ def _in_float32(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
     return lambda x: function(x.astype(np.float32))
 
 
-_gelu = _in_float32(jax.nn.gelu)
-_geluerf = _in_float32(lambda x: x * (1 + lax.erf(x / math.sqrt(2))) / 2)
-_swish = _in_float32(jax.nn.silu)
+_gelu = _in_float32(arithmetic.tanh_gelu)
+_geluerf = _in_float32(elementwise.gelu)
+_swish = _in_float32(elementwise.swish)
 
-abs = _unary("Abs", magnitude)
+abs = _unary("Abs", readings.magnitude)
 ceil = _unary("Ceil", jnp.ceil)
 floor = _unary("Floor", jnp.floor)
-sign = _unary("Sign", lambda x: jnp.where(jnp.isnan(x), 0, jnp.sign(x)))
+sign = _unary("Sign", readings.sign)
 negate = _unary("Neg", jnp.negative)
 sqrt = _unary("Sqrt", jnp.sqrt)
 exp, exp_ = _unary("Exp", jnp.exp), _unary("ExpInplace", jnp.exp)
@@ -170,8 +167,7 @@ def _clipped(x: Array, low: float, high: float) -> Array:
         low, high = np.clip([low, high], np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
     with np.errstate(over="ignore"):
         least, most = np.array([low, high]).astype(x.dtype)
-    x = jnp.where(x < least, least, x)  # unlike jnp.clip, gives the whole gradient at a bound
-    return jnp.where(x > most, most, x)
+    return elementwise.clipped(x, least, most)
 
 
 clamp = clip
@@ -187,19 +183,7 @@ def scaled_add_(X: Tensor, Y: Tensor, a: Scalar = 1.0, b: Scalar = 1.0) -> Tenso
 
 
 def weighted_sum(x: Array, y: Array, a: Any = 1, b: Any = 1) -> Array:
-    return (scaled(x, a) + scaled(shaped_like(y, x), b)).astype(x.dtype)
-
-
-def scaled(x: Array, factor: Any) -> Array:
-    """Floats are widened to float32. Integers stay exact under a whole host factor."""
-    x = widened(x)
-    if isinstance(factor, int | float) and float(factor).is_integer() and x.dtype.kind == "i":
-        factor = int(factor)
-    return x if isinstance(factor, int | float) and factor == 1 else x * factor
-
-
-def widened(x: Array) -> Array:
-    return x.astype(np.float32) if x.dtype.kind == "f" else x
+    return arithmetic.scaled_add(x, shaped_like(y, x), a, b)
 
 
 def shaped_like(y: Array, x: Array) -> Array:
@@ -210,12 +194,11 @@ def shaped_like(y: Array, x: Array) -> Array:
 
 def increment_mod(t: Tensor, increment: float, modulus: float) -> Tensor:
     """The remainder of `t + increment`."""
-    return compute("IncrementMod", _incremented, t, increment=increment, modulus=modulus)
+    return compute(
+        "IncrementMod", arithmetic.increment_mod, t, increment=increment, modulus=modulus
+    )
 
 
 def increment_mod_(t: Tensor, increment: float, modulus: float) -> Tensor:
-    return overwrite("IncrementModInplace", _incremented, t, increment=increment, modulus=modulus)
-
-
-def _incremented(x: Array, increment: float, modulus: float) -> Array:
-    return lax.rem(x + np.array(increment).astype(x.dtype), np.array(modulus).astype(x.dtype))
+    arguments = {"increment": increment, "modulus": modulus}
+    return overwrite("IncrementModInplace", arithmetic.increment_mod, t, **arguments)

@@ -10,12 +10,15 @@ from jax import Array
 
 from ipusim._graphcore.errors import Unsupported
 from ipusim._operators.evaluator import call_operator
+from ipusim._operators.graphcore.losses import nll
+from ipusim._operators.standard import normalization
+from ipusim._operators.values import widened
 from ipusim.popxl._checks import check_operands, one_of
 from ipusim.popxl._kernels import compute, compute_all
 from ipusim.popxl._tensor import Tensor
 from ipusim.popxl.context import get_ir
-from ipusim.popxl.ops._arithmetic import Scalar, widened
-from ipusim.popxl.ops.conv import PadType, Sizes, window
+from ipusim.popxl.ops._arithmetic import Scalar
+from ipusim.popxl.ops.conv import PadType, Sizes, apply_standard, window
 
 _NEAREST_MODES = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "pytorch")
 _COORDINATE_MODES = (
@@ -26,13 +29,7 @@ _REDUCTIONS = ("mean", "sum", "none")
 
 
 def _onnx(op_type: str, *tensors: Tensor, **attributes: Any) -> Tensor:
-    return compute(
-        op_type,
-        lambda *xs, op_type, **attributes: call_operator(op_type, *xs, **attributes),
-        *tensors,
-        op_type=op_type,
-        **attributes,
-    )
+    return compute(op_type, apply_standard, *tensors, op_type=op_type, **attributes)
 
 
 def average_pool(
@@ -80,19 +77,12 @@ def group_norm(
     t: Tensor, weight: Tensor, bias: Tensor, num_groups: int, eps: float = 1e-5
 ) -> Tensor:
     strided = get_ir()._pb_ir.options.groupNormStridedChannelGrouping
-    arguments = {"groups": num_groups, "eps": float(eps), "strided": strided}
+    arguments = {"groups": num_groups, "epsilon": float(eps), "strided": strided}
     return compute("GroupNormalization", _group_norm, t, weight, bias, **arguments)
 
 
-def _group_norm(
-    x: Array, weight: Array, bias: Array, groups: int, eps: float, strided: bool
-) -> Array:
-    operands = [x, weight.ravel(), bias.ravel()]
-    order = np.arange(x.shape[1]).reshape(-1, groups).T.ravel()
-    if strided:
-        operands = [x[:, order], *(each[order] for each in operands[1:])]
-    y = call_operator("GroupNormalization", *operands, num_groups=groups, epsilon=eps)
-    return y[:, np.argsort(order)] if strided else y
+def _group_norm(x: Array, weight: Array, bias: Array, **arguments: Any) -> Array:
+    return normalization.group_norm(x, weight.ravel(), bias.ravel(), **arguments)[0]
 
 
 def layer_norm(t: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> Tensor:
@@ -125,8 +115,6 @@ def interpolate(
     one_of("mode", mode, ("nearest", "linear", "cubic"))
     one_of("nearest_mode", nearest_mode, _NEAREST_MODES)
     one_of("coordinate_transformation_mode", coordinate_transformation_mode, _COORDINATE_MODES)
-    if mode == "nearest" and nearest_mode == "pytorch":
-        nearest_mode, coordinate_transformation_mode = "floor", "asymmetric"
     return compute(
         "Resize",
         _resized,
@@ -200,30 +188,19 @@ def nll_loss_with_softmax_grad(
     return loss, dx
 
 
-def _targets(probs: Array, labels: Array, ignored: int | None, reduction: str) -> tuple[Array, Any]:
-    """Where each sample's label is, and the share of the loss that the sample has."""
-    labels = labels.astype(np.int32).reshape(probs.shape[:-1])
-    counted = np.ones(labels.shape, bool) if ignored is None else labels != ignored
-    count = jnp.maximum(counted.sum(), 1) if reduction == "mean" else 1
-    shares = counted.astype(np.float32) / count
-    return jax.nn.one_hot(labels, probs.shape[-1], dtype=bool), shares
-
-
 def _nll(probs: Array, labels: Array, ignored: int | None, reduction: str, is_log: bool) -> Array:
-    hot, shares = _targets(probs, labels, ignored, reduction)
-    chosen = jnp.where(hot, widened(probs), 0).sum(-1)
-    # A probability that has underflowed gives a large loss, not an infinite one.
-    logs = chosen if is_log else jnp.log(jnp.maximum(chosen, np.finfo(probs.dtype).tiny))
-    losses = jnp.where(shares > 0, -logs * shares, 0)
-    return (losses.reshape(labels.shape) if reduction == "none" else losses.sum()).astype(
-        probs.dtype
-    )
+    losses = nll(probs, labels.reshape(probs.shape[:-1]), reduction.title(), ignored, is_log)
+    return losses.reshape(labels.shape) if reduction == "none" else losses
 
 
 def _nll_and_gradient(
     probs: Array, labels: Array, scale: Array, ignored: int | None, reduction: str
 ) -> tuple[Array, Array]:
-    hot, shares = _targets(probs, labels, ignored, reduction)
+    classes = labels.astype(np.int32).reshape(probs.shape[:-1])
+    counted = np.ones(classes.shape, bool) if ignored is None else classes != ignored
+    count = jnp.maximum(counted.sum(), 1) if reduction == "mean" else 1
+    shares = counted.astype(np.float32) / count
+    hot = jax.nn.one_hot(classes, probs.shape[-1], dtype=bool)
     factors = shares * (scale.reshape(()) if scale.size == 1 else scale.reshape(shares.shape))
     dx = (widened(probs) - hot) * factors[..., None]
     return _nll(probs, labels, ignored, reduction, False), dx.astype(probs.dtype)

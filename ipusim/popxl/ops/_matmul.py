@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from ipusim import fp8
+import ipusim.fp8 as fp8
 from ipusim._graphcore.errors import BadType, BadValue
 from ipusim.popxl import dtypes
 from ipusim.popxl._checks import check_one_dtype, check_operands
@@ -62,13 +62,8 @@ def pow2scale_cast_to_fp8(t: Tensor, log2_scale: Tensor, data_type: dtypes.dtype
         raise BadType(f"The data_type must be float8_143 or float8_152, not {data_type}.")
     if t.dtype not in _PARTIALS:
         raise BadType(f"Only float16 and float32 are cast to float8, not {t}.")
-    return compute(
-        "Pow2ScaleThenCast",
-        lambda x, scale, to: fp8.cast_to(x, to, scale),
-        t,
-        log2_scale,
-        to=dtypes.dtype.as_dtype(data_type)._device,
-    )
+    dtype = dtypes.dtype.as_dtype(data_type)._device
+    return compute("Pow2ScaleThenCast", fp8.cast_to, t, dtype=dtype, log2_scale=log2_scale)
 
 
 def pow2scale_cast_from_fp8(t: Tensor, log2_scale: Tensor, data_type: dtypes.dtype) -> Tensor:
@@ -76,13 +71,8 @@ def pow2scale_cast_from_fp8(t: Tensor, log2_scale: Tensor, data_type: dtypes.dty
     check_float8("CastThenPow2Scale", log2_scale, t)
     if dtypes.dtype.as_dtype(data_type) not in _PARTIALS:
         raise BadType(f"The data_type must be float16 or float32, not {data_type}.")
-    return compute(
-        "CastThenPow2Scale",
-        lambda x, scale, to: fp8.cast_from(x, to, scale),
-        t,
-        log2_scale,
-        to=dtypes.dtype.as_dtype(data_type)._device,
-    )
+    dtype = dtypes.dtype.as_dtype(data_type)._device
+    return compute("CastThenPow2Scale", fp8.cast_from, t, dtype=dtype, log2_scale=log2_scale)
 
 
 def check_float8(op: str, log2_scale: Tensor, *operands: Tensor) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from ipusim._graphcore.errors import BadValue
+from ipusim._operators.standard.random import dropped
 from ipusim.popxl import dtypes
 from ipusim.popxl._checks import check_operands
 from ipusim.popxl._kernels import compute, compute_all
@@ -33,8 +34,7 @@ def _dropped(x: Array, seed: Array, shape: Sequence[int] | None, ratio: float) -
     if not 0 <= ratio <= 1:
         raise ValueError(f"the probability {ratio} is not between 0 and 1")
     kept = jax.random.uniform(_key(seed), x.shape if shape is None else shape, np.float32) >= ratio
-    scale = 1 / (1 - ratio) if ratio < 1 else 0
-    return jnp.where(jnp.broadcast_to(kept, x.shape), x * scale, 0).astype(x.dtype)
+    return dropped(x, kept, ratio)
 
 
 def random_uniform(

@@ -2,90 +2,77 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from jax import Array
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from ipusim._graphcore.errors import BadValue
-from ipusim._operators.graphcore.slopes import magnitude, with_whole_ties
+from ipusim._operators.graphcore import indexing, readings
+from ipusim._operators.standard import reductions
+from ipusim._operators.standard.indexing import top_k
 from ipusim.popxl import dtypes
 from ipusim.popxl._checks import check_operands
 from ipusim.popxl._kernels import compute, compute_all
 from ipusim.popxl._tensor import Tensor
 from ipusim.popxl.context import op_settings
-from ipusim.popxl.ops._arithmetic import widened
-
-Axes = tuple[int, ...]
 
 
-def _reduction(
-    name: str, type: str, reduce: Callable[[Array, Axes], Array]
-) -> Callable[..., Tensor]:
-    def kernel(x: Array, axis: int | Axes | None, keepdims: bool) -> Array:
-        axes = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
-        y = reduce(x, axes).astype(x.dtype)
-        return jnp.expand_dims(y, axes) if keepdims else y
-
+def _reduction(name: str, type: str) -> Callable[..., Tensor]:
     def op(t: Tensor, axis: int | Iterable[int] | None = None, keepdims: bool = False) -> Tensor:
         axes = tuple(axis) if isinstance(axis, Iterable) else axis
-        return compute(type, kernel, t, axis=axes, keepdims=keepdims)
+        return compute(type, _reduced, t, op_type=type, axis=axes, keepdims=keepdims)
 
     op.__name__ = op.__qualname__ = name
     return op
 
 
-def _median(x: Array, axes: Axes) -> Array:
-    """Of an even count, the lower of the middle two."""
-    kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
-    rows = jnp.moveaxis(x, axes, range(len(kept), x.ndim)).reshape(*kept, -1)
-    return jnp.sort(rows)[..., (rows.shape[-1] - 1) // 2]
+def _reduced(x: Array, op_type: str, axis: Any, keepdims: bool) -> Array:
+    axes = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
+    if op_type == "ReduceMedian":
+        return indexing.median(x, axes=axes, keepdims=keepdims)[0]
+    return readings.reduce(op_type, x, axes, keepdims)
 
 
-def _sum_of_squares(x: Array, axes: Axes | None = None) -> Array:
-    return jnp.sum(jnp.square(widened(x)), axes)
-
-
-sum = _reduction("sum", "ReduceSum", jnp.sum)
-mean = _reduction("mean", "ReduceMean", jnp.mean)
-prod = _reduction("prod", "ReduceProd", jnp.prod)
-max = _reduction("max", "ReduceMax", with_whole_ties(jnp.max))
-min = _reduction("min", "ReduceMin", with_whole_ties(jnp.min))
-median = _reduction("median", "ReduceMedian", _median)
-l1 = _reduction("l1", "ReduceL1", lambda x, axes: jnp.sum(magnitude(x), axes))
-l2 = _reduction("l2", "ReduceL2", lambda x, axes: jnp.sqrt(_sum_of_squares(x, axes)))
-logsum = _reduction("logsum", "ReduceLogSum", lambda x, axes: jnp.log(jnp.sum(widened(x), axes)))
-logsumexp = _reduction("logsumexp", "ReduceLogSumExp", jax.nn.logsumexp)
-sumsquare = _reduction("sumsquare", "ReduceSumSquare", _sum_of_squares)
+sum = _reduction("sum", "ReduceSum")
+mean = _reduction("mean", "ReduceMean")
+prod = _reduction("prod", "ReduceProd")
+max = _reduction("max", "ReduceMax")
+min = _reduction("min", "ReduceMin")
+median = _reduction("median", "ReduceMedian")
+l1 = _reduction("l1", "ReduceL1")
+l2 = _reduction("l2", "ReduceL2")
+logsum = _reduction("logsum", "ReduceLogSum")
+logsumexp = _reduction("logsumexp", "ReduceLogSumExp")
+sumsquare = _reduction("sumsquare", "ReduceSumSquare")
 
 
 def argmax(t: Tensor, dim: int = 0, keepdim: bool = False) -> Tensor:
-    return _position("ArgMax", t, dim, keepdim)
+    return _position("ArgMax", jnp.argmax, t, axis=dim, keepdims=keepdim)
 
 
 def argmin(t: Tensor, dim: int = 0, keepdim: bool = False) -> Tensor:
-    return _position("ArgMin", t, dim, keepdim)
+    return _position("ArgMin", jnp.argmin, t, axis=dim, keepdims=keepdim)
 
 
-def _position(type: str, t: Tensor, dim: int, keepdim: bool) -> Tensor:
-    def kernel(x: Array, largest: bool, axis: int, keepdims: bool) -> Array:
-        return (jnp.argmax if largest else jnp.argmin)(x, axis, keepdims=keepdims).astype(np.int32)
+def _position(type: str, find: Callable[..., Array], t: Tensor, **arguments: Any) -> Tensor:
+    def kernel(x: Array, find: Callable[..., Array], **arguments: Any) -> Array:
+        return find(x, **arguments).astype(np.int32)
 
-    arguments = {"largest": type == "ArgMax", "axis": dim, "keepdims": keepdim}
-    return compute(type, kernel, t, result_dtypes=[dtypes.int32], **arguments)
+    return compute(type, kernel, t, find=find, result_dtypes=[dtypes.int32], **arguments)
 
 
 def cumsum(t: Tensor, dim: int = 0) -> Tensor:
-    return compute("CumSum", lambda x, dim: jnp.cumsum(widened(x), dim).astype(x.dtype), t, dim=dim)
+    return compute("CumSum", reductions.running_total, t, axis=dim)
 
 
 def lamb_square(t: Tensor) -> Tensor:
     """The sum of squares, as a float32 scalar."""
     return compute(
         "LambSquare",
-        lambda x: _sum_of_squares(x.astype(np.float32)),
+        lambda x: jnp.sum(jnp.square(x.astype(np.float32))),
         t,
         result_dtypes=[dtypes.float32],
     )
@@ -103,17 +90,9 @@ def topk(
     check_operands("TopK", [t])
     with op_settings(available_memory_proportion=available_memory_proportion):
         values, indices = compute_all(
-            "TopK", _top, t, k=k, axis=axis, largest=largest, result_dtypes=[t.dtype, dtypes.int32]
+            "TopK", top_k, t, k=k, axis=axis, largest=largest, result_dtypes=[t.dtype, dtypes.int32]
         )
     return values, indices
-
-
-def _top(x: Array, k: int, axis: int, largest: bool) -> tuple[Array, Array]:
-    def reversed_order(y: Array) -> Array:
-        return y if largest else -y if y.dtype.kind == "f" else ~y
-
-    values, indices = lax.top_k(reversed_order(jnp.moveaxis(x, axis, -1)), k)
-    return jnp.moveaxis(reversed_order(values), -1, axis), jnp.moveaxis(indices, -1, axis)
 
 
 def histogram(t: Tensor, levels: Sequence[float], absolute_of_input: bool) -> Tensor:
@@ -133,9 +112,4 @@ def _counts(x: Array, levels: Sequence[float], absolute: bool) -> Array:
 
 def softmax(t: Tensor, axis: int) -> Tensor:
     """Normalises over `axis` and all later axes together."""
-    return compute("Softmax", _softmax, t, axis=axis)
-
-
-def _softmax(x: Array, axis: int) -> Array:
-    axes = tuple(range(normalize_axis_index(axis, x.ndim), x.ndim))
-    return jax.nn.softmax(widened(x), axes).astype(x.dtype)
+    return compute("Softmax", reductions.softmax, t, axis=axis, opset=11)

@@ -18,7 +18,8 @@ Bound = int | Sequence[int | None] | None
 
 
 def _rearranged(type: str, function: Any, *tensors: Tensor, view: bool, **arguments: Any) -> Tensor:
-    return compute(type + "Inplace" * view, function, *tensors, is_view=view, **arguments)
+    type = f"{type}Inplace" if view else type
+    return compute(type, function, *tensors, is_view=view, **arguments)
 
 
 def identity(t: Tensor, output_name: str | None = None) -> Tensor:
@@ -110,7 +111,7 @@ def _concat(ts: list[Tensor], axis: int, view: bool) -> Tensor:
 def split(t: Tensor, splits: int | Iterable[int], axis: int = 0) -> list[Tensor]:
     """An integer is the number of equal parts, and a list gives their sizes."""
     check_operands("Split", [t])
-    axis = _axis(t, axis)
+    axis = checked_axis(t.rank, axis)
     if not isinstance(splits, Iterable):
         if splits < 1 or t.shape[axis] % splits:
             raise BadValue(f"Axis {axis} of {t} does not split into {splits} equal parts.")
@@ -151,7 +152,7 @@ def _slice(t: Tensor, *given: Bound, view: bool) -> Tensor:
         raise BadValue("The step of a slice cannot be 0.")
     ranges = [range(size) for size in t.shape]
     for position, axis in enumerate(axes):
-        axis = _axis(t, position if axis is None else axis)
+        axis = checked_axis(t.rank, position if axis is None else axis)
         bounds = builtins.slice(starts[position], stops[position], steps[position])
         ranges[axis] = ranges[axis][bounds]
     triples = [(r[0], r[-1], r.step) if r else (0, -1, 1) for r in ranges]
@@ -174,7 +175,7 @@ def subsample(t: Tensor, strides: Sequence[int]) -> Tensor:
     return slice(t, step=strides)
 
 
-def _axis(t: Tensor, axis: int) -> int:
-    if not -t.rank <= axis < t.rank:
-        raise BadValue(f"{t} has no axis {axis}.")
-    return axis % t.rank
+def checked_axis(rank: int, axis: int) -> int:
+    if not -rank <= axis < rank:
+        raise BadValue(f"A tensor of rank {rank} has no axis {axis}.")
+    return axis % rank

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ipusim import ir
+import ipusim.ir as ir
 from ipusim._graphcore.errors import BadType, BadValue, Unsupported, popart_exception
 from ipusim.popxl import dtypes
 from ipusim.popxl._checks import check_operands, one_of
+from ipusim.popxl._kernels import add_node
 from ipusim.popxl._nodes import GradientRule, Leaf, Transfer, emitted
 from ipusim.popxl._tensor import Place, Tensor, TensorSpec, as_tensor
 from ipusim.popxl._variables import Constant
@@ -26,10 +27,10 @@ def init(
     """A new tensor of zeros. "undef" promises nothing of its values."""
     one_of("init_type", init_type, ("zero", "undef"))
     spec = TensorSpec(shape, dtype, meta_shape)
-    node = Leaf("Init", [], emitted("Init", [], lambda e: e.full(result._device_spec)))
-    result = node.add_result(spec, name or "init_out")
-    node.add_to_graph()
-    return result
+    node: Leaf = Leaf(
+        "Init", [], emitted("Init", [], lambda e: e.full(node.outputs[0]._device_spec))
+    )
+    return add_node(node, [spec], name)[0]
 
 
 def host_load(h2d_stream: HostToDeviceStream, name: str | None = None) -> Tensor:
@@ -39,9 +40,7 @@ def host_load(h2d_stream: HostToDeviceStream, name: str | None = None) -> Tensor
     space = init(h2d_stream.shape, h2d_stream.dtype, f"{name}_init", "undef")
     get_ir()._h2d_streams[h2d_stream] = None
     node = _transfer("HostLoad", "host_load", h2d_stream, [space], lambda e, _: [])
-    result = node.add_result(h2d_stream.spec, name)
-    node.add_to_graph()
-    return result
+    return add_node(node, [h2d_stream.spec], name)[0]
 
 
 def host_store(d2h_stream: DeviceToHostStream, t: Tensor) -> None:
@@ -72,9 +71,7 @@ def remote_load_(remote_buffer: RemoteBuffer, offset: int | Tensor, t: Tensor) -
 def _remote_load(type: str, buffer: RemoteBuffer, offset: Any, t: Tensor, name: str) -> Tensor:
     node = _remote(type, "remote_load", buffer, offset, t)
     node.writes = {0: 0} if type.endswith("Inplace") else {}
-    result = node.add_result(TensorSpec(t.shape, t.dtype, buffer.meta_shape), name)
-    node.add_to_graph()
-    return result
+    return add_node(node, [TensorSpec(t.shape, t.dtype, buffer.meta_shape)], name)[0]
 
 
 def remote_store(remote_buffer: RemoteBuffer, offset: int | Tensor, t: Tensor) -> None:

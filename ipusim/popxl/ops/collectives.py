@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ipusim import ir
+import ipusim.ir as ir
 from ipusim._graphcore.errors import (
     BadType,
     BadValue,
@@ -19,10 +19,11 @@ from ipusim.ir.editing import with_entry
 from ipusim.ir.graph import constant
 from ipusim.ir.ops.exchange import COLLECTIVE_REDUCTIONS, all_replicas
 from ipusim.popxl._checks import check_in_graph, check_operands, one_of
+from ipusim.popxl._kernels import add_node
 from ipusim.popxl._nodes import GradientRequest, GradientRule, Leaf, emitted
 from ipusim.popxl._tensor import Place, Tensor, TensorSpec
 from ipusim.popxl.context import get_current_graph, get_ir
-from ipusim.popxl.ops._shapes import reshape
+from ipusim.popxl.ops._shapes import checked_axis, reshape
 from ipusim.popxl.ops._transfers import init
 from ipusim.popxl.replica_grouping import ReplicaGrouping
 
@@ -96,7 +97,7 @@ def replica_sharded_slice(t: Tensor, group: Group = None) -> Tensor:
 def replicated_slice(t: Tensor, axis: int = 0, group: Group = None) -> Tensor:
     """The replica's equal part along `axis`. The axis is dropped if the part has length 1."""
     check_operands("ReplicatedSlice", [t])
-    grouping, axis = _grouping(group), _axis(axis, t.rank)
+    grouping, axis = _grouping(group), checked_axis(t.rank, axis)
     if t.shape[axis] % grouping.group_size:
         raise BadValue(f"Axis {axis} of {t} does not divide among {grouping.group_size} replicas.")
     part = with_entry(t.shape, axis, t.shape[axis] // grouping.group_size)
@@ -126,7 +127,7 @@ def replicated_all_gather(
     if output_shape == "meta_shape" and not t.meta_shape:
         raise BadValue(f'{t} is no shard, so its output_shape cannot be "meta_shape".')
     grouping = _grouping(group)
-    axis = _axis(axis, max(t.rank, 1)) if output_shape == "concat" else 0
+    axis = checked_axis(max(t.rank, 1), axis) if output_shape == "concat" else 0
 
     def emit(e: ir.Emitter, x: ir.Tensor) -> ir.Tensor:
         rows = e.op("all_gather", x, groups=grouping._groups)
@@ -156,12 +157,6 @@ def _grouping(group: Group) -> ReplicaGrouping:
     return group or get_ir().replica_grouping()
 
 
-def _axis(axis: int, rank: int) -> int:
-    if not -rank <= axis < rank:
-        raise BadValue(f"A tensor of rank {rank} has no axis {axis}.")
-    return axis % rank
-
-
 def _own_part(e: ir.Emitter, x: ir.Tensor, axis: int, grouping: ReplicaGrouping) -> ir.Tensor:
     length = x.shape[axis] // grouping.group_size
     starts_by_replica = constant(np.array(grouping._ranks) * length, np.int32)
@@ -183,9 +178,7 @@ def _collective(
     node = Leaf(type, [t], emitted(type, [t], emit), gradient, writes)
     with as_popart_errors():
         spec = TensorSpec(node.body().outputs[0].shape, t.dtype, meta_shape)
-    result = node.add_result(spec, node.result_name)
-    node.add_to_graph()
-    return result
+    return add_node(node, [spec])[0]
 
 
 def all_reduce(

@@ -31,13 +31,14 @@ class ConditionalCallSiteInfo(CallSiteInfo):
         return idx in self._op.operands_of[0]
 
     def graph_to_parent_input_index(self, idx: int, then_branch: bool = True) -> int:
-        positions = self._op.operands_of[not then_branch]
+        positions = self._op.operands_of[0 if then_branch else 1]
         if not 0 <= idx < len(positions):
             raise BadIndex(f"The branch has {len(positions)} inputs, and so no input {idx}.")
         return positions[idx]
 
     def parent_to_graph_input_index(self, idx: int) -> int:
-        return self._op.operands_of[not self.is_parent_index_in_then_branch(idx)].index(idx)
+        branch = 0 if self.is_parent_index_in_then_branch(idx) else 1
+        return self._op.operands_of[branch].index(idx)
 
     def graph_to_parent_output_index(self, idx: int, then_branch: bool = True) -> int:
         self.parent_output(idx)

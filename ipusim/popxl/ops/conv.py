@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from ipusim import fp8
+import ipusim.fp8 as fp8
 from ipusim._graphcore.errors import BadType
 from ipusim._operators.evaluator import call_operator
 from ipusim.popxl._checks import check_one_dtype, check_operands, one_of
@@ -138,21 +138,23 @@ def _convolve(
         if t.dtype._is_float8 or weight.dtype._is_float8:
             raise BadType(f"{type} does not take float8 without a scale. Use its pow2scaled form.")
         check_one_dtype(type, t, weight)
-        return compute(type, _plain, t, weight, op_type=type, **geometry)
+        return compute(type, apply_standard, t, weight, op_type=type, **geometry)
 
 
 def _first(values: Any) -> Any:
     return next(iter(values), None) if isinstance(values, list | tuple) else values
 
 
-def _plain(x: Array, weight: Array, op_type: str, **geometry: Any) -> Array:
-    return call_operator(op_type, x, weight, **geometry)
+def apply_standard(*operands: Array, op_type: str, **attributes: Any) -> Array:
+    return call_operator(op_type, *operands, **attributes)
 
 
 def _in_float8(x: Array, weight: Array, log2_scale: Array, op_type: str, **geometry: Any) -> Array:
     """The geometry is the one that ONNX's operator gives `lax` for floats."""
     floats = [jax.ShapeDtypeStruct(y.shape, np.float32) for y in (x, weight)]
-    equations = jax.make_jaxpr(functools.partial(_plain, op_type=op_type, **geometry))(*floats).eqns
+    equations = jax.make_jaxpr(functools.partial(apply_standard, op_type=op_type, **geometry))(
+        *floats
+    ).eqns
     (params,) = (e.params for e in equations if e.primitive is lax.conv_general_dilated_p)
     if op_type == "ConvTranspose":
         groups, (inputs, outputs, *kernel) = geometry["group"], weight.shape

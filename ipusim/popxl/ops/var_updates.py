@@ -11,10 +11,12 @@ import numpy as np
 from jax import Array
 
 from ipusim._graphcore.errors import BadValue, popart_exception
+from ipusim._operators.graphcore.arithmetic import scaled
+from ipusim._operators.values import widened
 from ipusim.popxl._checks import check_operands
 from ipusim.popxl._kernels import compute, overwrite
 from ipusim.popxl._tensor import Tensor
-from ipusim.popxl.ops._arithmetic import Scalar, scaled, shaped_like, weighted_sum, widened
+from ipusim.popxl.ops._arithmetic import Scalar, shaped_like, weighted_sum
 
 __all__ = [
     "accumulate_",
@@ -153,19 +155,7 @@ def adam_updater(
     return _updater(*operands, weight_decay, beta1=beta1, beta2=beta2, epsilon=epsilon, root=True)
 
 
-def lamb_updater(
-    acc_first_order: Tensor,
-    acc_second_order: Tensor,
-    weight: Tensor | None = None,
-    time_step: Tensor | None = None,
-    weight_decay: Scalar | None = None,
-    beta1: Scalar | None = None,
-    beta2: Scalar | None = None,
-    epsilon: Scalar = 1e-7,
-) -> Tensor:
-    """`adam_updater`. LAMB differs only in the norms that `adam_var_update` is given."""
-    operands = (acc_first_order, acc_second_order, weight, time_step)
-    return adam_updater(*operands, weight_decay, beta1, beta2, epsilon)
+lamb_updater = adam_updater  # LAMB differs only in the norms that `adam_var_update` is given
 
 
 def adamax_updater(
@@ -190,16 +180,14 @@ def _updater(
     decays = isinstance(decay, Tensor) or bool(decay)
     if decays and weight is None:
         raise BadValue("Weight decay needs the weight.")
-    stepped = [] if step is None else [step]
+    operands = [m, v]
+    if step is not None:
+        operands.append(step)
+        rest |= {"writes": {1: 2}, "hidden_results": 1}
+    if weight is not None and decays:
+        operands.append(weight)
     return compute(
-        "AdamUpdater",
-        _direction,
-        *(m, v, *stepped, *([weight] if weight is not None and decays else [])),
-        writes={1: 2} if stepped else {},
-        hidden_results=len(stepped),
-        has_step=bool(stepped),
-        decay=decay,
-        **rest,
+        "AdamUpdater", _direction, *operands, has_step=step is not None, decay=decay, **rest
     )
 
 
@@ -214,16 +202,18 @@ def _direction(
     epsilon: Any,
     root: bool,
 ) -> list[Array]:
+    """`others` are the step, if there is one, and then the weight, if it decays."""
     m, v = _float(first), _float(shaped_like(second, first))
-    steps, weights = [step + 1 for step in others[:has_step]], others[has_step:]
-    for step in steps:
+    if has_step:
+        step, others = others[0] + 1, others[1:]
         time = _float(step).reshape(())
         m = m / (1 - _float(beta1) ** time)
         v = v if beta2 is None else v / (1 - _float(beta2) ** time)
     direction = m / ((jnp.sqrt(v) if root else v) + epsilon)
-    for weight in weights:
-        direction = direction + scaled(shaped_like(weight, first), decay)
-    return [direction.astype((*weights, first)[0].dtype), *steps]
+    if others:
+        direction = direction + scaled(shaped_like(others[0], first), decay)
+    direction = direction.astype(others[0].dtype if others else first.dtype)
+    return [direction, step] if has_step else [direction]
 
 
 def _float(x: Any) -> Array:
