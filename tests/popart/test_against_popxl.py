@@ -24,7 +24,7 @@ IMAGE = np.round(2 * normal(2, 4, 5, 7)) / 2
 CHANNELS = [normal(4, seed=seed) for seed in range(3)]
 PROBABILITIES = np.float32([[0, 1, 0], [3e-5, 0.5, 0.5], [0.2, 0.3, 0.5], [0.1, 0.8, 0.1]])
 STRAYS = np.int32([[0, -1, 2], [7, 1, -9]])
-LARGE = np.int32([[2**24 + 1, 2**24 + 5, -7], [5, -(2**24) - 3, 2]])
+LARGE = np.int32([[2**26 + 1, 2**26 + 5, 2**26 + 3], [5, -(2**24) - 3, 2]])
 MASK = X > 0
 
 
@@ -311,10 +311,10 @@ def test_edges_against_numpy(through, name, dtype, position, expected):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("shape", [None, [3, 1, 1]])
+@pytest.mark.parametrize("shape", [None, [32, 1, 1]])
 def test_dropout_scales_what_it_keeps_alike(shape, dtype):
     """The masks differ, since one API takes a seed tensor and the other a session's seed."""
-    x, ratio = np.stack([POSITIVE] * 3).astype(dtype), 0.1
+    x, ratio = np.stack([POSITIVE] * 32).astype(dtype), 0.1
     words = np.uint32([1, 2])
 
     def in_popxl(t):

@@ -53,9 +53,11 @@ def on_bits(node: Node, *operands: Tensor) -> Tensor:
 def scaled(x: Tensor, factor: Any) -> Tensor:
     """Floats are widened to float32. Integers stay exact under a whole host factor."""
     x = widened(x)
-    if isinstance(factor, int | float) and float(factor).is_integer() and x.dtype.kind == "i":
+    if not isinstance(factor, int | float):
+        return x * factor
+    if x.dtype.kind == "i" and float(factor).is_integer() and abs(factor) < 2**31:
         factor = int(factor)
-    return x if isinstance(factor, int | float) and factor == 1 else x * factor
+    return x if factor == 1 else x * factor
 
 
 @graphcore("Scale", folds=True)

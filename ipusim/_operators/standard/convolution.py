@@ -80,9 +80,7 @@ def conv_transpose(
         pads = tuple(
             (before, total - before) for (before, _), total in zip(halves, totals, strict=True)
         )
-    inputs, outputs = w.shape[:2]
-    w = jnp.reshape(w, (group, inputs // group, outputs, *kernel)).swapaxes(1, 2)
-    w = jnp.flip(w.reshape(group * outputs, inputs // group, *kernel), tuple(range(2, x.ndim)))
+    w = transposed_kernel(w, group)
     padding = [
         (span - 1 - before, span - 1 - after + more)
         for span, (before, after), more in zip(sliding.spans, pads, extra, strict=True)
@@ -91,6 +89,14 @@ def conv_transpose(
         x, w, [1] * len(sizes), padding, sliding.strides, sliding.dilations, None, group
     )
     return add_bias(y, bias)
+
+
+def transposed_kernel(w: Tensor, group: int) -> Tensor:
+    """The kernel of the plain convolution that computes a transposed one."""
+    inputs, outputs, *kernel = w.shape
+    w = jnp.reshape(w, (group, inputs // group, outputs, *kernel)).swapaxes(1, 2)
+    w = w.reshape(group * outputs, inputs // group, *kernel)
+    return jnp.flip(w, tuple(range(2, w.ndim)))
 
 
 @operator("Col2Im", static=["image_shape", "block_shape"])

@@ -222,21 +222,13 @@ _activation("Softplus")(jax.nn.softplus)
 _activation("Softsign")(jax.nn.soft_sign)
 _activation("HardSwish")(jax.nn.hard_swish)
 _activation("Mish")(jax.nn.mish)
+_activation("Elu")(jax.nn.elu)
+_activation("Celu")(jax.nn.celu)
 
 
 @_activation("LeakyRelu")
 def leaky_relu(x: Tensor, alpha: float = 0.01) -> Tensor:
     return jax.nn.leaky_relu(x, alpha)
-
-
-@_activation("Elu")
-def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
-    return jax.nn.elu(x, alpha)
-
-
-@_activation("Celu")
-def celu(x: Tensor, alpha: float = 1.0) -> Tensor:
-    return jax.nn.celu(x, alpha)
 
 
 @_activation("Selu")

@@ -95,14 +95,10 @@ def lp_pool(x: Tensor, *, p: int = 2, ceil_mode: int = 0, **geometry: Any) -> Te
     return (total ** (1 / p)).astype(x.dtype)
 
 
-@operator("GlobalAveragePool")
-def global_average_pool(x: Tensor) -> Tensor:
-    return jnp.mean(x, tuple(range(2, x.ndim)), keepdims=True)
-
-
-@operator("GlobalMaxPool")
-def global_max_pool(x: Tensor) -> Tensor:
-    return jnp.max(x, tuple(range(2, x.ndim)), keepdims=True)
+@operator("GlobalAveragePool", "GlobalMaxPool")
+def global_pool(node: Node, x: Tensor) -> Tensor:
+    reduce: Any = jnp.max if node.op_type == "GlobalMaxPool" else jnp.mean
+    return reduce(x, tuple(range(2, x.ndim)), keepdims=True)
 
 
 @operator("GlobalLpPool")

@@ -20,36 +20,30 @@ from ipusim.popxl._tensor import Tensor, as_tensor
 Scalar = float | Tensor
 
 
-def _binary(type: str, function: Callable[..., Array], *operands: Tensor) -> Tensor:
+def _alike(type: str, function: Callable[..., Array], *operands: Tensor) -> Tensor:
     check_one_dtype(type, *operands)
     return compute(type, function, *operands)
 
 
-def add(lhs: Tensor, rhs: Tensor) -> Tensor:
-    return _binary("Add", jnp.add, lhs, rhs)
+def _binary(type: str, function: Callable[..., Array]) -> Callable[[Tensor, Tensor], Tensor]:
+    def op(lhs: Tensor, rhs: Tensor) -> Tensor:
+        return _alike(type, function, lhs, rhs)
+
+    op.__name__ = op.__qualname__ = type.lower()
+    return op
+
+
+add = _binary("Add", jnp.add)
+sub = _binary("Sub", jnp.subtract)
+mul = _binary("Mul", jnp.multiply)
+div = _binary("Div", lambda x, y: lax.div(*jnp.broadcast_arrays(x, y)))  # integers round to zero
+fmod = _binary("Fmod", jnp.fmod)  # the remainder, with the sign of `lhs`
+equal = _binary("Equal", jnp.equal)
 
 
 def add_(lhs: Tensor, rhs: Tensor) -> Tensor:
     check_one_dtype("Add", lhs, rhs)
     return overwrite("AddLhsInplace", jnp.add, lhs, rhs)
-
-
-def sub(lhs: Tensor, rhs: Tensor) -> Tensor:
-    return _binary("Sub", jnp.subtract, lhs, rhs)
-
-
-def mul(lhs: Tensor, rhs: Tensor) -> Tensor:
-    return _binary("Mul", jnp.multiply, lhs, rhs)
-
-
-def div(lhs: Tensor, rhs: Tensor) -> Tensor:
-    """Integers give an integer, rounded towards zero."""
-    return _binary("Div", lambda x, y: lax.div(*jnp.broadcast_arrays(x, y)), lhs, rhs)
-
-
-def fmod(lhs: Tensor, rhs: Tensor) -> Tensor:
-    """The remainder, with the sign of `lhs`."""
-    return _binary("Fmod", jnp.fmod, lhs, rhs)
 
 
 def pow(t: Tensor, e: Any) -> Tensor:
@@ -61,15 +55,11 @@ def pow(t: Tensor, e: Any) -> Tensor:
 def maximum(*ts: Tensor) -> Tensor:
     if not ts:
         raise BadValue("maximum needs at least one tensor.")
-    return _binary("Max", lambda *xs: readings.largest(*xs), *ts)
-
-
-def equal(lhs: Tensor, rhs: Tensor) -> Tensor:
-    return _binary("Equal", jnp.equal, lhs, rhs)
+    return _alike("Max", lambda *xs: readings.largest(*xs), *ts)
 
 
 def greater(input: Tensor, other: Tensor) -> Tensor:
-    return _binary("Greater", jnp.greater, input, other)
+    return _alike("Greater", jnp.greater, input, other)
 
 
 def _as_bools(*operands: Tensor) -> list[Tensor]:

@@ -13,6 +13,7 @@ from ipusim._graphcore.errors import BadValue
 from ipusim._operators.graphcore import indexing, readings
 from ipusim._operators.standard import reductions
 from ipusim._operators.standard.indexing import top_k
+from ipusim._operators.values import widened
 from ipusim.popxl import dtypes
 from ipusim.popxl._checks import check_operands
 from ipusim.popxl._kernels import compute, compute_all
@@ -65,7 +66,7 @@ def _position(type: str, find: Callable[..., Array], t: Tensor, **arguments: Any
 
 
 def cumsum(t: Tensor, dim: int = 0) -> Tensor:
-    return compute("CumSum", reductions.running_total, t, axis=dim)
+    return compute("CumSum", lambda x, dim: jnp.cumsum(widened(x), dim).astype(x.dtype), t, dim=dim)
 
 
 def lamb_square(t: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from jax import Array, lax
 import ipusim.fp8 as fp8
 from ipusim._graphcore.errors import BadType
 from ipusim._operators.evaluator import call_operator
+from ipusim._operators.standard.convolution import transposed_kernel
 from ipusim.popxl._checks import check_one_dtype, check_operands, one_of
 from ipusim.popxl._kernels import compute
 from ipusim.popxl._tensor import Tensor
@@ -157,8 +158,6 @@ def _in_float8(x: Array, weight: Array, log2_scale: Array, op_type: str, **geome
     ).eqns
     (params,) = (e.params for e in equations if e.primitive is lax.conv_general_dilated_p)
     if op_type == "ConvTranspose":
-        groups, (inputs, outputs, *kernel) = geometry["group"], weight.shape
-        weight = weight.reshape(groups, inputs // groups, outputs, *kernel).swapaxes(1, 2)
-        weight = lax.rev(weight.reshape(groups * outputs, -1, *kernel), range(2, x.ndim))
+        weight = transposed_kernel(weight, geometry["group"])
     keys = ("window_strides", "padding", "lhs_dilation", "rhs_dilation", "feature_group_count")
     return fp8.conv(x, weight, log2_scale, **{key: params[key] for key in keys})
