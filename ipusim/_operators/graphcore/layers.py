@@ -21,12 +21,7 @@ from ipusim.ir.errors import Error
 def group_normalization(
     x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5
 ) -> tuple[Tensor, ...]:
-    if not scale.size == bias.size == (channels := x.shape[1]):
-        raise Error(
-            f"{channels} channels need as many scales and biases, not {scale.size} and {bias.size}"
-        )
-    strided = surroundings().strided_groups
-    return group_norm(x, scale.ravel(), bias.ravel(), num_groups, epsilon, strided)
+    return group_norm(x, scale, bias, num_groups, epsilon, surroundings().strided_groups)
 
 
 @graphcore("BatchNormalization")

@@ -65,6 +65,10 @@ def group_norm(
     batch, channels = x.shape[:2]
     if groups < 1 or channels % groups:
         raise Error(f"{channels} channels do not divide into {groups} groups")
+    if not scale.size == bias.size == channels:
+        raise Error(
+            f"{channels} channels need as many scales and biases, not {scale.size} and {bias.size}"
+        )
     split, within = (
         ((channels // groups, groups), 1) if strided else ((groups, channels // groups), 2)
     )
@@ -72,7 +76,7 @@ def group_norm(
     mean, variance = moments(grouped, (within, *range(3, grouped.ndim)))
     centred, inverse = grouped - mean, lax.rsqrt(variance + epsilon)
     y = (centred * inverse).reshape(x.shape)
-    y = y * _per_channel(scale, y) + _per_channel(bias, y)
+    y = y * _per_channel(scale.ravel(), y) + _per_channel(bias.ravel(), y)
     return y.astype(x.dtype), mean.ravel().astype(x.dtype), inverse.ravel().astype(x.dtype)
 
 
@@ -120,12 +124,7 @@ def layer_normalization(
 
 @operator("RMSNormalization")
 def rms_normalization(
-    x: Tensor,
-    scale: Tensor,
-    *,
-    axis: int = -1,
-    epsilon: float = 1e-5,
-    stash_type: int = 1,
+    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
     data, axes = widened(x), tuple(range(normalize_axis(axis, x.ndim), x.ndim))
     y = data * lax.rsqrt(jnp.mean(jnp.square(data), axes, keepdims=True) + epsilon)

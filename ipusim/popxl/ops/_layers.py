@@ -81,8 +81,8 @@ def group_norm(
     return compute("GroupNormalization", _group_norm, t, weight, bias, **arguments)
 
 
-def _group_norm(x: Array, weight: Array, bias: Array, **arguments: Any) -> Array:
-    return normalization.group_norm(x, weight.ravel(), bias.ravel(), **arguments)[0]
+def _group_norm(*operands: Array, **arguments: Any) -> Array:
+    return normalization.group_norm(*operands, **arguments)[0]
 
 
 def layer_norm(t: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> Tensor:
