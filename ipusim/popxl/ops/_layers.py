@@ -81,7 +81,7 @@ def group_norm(
     return compute("GroupNormalization", _group_norm, t, weight, bias, **arguments)
 
 
-def _group_norm(*operands: Array, **arguments: Any) -> Array:
+def _group_norm(*operands: Any, **arguments: Any) -> Array:
     return normalization.group_norm(*operands, **arguments)[0]
 
 
