@@ -17,7 +17,6 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 
 from ipusim.ir.axes import Axis
-from ipusim.ir.traits import Trait
 
 Shape = tuple[int, ...]
 
@@ -144,6 +143,27 @@ class Origin:
         if place and self.module:
             return f"{place} ({self.module})"
         return place or self.module
+
+
+class Trait(enum.StrEnum):
+    """What generic code may assume of an op. Each kind declares its own where it is defined."""
+
+    # How it treats data. A kind has at most one of these.
+    ELEMENTWISE = enum.auto()  # operands are scalars, or of one rank with axes of 1 stretched
+    VIEW = enum.auto()  # only re-indexes its one operand, and so needs no memory of its own
+    MOVEMENT = enum.auto()  # copies elements
+    COMPUTE = enum.auto()  # a library call, which the IPU plans whole
+    EXCHANGE = enum.auto()  # moves data off a set of tiles
+    COLLECTIVE = enum.auto()  # every replica takes part
+    MARKER = enum.auto()  # a request that a pass replaces; it cannot run
+
+    HOLDS_GRAPHS = enum.auto()
+    EFFECT = enum.auto()  # touches something besides its operands and results
+    RANDOM = enum.auto()  # draws random bits, from a key or a seed among its operands
+    ARITHMETIC = enum.auto()  # makes new values, which may round, and does not just pick old ones
+    PRODUCT = enum.auto()  # runs on the matrix unit, and keeps partial sums
+    LOOKUP = enum.auto()  # its second operand holds indices into a table
+    UNCHANGED = enum.auto()  # each result equals the operand in its position
 
 
 @dataclass(eq=False, repr=False)

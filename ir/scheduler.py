@@ -8,9 +8,8 @@ from collections import Counter
 from collections.abc import Callable
 
 from ipusim.ir.dependencies import predecessors, sorted_ops, successors
-from ipusim.ir.graph import Graph, Op, Tensor
+from ipusim.ir.graph import Graph, Op, Tensor, Trait
 from ipusim.ir.ops.exchange import HostLoad, RemoteLoad
-from ipusim.ir.traits import Trait
 
 
 def schedule(graph: Graph) -> None:

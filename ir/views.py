@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from ipusim.ir.graph import Graph, Op, Tensor
-from ipusim.ir.traits import Trait
+from ipusim.ir.graph import Graph, Op, Tensor, Trait
 
 
 def is_view(op: Op) -> bool:

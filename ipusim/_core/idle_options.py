@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from ipusim.ir.graph import Trait
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
-from ipusim.ir.traits import Trait
 
 FOR_HALVES = ("partials", "stochastic_rounding", "half_overflow")
 

@@ -13,11 +13,7 @@ from ipusim._operators.evaluator import Evaluator
 from ipusim._operators.graphcore.readings import DIALECT
 from ipusim._operators.node import Frame
 from ipusim._operators.registry import canonical_domain, find_operator, find_schema
-from ipusim._operators.values import (
-    Value,
-    device_dtype,
-    numpy_dtype,
-)
+from ipusim._operators.values import Value, device_dtype, numpy_dtype
 
 SEARCHES = ("ArgMax", "ArgMin", "TopK")  # whose indices are int32
 

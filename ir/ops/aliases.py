@@ -1,9 +1,8 @@
 """Markers by which a builder records shared storage. `ResolveAliases` turns them into values."""
 
-from ipusim.ir.graph import Graph, Spec
+from ipusim.ir.graph import Graph, Spec, Trait
 from ipusim.ir.ops.control import Control, results_of
 from ipusim.ir.ops.registry import define, require
-from ipusim.ir.traits import Trait
 
 VIEW_KINDS = ("identity", "stop_gradient", "reshape", "transpose", "slice", "reverse", "concat")
 

@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from ipusim.ir.axes import SUM, Axis, Reduce, other_axes
-from ipusim.ir.graph import Op, Shape, Spec, Tensor
+from ipusim.ir.graph import Op, Shape, Spec, Tensor, Trait
 from ipusim.ir.ops.elementwise import UFUNCS
 from ipusim.ir.ops.registry import Combining, define, require, require_axes, untouched_axes, without
-from ipusim.ir.traits import Trait
 
 REDUCTIONS = ("add", "square_add", "mul", "max", "min", "log_add", "and", "or")
 Padding = tuple[tuple[int, int], ...]

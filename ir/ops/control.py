@@ -6,9 +6,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from ipusim.ir.errors import GraphError
-from ipusim.ir.graph import Graph, Op, Origin, Spec, Tensor
+from ipusim.ir.graph import Graph, Op, Origin, Spec, Tensor, Trait
 from ipusim.ir.ops.registry import define, require
-from ipusim.ir.traits import Trait
 
 T = TypeVar("T")
 

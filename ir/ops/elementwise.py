@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from ipusim.ir.axes import Axis
-from ipusim.ir.graph import Op, Shape, Spec
+from ipusim.ir.graph import Op, Shape, Spec, Trait
 from ipusim.ir.ops.registry import define, elementwise_axes, require
-from ipusim.ir.traits import Trait
 
 UNARY = (
     *("neg", "abs", "sign", "floor", "ceil", "not", "square", "sqrt", "rsqrt", "cbrt"),

@@ -8,10 +8,9 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from ipusim.ir.graph import Op, Spec
+from ipusim.ir.graph import Op, Spec, Trait
 from ipusim.ir.ops.registry import Combining, define, require
 from ipusim.ir.ports import Buffer
-from ipusim.ir.traits import Trait
 
 COLLECTIVE_REDUCTIONS = ("add", "mean", "mul", "min", "max", "and", "or", "square_add")
 Groups = tuple[tuple[int, ...], ...]  # the replicas of each group, in order of rank

@@ -5,9 +5,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ipusim.ir.axes import SUM, Axis, other_axes
-from ipusim.ir.graph import Op, Shape, Spec
+from ipusim.ir.graph import Op, Shape, Spec, Trait
 from ipusim.ir.ops.registry import Combining, define, require, require_axes, without
-from ipusim.ir.traits import Trait
 
 SCATTER_REDUCTIONS = ("sum", "max", "min", "mul", "none", "mean")
 

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ipusim.ir.graph import Op, Spec, Tensor, is_float
+from ipusim.ir.graph import Op, Spec, Tensor, Trait, is_float
 from ipusim.ir.ops.registry import define, require
-from ipusim.ir.traits import Trait
 
 
 @define("gradient", Trait.MARKER)

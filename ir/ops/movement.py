@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ipusim.ir.axes import Axis, other_axes
-from ipusim.ir.graph import Op, Shape, Spec
+from ipusim.ir.graph import Op, Shape, Spec, Trait
 from ipusim.ir.ops.registry import (
     define,
     elementwise_axes,
@@ -16,7 +16,6 @@ from ipusim.ir.ops.registry import (
     untouched_axes,
     without,
 )
-from ipusim.ir.traits import Trait
 
 
 @define("stop_gradient", Trait.VIEW)

@@ -3,10 +3,9 @@
 import ml_dtypes
 import numpy as np
 
-from ipusim.ir.graph import Op, Spec
+from ipusim.ir.graph import Op, Spec, Trait
 from ipusim.ir.ops.elementwise import Elementwise
 from ipusim.ir.ops.registry import define, require
-from ipusim.ir.traits import Trait
 
 FP8_FORMATS = {
     "143": np.dtype(ml_dtypes.float8_e4m3fnuz),

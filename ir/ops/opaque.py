@@ -4,9 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ipusim.ir.axes import Axis
-from ipusim.ir.graph import Op, Spec
+from ipusim.ir.graph import Op, Spec, Trait
 from ipusim.ir.ops.registry import define, elementwise_axes, untouched_axes
-from ipusim.ir.traits import Trait
 
 # These take operands of any shape, and treat all axes alike but for one at most.
 _ELEMENTWISE = (

@@ -5,8 +5,7 @@ from typing import TypeVar
 
 from ipusim.ir.axes import Axis
 from ipusim.ir.errors import GraphError, suggest
-from ipusim.ir.graph import KINDS, Op, Spec
-from ipusim.ir.traits import Trait
+from ipusim.ir.graph import KINDS, Op, Spec, Trait
 
 Class = TypeVar("Class", bound=type[Op])
 

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ipusim.ir.graph import Graph, Op, Shape, Spec
+from ipusim.ir.graph import Graph, Op, Shape, Spec, Trait
 from ipusim.ir.ops.registry import define, require
-from ipusim.ir.traits import Trait
 
 
 @dataclass(frozen=True)

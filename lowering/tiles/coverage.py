@@ -2,11 +2,10 @@
 
 from collections.abc import Iterable
 
-from ipusim.ir.graph import Op
+from ipusim.ir.graph import Op, Trait
 from ipusim.ir.ops.compute import Conv, Matmul, Reduction
 from ipusim.ir.ops.lookups import Gather, Scatter, ScatterReduce
 from ipusim.ir.ops.tile_programs import OnTiles
-from ipusim.ir.traits import Trait
 from ipusim.lowering.tiles.op_plan import OpPlan
 
 Planned = Reduction | Matmul | Conv | Gather | Scatter | ScatterReduce

@@ -1,7 +1,6 @@
 """JAX's wrapping of negative indices, which on an IPU is part of the gather or scatter itself."""
 
-from ipusim.ir.graph import Graph, Op, Tensor
-from ipusim.ir.traits import Trait
+from ipusim.ir.graph import Graph, Op, Tensor, Trait
 
 _PASSED_THROUGH = ("reshape", "broadcast", "concat", "cast")
 

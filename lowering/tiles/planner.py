@@ -3,9 +3,8 @@
 import dataclasses
 from collections.abc import Hashable, Sequence
 
-from ipusim.ir.graph import Op
+from ipusim.ir.graph import Op, Trait
 from ipusim.ir.ops.tile_programs import TileMap
-from ipusim.ir.traits import Trait
 from ipusim.lowering.tiles.mapping import Layout, linear_layout
 from ipusim.lowering.tiles.op_plan import Choices, OpPlan
 from ipusim.lowering.tiles.rules.opaque import plan_unknown

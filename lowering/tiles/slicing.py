@@ -18,12 +18,7 @@ from ipusim.lowering.tiles.mapping import (
     vector_width,
 )
 from ipusim.lowering.tiles.op_plan import OpPlan
-from ipusim.lowering.tiles.phases import (
-    ATOM_BYTES,
-    compute_phase,
-    exchange_phase,
-    loop_cycles,
-)
+from ipusim.lowering.tiles.phases import ATOM_BYTES, compute_phase, exchange_phase, loop_cycles
 from ipusim.lowering.tiles.splits import combinations, spread, useful_splits
 from ipusim.lowering.tiles.targets import Target
 

@@ -10,15 +10,7 @@ import pytest
 
 from ipusim.ir import Builder, Section
 from tests.checks import normal
-from tests.graph_models.common import (
-    COUNTING,
-    MODES,
-    close,
-    halve_and_descend,
-    l1,
-    ops_of,
-    prepare,
-)
+from tests.graph_models.common import COUNTING, MODES, close, halve_and_descend, l1, ops_of, prepare
 
 
 def mostly_slow(variants, quick):

@@ -6,11 +6,10 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ipusim.ir.graph import Graph, Op, Section, Tensor
+from ipusim.ir.graph import Graph, Op, Section, Tensor, Trait
 from ipusim.ir.ops.control import Loop
 from ipusim.ir.ops.exchange import HostLoad, HostStore
 from ipusim.ir.program import Program
-from ipusim.ir.traits import Trait
 from ipusim.ir.views import is_view
 from ipusim.popart import _hints
 from ipusim.popart._tensor_info import data_type

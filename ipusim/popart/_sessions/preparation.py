@@ -7,9 +7,7 @@ from ipusim._core.options import Options, overridden
 from ipusim._core.prepared import Prepared
 from ipusim._core.runner import RUN_COUNT
 from ipusim._graphcore.devices import DeviceInfo
-from ipusim._graphcore.errors import (
-    popart_exception,
-)
+from ipusim._graphcore.errors import popart_exception
 from ipusim._graphcore.session_options import SessionOptions
 from ipusim._operators.graphcore.domain import Surroundings
 from ipusim._operators.values import device_dtype

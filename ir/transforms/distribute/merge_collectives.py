@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 from ipusim.ir.dependencies import predecessors, sorted_ops
 from ipusim.ir.editing import redirect
-from ipusim.ir.graph import Graph, Op
+from ipusim.ir.graph import Graph, Op, Trait
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
-from ipusim.ir.traits import Trait
 from ipusim.ir.transforms.simplify.merge_duplicates import signature
 
 

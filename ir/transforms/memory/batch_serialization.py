@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 from ipusim.ir.axes import SUM, Reduce
 from ipusim.ir.editing import Emitter, rewrite
 from ipusim.ir.errors import GraphError
-from ipusim.ir.graph import Graph, Kind, Op, Section, Tensor
+from ipusim.ir.graph import Graph, Kind, Op, Section, Tensor, Trait
 from ipusim.ir.ops.markers import Gradient
 from ipusim.ir.ops.movement import Broadcast
 from ipusim.ir.ops.opaque import Opaque
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
-from ipusim.ir.traits import Trait
 from ipusim.ir.transforms.memory.sharding.assembly import Scheme, replace_regions
 from ipusim.ir.transforms.memory.sharding.following import DerivativeRule, Follower, Trail
 from ipusim.ir.transforms.memory.sharding.forms import Cut, Method, Split, check_count, check_method

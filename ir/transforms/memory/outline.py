@@ -14,10 +14,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ipusim.ir.editing import extract, redirect
-from ipusim.ir.graph import Graph, Op, Origin, Tensor
+from ipusim.ir.graph import Graph, Op, Origin, Tensor, Trait
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
-from ipusim.ir.traits import Trait
 from ipusim.ir.transforms.simplify.merge_duplicates import signature
 from ipusim.ir.transforms.simplify.prune import prune
 from ipusim.ir.views import is_view

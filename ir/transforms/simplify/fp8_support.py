@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from ipusim.ir.errors import Error
+from ipusim.ir.graph import Trait
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
-from ipusim.ir.traits import Trait
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from ipusim.ir.editing import Emitter, rewrite
-from ipusim.ir.graph import Graph, Op, Tensor, constant
+from ipusim.ir.graph import Graph, Op, Tensor, Trait, constant
 from ipusim.ir.ops.control import Control
 from ipusim.ir.ops.lookups import ScatterReduce
 from ipusim.ir.ops.movement import Broadcast, Identity, Iota, Reshape, Reverse, Slice, Transpose
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
-from ipusim.ir.traits import Trait
 
 # For each integer tensor, the axes along which all its entries are equal.
 _Uniform = dict[Tensor, frozenset[int]]

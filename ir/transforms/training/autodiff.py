@@ -10,13 +10,22 @@ from dataclasses import dataclass, field
 
 from ipusim.ir.editing import Emitter, clone, rewrite
 from ipusim.ir.errors import GraphError
-from ipusim.ir.graph import Graph, Op, Purpose, Section, Settings, Spec, Tensor, is_differentiable
+from ipusim.ir.graph import (
+    Graph,
+    Op,
+    Purpose,
+    Section,
+    Settings,
+    Spec,
+    Tensor,
+    Trait,
+    is_differentiable,
+)
 from ipusim.ir.ops.control import Branch, Call, Control, Loop, Parts
 from ipusim.ir.ops.exchange import HostLoad
 from ipusim.ir.ops.markers import Gradient
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
-from ipusim.ir.traits import Trait
 from ipusim.ir.transforms.simplify.prune import prune
 from ipusim.ir.transforms.training.collective_gradients import COLLECTIVE_GRADIENTS
 

@@ -9,10 +9,9 @@ from dataclasses import dataclass
 
 from ipusim.ir.dependencies import constrained, predecessors, sorted_ops
 from ipusim.ir.editing import Emitter
-from ipusim.ir.graph import Graph, Op, Section, Tensor
+from ipusim.ir.graph import Graph, Op, Section, Tensor, Trait
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
-from ipusim.ir.traits import Trait
 
 _Chain = list[Op]
 

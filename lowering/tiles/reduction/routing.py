@@ -11,11 +11,7 @@ from ipusim.lowering.tiles.mapping import Ints, Layout
 from ipusim.lowering.tiles.reduction.holdings import Holdings
 from ipusim.lowering.tiles.reduction.operations import COMBINERS
 from ipusim.lowering.tiles.reduction.patterns import Axes, column_of
-from ipusim.lowering.tiles.reduction.stages import (
-    ExchangeStage,
-    Stage,
-    enumerate_ranges,
-)
+from ipusim.lowering.tiles.reduction.stages import ExchangeStage, Stage, enumerate_ranges
 from ipusim.lowering.tiles.reduction.tile import TilePlan
 
 Array = NDArray[Any]

@@ -8,9 +8,8 @@ import dataclasses
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
-from ipusim.ir.graph import Graph, Kind, Op, Origin, Settings, Tensor
+from ipusim.ir.graph import Graph, Kind, Op, Origin, Settings, Tensor, Trait
 from ipusim.ir.ops.control import Call, Control, Loop
-from ipusim.ir.traits import Trait
 from ipusim.lowering.tiles import constants
 from ipusim.lowering.tiles.mapping import Layout
 from ipusim.lowering.tiles.op_plan import OpPlan

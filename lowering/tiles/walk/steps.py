@@ -4,10 +4,9 @@ import dataclasses
 from collections.abc import Sequence
 
 from ipusim.ir.errors import Error
-from ipusim.ir.graph import Graph, Op, Origin, Purpose, Settings, Tensor
+from ipusim.ir.graph import Graph, Op, Origin, Purpose, Settings, Tensor, Trait
 from ipusim.ir.ops.exchange import AllReduce, Grouped, IpuCopy, TileCopy, Transfer
 from ipusim.ir.ops.movement import Identity, Reshape, Transpose
-from ipusim.ir.traits import Trait
 from ipusim.lowering.tiles import constants
 from ipusim.lowering.tiles.index_wraps import index_wraps
 from ipusim.lowering.tiles.mapping import Layout, linear_layout

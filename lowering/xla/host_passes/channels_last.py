@@ -9,12 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from ipusim.ir.editing import Emitter, rewrite
-from ipusim.ir.graph import Graph, Op, Tensor
+from ipusim.ir.graph import Graph, Op, Tensor, Trait
 from ipusim.ir.ops.compute import Conv, Reduction
 from ipusim.ir.ops.movement import Concat
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
-from ipusim.ir.traits import Trait
 from ipusim.ir.transforms.simplify.prune import prune
 
 # The attributes that have one entry for each axis.

@@ -6,14 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from ipusim.ir.editing import Emitter
-from ipusim.ir.graph import Op, Tensor, is_float
+from ipusim.ir.graph import Op, Tensor, Trait, is_float
 from ipusim.ir.ops.elementwise import Cast
 from ipusim.ir.ops.numerics import FAULT, LOG2_SCALES, Pow2Scale, RoundTo, overflow_threshold
 from ipusim.ir.ops.opaque import Opaque
 from ipusim.ir.passes import Pass
 from ipusim.ir.ports import Anchor
 from ipusim.ir.program import Program
-from ipusim.ir.traits import Trait
 from ipusim.lowering.xla.host_passes.carrying import carry_through
 from ipusim.lowering.xla.host_passes.rounding import is_arithmetic
 

@@ -15,13 +15,12 @@ import numpy as np
 from jax import Array, lax
 
 from ipusim.ir.editing import Emitter, rewrite
-from ipusim.ir.graph import Op, Spec, Tensor
+from ipusim.ir.graph import Op, Spec, Tensor, Trait
 from ipusim.ir.ops.compute import Conv, Matmul
 from ipusim.ir.ops.numerics import FP8_FORMATS
 from ipusim.ir.ops.registry import define, infer
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
-from ipusim.ir.traits import Trait
 from ipusim.lowering.tiles.contraction.problem import ContractionPlan
 from ipusim.lowering.tiles.op_plan import Choices
 from ipusim.lowering.tiles.planner import plan_op

@@ -6,10 +6,9 @@ the same IPU. So the last stage does both at once.
 
 from ipusim.ir.editing import Emitter, rewrite
 from ipusim.ir.errors import GraphError
-from ipusim.ir.graph import Graph, Op, Section, Tensor
+from ipusim.ir.graph import Graph, Op, Section, Tensor, Trait
 from ipusim.ir.ops.control import Call, Loop
 from ipusim.ir.ops.exchange import HostLoad, RemoteLoad, Transfer
-from ipusim.ir.traits import Trait
 from ipusim.ir.transforms.distribute.pipelining.schedule import Cell, Label, Unit
 from ipusim.ir.transforms.distribute.placement.places import Place, move, ops_inside
 from ipusim.ir.transforms.distribute.repeat import is_free, repeat_for_readers

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ipusim.ir.graph import Graph, Op, Tensor
+from ipusim.ir.graph import Graph, Op, Tensor, Trait
 from ipusim.ir.ops.control import Loop
 from ipusim.ir.ops.lookups import Gather, ScatterReduce
-from ipusim.ir.traits import Trait
 from ipusim.ir.transforms.distribute.placement.places import after_the_loss
 from ipusim.ir.views import is_view, view_bases
 

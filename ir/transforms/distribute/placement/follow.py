@@ -6,11 +6,10 @@ So a loss follows the last layer, a cast its weight, and an optimizer's ops and 
 from collections.abc import Iterable
 
 from ipusim.ir.editing import Emitter, rewrite, unshared
-from ipusim.ir.graph import Graph, Op, Section, Tensor
+from ipusim.ir.graph import Graph, Op, Section, Tensor, Trait
 from ipusim.ir.ops.control import Control
 from ipusim.ir.ops.exchange import IpuCopy
 from ipusim.ir.ops.markers import Gradient
-from ipusim.ir.traits import Trait
 from ipusim.ir.transforms.distribute.placement.places import (
     Place,
     after_the_loss,

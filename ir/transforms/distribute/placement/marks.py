@@ -4,12 +4,11 @@ from collections.abc import Collection, Sequence
 
 from ipusim.ir.editing import rewrite
 from ipusim.ir.errors import GraphError
-from ipusim.ir.graph import Graph, Op, Tensor
+from ipusim.ir.graph import Graph, Op, Tensor, Trait
 from ipusim.ir.ops.elementwise import Cast
 from ipusim.ir.ops.exchange import IpuCopy
 from ipusim.ir.ops.lookups import Gather
 from ipusim.ir.program import Program
-from ipusim.ir.traits import Trait
 from ipusim.ir.transforms.distribute.placement.places import Place, after_the_loss, move, ops_inside
 from ipusim.ir.views import is_view
 

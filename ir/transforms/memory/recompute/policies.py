@@ -5,9 +5,8 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from ipusim.ir.graph import Graph, Op, Section, Tensor
+from ipusim.ir.graph import Graph, Op, Section, Tensor, Trait
 from ipusim.ir.ops.compute import Reduction
-from ipusim.ir.traits import Trait
 from ipusim.ir.views import is_view, view_bases
 
 POLICIES = ("none", "auto", "norm_only", "pipeline", "all")

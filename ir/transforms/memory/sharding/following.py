@@ -6,10 +6,9 @@ from typing import Any
 
 from ipusim.ir.axes import SUM, Reduce
 from ipusim.ir.editing import Emitter
-from ipusim.ir.graph import Graph, Op, Section, Tensor, is_float
+from ipusim.ir.graph import Graph, Op, Section, Tensor, Trait, is_float
 from ipusim.ir.ops.compute import ArgReduction, Reduction
 from ipusim.ir.ops.control import Call, Control, Loop
-from ipusim.ir.traits import Trait
 from ipusim.ir.transforms.memory.sharding.cuts import cut_from_input, cut_from_output
 from ipusim.ir.transforms.memory.sharding.forms import Cut, Form, Split, flows, shard_spec
 from ipusim.ir.transforms.memory.sharding.pieces import INDEX
