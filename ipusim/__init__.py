@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from ipusim._frontends.jax.jit import jit as jit
     from ipusim._frontends.jax.objective import TrainState as TrainState
     from ipusim._frontends.jax.pmap import pmap as pmap
+    from ipusim._frontends.jax.settings import settings as settings
     from ipusim._frontends.jax.trainer import Trainer as Trainer
     from ipusim._frontends.jax.trainer import gradient_of as gradient_of
     from ipusim._frontends.jax.verify import VerificationError as VerificationError
@@ -38,7 +39,6 @@ if TYPE_CHECKING:
     from ipusim._tracing.custom_op import custom_op as custom_op
     from ipusim._tracing.scopes import name as name
     from ipusim._tracing.scopes import stage as stage
-    from ipusim._tracing.settings import settings as settings
     from ipusim.ir.errors import Error as Error
     from ipusim.ir.errors import GraphError as GraphError
     from ipusim.ir.errors import IpusimWarning as IpusimWarning
@@ -70,7 +70,7 @@ _HOMES = {
     "_report": ("Report",),
     "_operators.scatter_reduce": ("scatter_reduce",),
     "_tracing.scopes": ("name", "stage"),
-    "_tracing.settings": ("settings",),
+    "_frontends.jax.settings": ("settings",),
     "_frontends.jax.objective": ("TrainState",),
     "_frontends.jax.trainer": ("Trainer", "gradient_of"),
     "_frontends.jax.verify": ("VerificationError",),

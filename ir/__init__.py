@@ -8,9 +8,21 @@ from ipusim.ir.builder import Builder
 from ipusim.ir.editing import Emitter, rewrite
 from ipusim.ir.formats.graphviz import to_dot
 from ipusim.ir.formats.json_format import from_json, to_json
-from ipusim.ir.graph import Graph, Kind, Op, Origin, Purpose, Section, Settings, Spec, Tensor, Trait
+from ipusim.ir.graph import (
+    Graph,
+    Kind,
+    Op,
+    Origin,
+    Purpose,
+    Residence,
+    Section,
+    Settings,
+    Spec,
+    Tensor,
+    Trait,
+)
 from ipusim.ir.passes import Pass, PassManager
-from ipusim.ir.ports import Anchor, Buffer, Port, Residence, Role
+from ipusim.ir.ports import Anchor, Buffer, Port, Role
 from ipusim.ir.program import Program
 from ipusim.ir.scheduler import schedule
 from ipusim.ir.transforms.memory.sharding import Offset, ShardingPlan, Split, shard

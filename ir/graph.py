@@ -38,6 +38,14 @@ class Kind(enum.StrEnum):
     ACTIVATION = "activation"  # the result of an op, or an input of a subgraph
 
 
+class Residence(enum.StrEnum):
+    """Where an input of the main graph, or a buffer, lies between runs."""
+
+    HOST = enum.auto()
+    DEVICE = enum.auto()
+    STREAMING = enum.auto()
+
+
 class Purpose(enum.StrEnum):
     """Why a pass made a tensor."""
 
@@ -77,6 +85,10 @@ class Tensor:
     @property
     def is_constant(self) -> bool:
         return self.kind is Kind.CONSTANT
+
+    @property
+    def residence(self) -> Residence:
+        return Residence.HOST if self.kind is Kind.STREAM else Residence.DEVICE
 
     def twin(self) -> Tensor:
         """A new activation that stands for this tensor in another graph."""

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from ipusim.ir.errors import Error, suggest
-from ipusim.ir.graph import Kind, Shape, Spec, Tensor
+from ipusim.ir.graph import Residence, Shape, Spec
 
 _RETURNS = ("all", "final", "every_n", "sum")
 
@@ -21,12 +21,6 @@ class Role(enum.StrEnum):
     MODEL_STATE = enum.auto()
     SEED = enum.auto()  # together, a program's seeds differ in every run
     CHECK = enum.auto()  # an output by which the host checks a run, and which no IPU computes
-
-
-class Residence(enum.StrEnum):
-    HOST = enum.auto()  # sent afresh for every run
-    DEVICE = enum.auto()
-    STREAMING = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -69,6 +63,10 @@ class Buffer:
         return Spec(self.shape, self.dtype)
 
     @property
+    def residence(self) -> Residence:
+        return Residence.HOST if self.space == "host" else Residence.STREAMING
+
+    @property
     def slot_bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
@@ -96,10 +94,3 @@ class Anchor:
             raise Error(f"An anchor's period is a positive integer, not {self.period!r}.")
         if self.period != 1 and spelling != "every_n":
             raise Error(f'Only an "every_n" anchor has a period; {spelling!r} was given one.')
-
-
-def residence(value: Tensor | Buffer) -> Residence:
-    """Where an input of the main graph, or a buffer, lies between runs."""
-    if isinstance(value, Buffer):
-        return Residence.HOST if value.space == "host" else Residence.STREAMING
-    return Residence.DEVICE if value.kind is Kind.VARIABLE else Residence.HOST

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from ipusim.ir.formats.text import format_graph
-from ipusim.ir.graph import Graph, Kind, Op, Tensor
+from ipusim.ir.graph import Graph, Kind, Op, Residence, Tensor
 from ipusim.ir.ops.exchange import Transfer
 from ipusim.ir.port_tables import PortTable
-from ipusim.ir.ports import Anchor, Buffer, Port, Residence
+from ipusim.ir.ports import Anchor, Buffer, Port
 
 _UNDECLARED = Port()
 

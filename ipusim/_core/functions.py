@@ -10,7 +10,8 @@ from ipusim._tracing.collectives import ReplicaAxis
 from ipusim._tracing.importer import distinguish_names, trace
 from ipusim._tracing.values import leaf_names
 from ipusim.ir.errors import Error
-from ipusim.ir.ports import Anchor, Port, Residence, Role
+from ipusim.ir.graph import Residence
+from ipusim.ir.ports import Anchor, Port, Role
 from ipusim.ir.program import Program
 
 _ADVICE = (

@@ -15,10 +15,10 @@ from ipusim._core import limits, tiled
 from ipusim._core.options import Options
 from ipusim._core.prepared import Prepared
 from ipusim.ir.errors import Error, IpusimWarning, OutOfMemoryError
-from ipusim.ir.graph import Shape, Spec, Tensor
+from ipusim.ir.graph import Residence, Shape, Spec, Tensor
 from ipusim.ir.ops.exchange import HostStore, RemoteStore
 from ipusim.ir.ops.opaque import Opaque
-from ipusim.ir.ports import Buffer, Port, Residence, Role, residence
+from ipusim.ir.ports import Buffer, Port, Role
 from ipusim.ir.program import Program
 from ipusim.lowering.xla.devices import on_replicas, serialised
 from ipusim.lowering.xla.execute import Results, execute
@@ -66,7 +66,7 @@ class Runner:
 
     def _declare(self, x: Tensor | Buffer, slots: int) -> None:
         copies = self._replicas if self.prepared.source.port(x).per_replica else 1
-        if residence(x) is Residence.HOST:
+        if x.residence is Residence.HOST:
             self._parts[x.name] = slots, copies, x.shape
             self.streams[x.name] = Spec((*_leading(slots, copies), *x.shape), x.dtype)
         else:

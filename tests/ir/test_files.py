@@ -38,7 +38,7 @@ def test_a_saved_program_runs_as_the_original():
     program, inputs = small_program(), {"x": normal(2, 4)}
     for text in (
         to_json(program),
-        (Path(__file__).parents[1] / "stored/program_v1.json").read_bytes(),
+        *(path.read_bytes() for path in Path(__file__).parents[1].glob("stored/program_v*.json")),
     ):
         original, loaded = ipusim.compile(program), ipusim.compile(from_json(text))
         assert_trees_close(loaded.run(inputs), original.run(inputs), 0)

@@ -8,6 +8,7 @@ import pytest
 from ipusim._core.options import Options
 from ipusim._report import build_report
 from ipusim.ir import Buffer, Builder
+from ipusim.ir.graph import Purpose
 from ipusim.lowering.tiles.targets import target
 
 CHIP = dataclasses.replace(target("gc200"), tiles=16)
@@ -159,7 +160,8 @@ def test_calls_of_one_graph_save_code_and_cost_nothing():
 def two_stages(overlapping, trips=32):
     """Each trip does equal work on two IPUs. The second reads this trip's result or the last's."""
     body = Builder("trip")
-    x, sent = body.input(SHAPE), body.input(SHAPE, name="stash_sent")
+    x, sent = body.input(SHAPE), body.input(SHAPE)
+    sent.purpose = Purpose.STASH
     with body.settings(ipu=0, stage=0):
         y = chain(body, x, 20)
         copied = body.op("ipu_copy", y, source=0, destination=1)

@@ -93,10 +93,8 @@ def test_the_report_plans_the_op_and_its_gradient():
     assert cycles(loss, 1000) < cycles(loss, 50_000) < cycles(jax.grad(loss), 50_000)
 
 
-def test_the_choice_of_buckets_can_be_made_while_tracing():
-    choices = []
-    jax.eval_shape(lambda: choices.append(buckets.pays_off(1 << 20, 16)))
-    assert choices == [buckets.pays_off(1 << 20, 16)]
+def test_the_choice_of_buckets_follows_from_the_shape_alone():
+    assert buckets.pays_off(1 << 20, 16) == (jax.default_backend() == "cpu")
     assert not buckets.pays_off(100, 16)
 
 

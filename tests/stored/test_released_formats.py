@@ -31,3 +31,13 @@ def test_a_report():
 def test_a_target():
     target = ipusim.target(HERE / "target_v1.toml")
     assert (target.tiles, target.bytes_per_tile) == (4, 638_976)
+
+
+def test_a_prepared_pipeline_of_version_1_gets_its_ports_and_purposes():
+    program = ipusim.ir.from_json((HERE / "pipeline_v1.json").read_bytes())
+    assert program.port("x") == ipusim.ir.Port(batch_axis=0, per_replica=True)
+    assert program.roles == {"w0": "weights", "w1": "weights"}
+    tensors = [x for graph in program.graphs() for x in graph.tensors()]
+    stashes = [x for x in tensors if x.purpose is ipusim.ir.Purpose.STASH]
+    assert stashes and stashes == [x for x in tensors if x.name.startswith("stash/")]
+    assert [op.steady for op in program.ops() if op.kind == "loop"] == [True]

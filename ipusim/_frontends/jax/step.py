@@ -20,9 +20,9 @@ from ipusim._tracing.importer import distinguish_names, trace
 from ipusim._tracing.values import abstract, from_ir, leaf_names, to_ir
 from ipusim.ir.editing import Emitter, replace_input
 from ipusim.ir.errors import Error, suggest
-from ipusim.ir.graph import Spec, Tensor, constant, is_float
+from ipusim.ir.graph import Residence, Spec, Tensor, constant, is_float
 from ipusim.ir.ops.exchange import all_replicas
-from ipusim.ir.ports import Anchor, Port, Residence, Role
+from ipusim.ir.ports import Anchor, Port, Role
 from ipusim.ir.program import Program
 from ipusim.ir.transforms.training.autodiff import GRADIENT_PREFIX
 from ipusim.lowering.tiles.targets import Target

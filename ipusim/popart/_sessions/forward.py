@@ -19,8 +19,8 @@ from ipusim._operators.values import Value, is_float, narrow, on_host
 from ipusim._tracing import scopes
 from ipusim._tracing.importer import trace
 from ipusim._tracing.values import abstract
-from ipusim.ir.graph import Spec, Tensor
-from ipusim.ir.ports import Port, Residence, Role
+from ipusim.ir.graph import Residence, Spec, Tensor
+from ipusim.ir.ports import Port, Role
 from ipusim.ir.program import Program
 from ipusim.popart import _hints, _names
 from ipusim.popart._semantics import SEARCHES, PopartEvaluator, declared_dtypes

@@ -16,8 +16,8 @@ from ipusim._operators import protos
 from ipusim._operators.errors import describe_node
 from ipusim._tracing.values import abstract
 from ipusim.ir.editing import Emitter
-from ipusim.ir.graph import Graph, Spec, Tensor, constant, is_float
-from ipusim.ir.ports import Port, Residence, Role
+from ipusim.ir.graph import Graph, Residence, Spec, Tensor, constant, is_float
+from ipusim.ir.ports import Port, Role
 from ipusim.ir.transforms.training.autodiff import dependents
 from ipusim.popart import _names
 from ipusim.popart._optimizers import Adam, Optimizer

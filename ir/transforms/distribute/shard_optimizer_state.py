@@ -12,11 +12,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from ipusim.ir.editing import Emitter, rewrite
-from ipusim.ir.graph import Op, Section, Shape, Tensor, Trait, constant, is_float
+from ipusim.ir.graph import Op, Residence, Section, Shape, Tensor, Trait, constant, is_float
 from ipusim.ir.ops.compute import Reduction
 from ipusim.ir.ops.exchange import AllReduce, all_replicas
 from ipusim.ir.passes import Pass
-from ipusim.ir.ports import Residence, Role
+from ipusim.ir.ports import Role
 from ipusim.ir.program import Program
 from ipusim.ir.transforms.simplify.prune import prune
 

@@ -8,13 +8,13 @@ import ml_dtypes
 import numpy as np
 
 from ipusim.ir.editing import Emitter, rewrite
-from ipusim.ir.graph import Op, Tensor, Trait, is_float
+from ipusim.ir.graph import Op, Residence, Tensor, Trait, is_float
 from ipusim.ir.ops.elementwise import Cast
 from ipusim.ir.ops.numerics import FP8_FORMATS, SEED, RoundTo
 from ipusim.ir.ops.opaque import Opaque
 from ipusim.ir.ops.registry import Combining
 from ipusim.ir.passes import Pass
-from ipusim.ir.ports import Port, Residence, Role
+from ipusim.ir.ports import Port, Role
 from ipusim.ir.program import Program
 from ipusim.lowering.xla.host_passes.carrying import carry_through
 from ipusim.lowering.xla.host_passes.partials import InHalves
