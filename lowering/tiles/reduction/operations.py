@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ipusim.ir.errors import Error, suggest
+from ipusim.ir.graph import is_float
 from ipusim.lowering.tiles.mapping import stored_itemsize, vector_width
 
 COMBINERS: dict[str, np.ufunc] = {
@@ -19,10 +20,6 @@ COMBINERS: dict[str, np.ufunc] = {
 }
 SUMS = ("add", "square_add")
 LOGICAL = ("and", "or")
-
-
-def is_float(dtype: np.dtype[Any]) -> bool:
-    return "float" in dtype.name
 
 
 def check_operation(op: str, dtype: np.dtype[Any]) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ipusim.ir.errors import Error
+from ipusim.ir.graph import is_float
 from ipusim.lowering.tiles import targets
 from ipusim.lowering.tiles.mapping import Layout, Shape, linear_layout, stored_itemsize
 from ipusim.lowering.tiles.op_plan import OpPlan
@@ -216,15 +217,8 @@ def _stages(
 
 def _beside_the_input(source: Layout, columns: int, dtype: np.dtype[Any]) -> Layout:
     """Outputs that stay on their input's tiles, taken to be spread evenly over them."""
-    return Layout(
-        (columns,),
-        (source.blocks,),
-        (1,),
-        stored_itemsize(dtype),
-        source.tiles,
-        source.offset,
-        source.placement,
-    )
+    spread = Layout((columns,), (source.blocks,), (1,), stored_itemsize(dtype), source.tiles)
+    return dataclasses.replace(spread, offset=source.offset, placement=source.placement)
 
 
 def _axes_of(shape: Shape, reduced: Shape) -> Axes:
@@ -305,7 +299,7 @@ def _checked_array(what: str, value: ArrayLike, shape: Shape, dtype: np.dtype[An
         raise Error(f"The {what} is ragged or not numeric. Pass an array of shape {shape}.")
     if array.shape != shape:
         raise Error(f"The {what} has shape {array.shape}, but the plan is for {shape}.")
-    fractions = operations.is_float(array.dtype) and dtype.kind in "biu"
+    fractions = is_float(array.dtype) and dtype.kind in "biu"
     if fractions or array.dtype.kind in "SUMm" or (array.dtype.kind == "c" != dtype.kind):
         raise Error(f"The {what} is {array.dtype}, but the plan is for {dtype}. Cast it first.")
     return array.astype(dtype, copy=False)

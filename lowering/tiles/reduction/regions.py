@@ -71,6 +71,11 @@ class Region(NamedTuple):
     def elements(self) -> int:
         return self.factor * self.width
 
+    @property
+    def reductions(self) -> int:
+        """A row with an inner factor stands for one scalar reduction for each of its outputs."""
+        return self.width if self.inner > 1 else 1
+
     def pieces(self) -> list[tuple[int, int]]:
         """The contiguous stretches of partials, in order, as (how many, elements in each)."""
         row = self.width * self.inner

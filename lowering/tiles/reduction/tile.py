@@ -8,6 +8,7 @@ from ipusim.lowering.tiles.reduction import workers as sharing
 from ipusim.lowering.tiles.reduction.operations import Kernel
 from ipusim.lowering.tiles.reduction.regions import Region, Run
 from ipusim.lowering.tiles.reduction.specialisations import (
+    Group,
     Specialisation,
     group_into_vertices,
     specialise_rows,
@@ -60,12 +61,6 @@ def plan_tile(regions: tuple[Region, ...], kernel: Kernel, workers: int) -> Tile
     return tile.finish()
 
 
-def _partition(
-    regions: Sequence[Region], wanted: Callable[[Region], bool]
-) -> tuple[list[Region], list[Region]]:
-    return [r for r in regions if wanted(r)], [r for r in regions if not wanted(r)]
-
-
 class _Tile:
     """A tile's plan in the making. Each `take_` method returns the regions that it left."""
 
@@ -76,26 +71,27 @@ class _Tile:
         self.vertices: list[TileVertex] = []
         self.loads = ([0] * workers, [0] * workers)
 
+    def _claim(
+        self, regions: list[Region], wanted: Callable[[Region], bool]
+    ) -> tuple[list[Region], list[Region], int]:
+        """The wanted regions, the rest, and each wanted one's workers once the rest have one."""
+        taken, left = [r for r in regions if wanted(r)], [r for r in regions if not wanted(r)]
+        return taken, left, max(1, (self.free_workers - len(left)) // max(1, len(taken)))
+
     def take_large_inner_factors(self, regions: list[Region]) -> list[Region]:
         """One row, AAAABBBB: each output is a reduction of its own over adjacent partials."""
-        taken, left = _partition(regions, lambda region: region.inner > 1 and region.rows == 1)
-        if not taken:
-            return left
-        workers = sharing.workers_each(self.free_workers, len(regions), len(taken))
+        taken, left, workers = self._claim(regions, lambda r: r.inner > 1 and r.rows == 1)
         for region in taken:
             first = 0
             for width in sharing.split_outputs(region.width, workers):
                 self.add_row(0, region.columns(first, width), self.kernel, "large_inner_factor")
                 first += width
-                self.occupy(1)
+                self.occupy_worker()
         return left
 
     def take_small_inner_factors(self, regions: list[Region]) -> list[Region]:
         """Several rows, AABB AABB: fold the rows into one, and then each output's neighbours."""
-        taken, left = _partition(regions, lambda region: region.inner > 1)
-        if not taken:
-            return left
-        workers = sharing.workers_each(self.free_workers, len(regions), len(taken))
+        taken, left, workers = self._claim(regions, lambda r: r.inner > 1)
         for region in taken:
             width = region.width // sharing.column_splits(region, self.kernel, workers)
             for first in range(0, region.width, width):
@@ -105,22 +101,18 @@ class _Tile:
                 self.add(0, [folded], self.first, "small_inner_factor")
                 rest = Region(part.output, width, (Run(scratch, 1, row),), region.inner)
                 self.add_row(1, rest, self.second, "small_inner_factor")
-                self.occupy(1)
+                self.occupy_worker()
         return left
 
     def take_awkward_widths(self, regions: list[Region]) -> list[Region]:
         """Two or three columns, ABAB: treat a few rows as one row of whole vectors."""
         vector = self.kernel.source.vector
-        taken, left = _partition(
-            regions, lambda region: region.width in (2, 3) and region.width % vector != 0
+        taken, left, workers = self._claim(
+            regions, lambda r: r.width in (2, 3) and r.width % vector != 0
         )
-        if not taken:
-            return left
-        workers = sharing.workers_each(self.free_workers, len(regions), len(taken))
         for region in taken:
             fold = 2 if (vector, region.width) == (4, 2) else vector
-            wide = fold * region.width
-            if _widens(region, wide):
+            if _widens(region, fold * region.width):
                 self._widen(region, fold, workers)
             else:
                 left.append(region)
@@ -138,7 +130,7 @@ class _Tile:
             runs = tuple(run._replace(rows=run.rows // fold, stride=wide) for run in part.runs)
             widened = part._replace(output=scratch + index * wide, width=wide, runs=runs)
             self.add(0, [widened], self.first, "awkward_columns")
-            self.occupy(1)
+            self.occupy_worker()
         for column in range(region.width):
             run = Run(scratch + column, fold * len(parts), region.width)
             self.add(1, [Region(region.output + column, 1, (run,))], self.second, "awkward_columns")
@@ -164,25 +156,19 @@ class _Tile:
         self.slots += slots
         return self.slots - slots
 
-    def occupy(self, workers: int) -> None:
-        self.free_workers = max(0, self.free_workers - workers)
+    def occupy_worker(self) -> None:
+        self.free_workers = max(0, self.free_workers - 1)
 
     def add(self, step: int, regions: Sequence[Region], kernel: Kernel, path: str) -> None:
-        for kind, group in group_into_vertices(regions, kernel):
-            self._schedule(step, kind, group, kernel, path)
+        for group in group_into_vertices(regions, kernel):
+            self._schedule(step, group, kernel, path)
 
     def add_row(self, step: int, region: Region, kernel: Kernel, path: str) -> None:
-        self._schedule(step, specialise_rows(region, kernel), (region,), kernel, path)
+        self._schedule(step, (specialise_rows(region, kernel), (region,)), kernel, path)
 
-    def _schedule(
-        self,
-        step: int,
-        kind: Specialisation,
-        regions: tuple[Region, ...],
-        kernel: Kernel,
-        path: str,
-    ) -> None:
+    def _schedule(self, step: int, group: Group, kernel: Kernel, path: str) -> None:
         """The tile's supervisor hands each vertex to the first worker that comes free."""
+        kind, regions = group
         loads, cycles = self.loads[step], vertex_cycles(kind, regions, kernel)
         worker = loads.index(min(loads))
         loads[worker] += cycles
@@ -190,7 +176,7 @@ class _Tile:
 
     def finish(self) -> TilePlan:
         state = sum(
-            state_bytes(vertex.specialisation, sum(map(_reductions_in, vertex.regions)))
+            state_bytes(vertex.specialisation, sum(r.reductions for r in vertex.regions))
             for vertex in self.vertices
         )
         return TilePlan(
@@ -200,10 +186,6 @@ class _Tile:
             busiest=(max(self.loads[0]), max(self.loads[1])),
             state_bytes=state,
         )
-
-
-def _reductions_in(region: Region) -> int:
-    return region.width if region.inner > 1 else 1
 
 
 def _widens(region: Region, wide: int) -> bool:

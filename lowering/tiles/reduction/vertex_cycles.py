@@ -37,17 +37,14 @@ def vertex_cycles(kind: Specialisation, regions: Sequence[Region], kernel: Kerne
 
 
 def _logical(region: Region) -> int:
-    reductions = region.width if region.inner > 1 else 1
-    return reductions * (8 + 22 * region.piece_count) + 25 * region.elements
+    return region.reductions * (8 + 22 * region.piece_count) + 25 * region.elements
 
 
 def _general(region: Region, kernel: Kernel) -> int:
-    # A row with an inner factor stands for one scalar reduction for each of its outputs.
-    reductions, width = (region.width, 1) if region.inner > 1 else (1, region.width)
     lanes, pieces, partials = kernel.lanes(kernel.source), region.piece_count, region.factor
     store, step = (7, 9) if kernel.op in SUMS else (4, 6)
-    vectors, left_over = divmod(width, lanes)
-    return reductions * (
+    vectors, left_over = divmod(region.width // region.reductions, lanes)
+    return region.reductions * (
         24
         + 2 * (lanes.bit_length() - 1)
         + vectors * (store + 2 * kernel.result.vector + 10 * pieces + step * partials)

@@ -109,11 +109,6 @@ def split_outputs(outputs: int, workers: int) -> list[int]:
     return shares
 
 
-def workers_each(workers: int, regions: int, to_split: int) -> int:
-    """Workers for each of `to_split` regions, once every other region has one."""
-    return max(1, (workers - (regions - to_split)) // to_split)
-
-
 def column_splits(region: Region, kernel: Kernel, workers: int) -> int:
     """The most equal parts of a region, up to `workers`, whose rows are still whole vectors."""
     return max(
