@@ -19,7 +19,7 @@ from ipusim.lowering.xla.scatter_reduce.rows import (
     mean_terms,
     read,
 )
-from ipusim.lowering.xla.scatter_reduce.tensors import Matrices, reduce_tensor
+from ipusim.lowering.xla.scatter_reduce.tensors import Matrices, reduce_tensor, restored
 
 
 def scatter_reduce_op(*operands: Any, axis: int, size: int, reduction: str) -> Array:
@@ -79,7 +79,7 @@ def _tangent(
     if not isinstance(tangents[0], SymbolicZero):
         terms = _weighted(matrix(tangents[0]), by_row)
         tangent = tangent.at[slots].add(terms, mode="drop", wrap_negative_indices=False)
-    return matrices.tensor(tangent, result.shape).astype(result.dtype)
+    return restored(tangent, result.shape, matrices.form.order).astype(result.dtype)
 
 
 def _weighted(values: Array, weight: Array | None) -> Array:

@@ -37,27 +37,32 @@ def _scatter(
 ) -> jax.Array:
     start = initial
     if start is None:
-        start = jnp.full((size, rows.shape[1]), _neutral(reduction, rows.dtype), rows.dtype)
+        start = jnp.full((size, rows.shape[1]), neutral(reduction, rows.dtype), rows.dtype)
     if reduction == "none":
         winners = last_writers(slots, size)
         return jnp.where(winners[:, None] >= 0, read(rows, winners), start) if len(rows) else start
 
     method = {"sum": "add", "mean": "add", "mul": "multiply"}.get(reduction, reduction)
     table = getattr(start.at[slots], method)(rows, mode="drop", wrap_negative_indices=False)
+    return finished(table, slots, reduction, initial is not None)
+
+
+def finished(table: jax.Array, slots: Any, reduction: str, has_initial: bool) -> jax.Array:
+    """Turn sums into means, and put zero in the slots that still hold an extreme's identity."""
     if reduction == "mean":
-        terms = mean_terms(slots, size, initial is not None).astype(table.dtype)
+        terms = mean_terms(slots, len(table), has_initial).astype(table.dtype)
         return table / terms if jnp.issubdtype(table.dtype, jnp.floating) else table // terms
-    if reduction in ("max", "min") and initial is None:
-        return jnp.where(_counts(slots, size) > 0, table, 0)
+    if reduction in ("max", "min") and not has_initial:
+        return jnp.where(_counts(slots, len(table)) > 0, table, 0)
     return table
 
 
-def _neutral(reduction: str, dtype: Any) -> Any:
+def neutral(reduction: str, dtype: Any) -> Any:
     if reduction not in ("max", "min"):
         return int(reduction == "mul")
-    if jnp.issubdtype(dtype, jnp.floating):
-        return -jnp.inf if reduction == "max" else jnp.inf
-    return dtype.type(jnp.iinfo(dtype).min if reduction == "max" else jnp.iinfo(dtype).max)
+    if jnp.issubdtype(dtype, jnp.integer):
+        return dtype.type(jnp.iinfo(dtype).min if reduction == "max" else jnp.iinfo(dtype).max)
+    return -jnp.inf if reduction == "max" else jnp.inf
 
 
 def read(table: jax.Array, slots: jax.Array) -> jax.Array:

@@ -1,5 +1,6 @@
 """The values of a scatter-reduce on whole tensors, through its matrix form."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -30,10 +31,6 @@ class Matrices:
         rows = self.form.groups * tensor.shape[self._axis]
         return tensor.transpose(self.form.order).reshape(rows, self.form.features)
 
-    def tensor(self, matrix: jax.Array, shape: Shape) -> jax.Array:
-        order = self.form.order
-        return matrix.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
-
     def slots(self, index: Any) -> Any:
         """Each row's place in the table, with NumPy if the index is a NumPy array."""
         xp = np if isinstance(index, np.ndarray) else jnp
@@ -47,6 +44,11 @@ class Matrices:
         return xp.where((index >= 0) & (index < self.size), slots, self.table_size).reshape(-1)
 
 
+def restored(x: jax.Array, shape: Sequence[int], order: Shape) -> jax.Array:
+    """The tensor of `shape` that was transposed by `order`, and then reshaped, to give `x`."""
+    return x.reshape([shape[axis] for axis in order]).transpose(np.argsort(order).tolist())
+
+
 def reduce_tensor(
     src: Any, index: Any, initial: Any = None, *, axis: int, size: int, reduction: str
 ) -> jax.Array:
@@ -58,4 +60,4 @@ def reduce_tensor(
         return jnp.zeros(shape, src.dtype)
     start = None if initial is None else matrices.matrix(jnp.asarray(initial))
     table = reduce_rows(rows, matrices.slots(index), start, matrices.table_size, reduction)
-    return matrices.tensor(table, shape)
+    return restored(table, shape, matrices.form.order)

@@ -21,20 +21,16 @@ from ipusim.lowering.xla.tiled.tile_axis import Devices, TileAxis, fold, join_ax
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """Products are summed in `wide`, and `stored` rounds a sum as the plan's partials do."""
+    """Products are summed in `wide` on `devices`. `stored` rounds a sum as partials do."""
 
     wide: np.dtype[Any]
     stored: Callable[[Array], Array]
-    precision: Any = None
+    precision: Any
+    devices: Devices
 
 
 def run_matmul(
-    plan: ContractionPlan,
-    lhs: Array,
-    rhs: Array,
-    op: Matmul,
-    arithmetic: Arithmetic,
-    devices: Devices,
+    plan: ContractionPlan, lhs: Array, rhs: Array, op: Matmul, arithmetic: Arithmetic
 ) -> Array:
     """The result as (groups, rows, columns), in the wide type."""
     problem = plan.problem
@@ -45,16 +41,11 @@ def run_matmul(
         inner = (problem.rows, 1, 1, problem.depth) if side == 0 else (1, 1, problem.depth, -1)
         return x.reshape(problem.groups, *inner)
 
-    return _contract(plan, arranged(lhs, 0), arranged(rhs, 1), arithmetic, devices)
+    return _contract(plan, arranged(lhs, 0), arranged(rhs, 1), arithmetic)
 
 
 def run_convolution(
-    plan: ContractionPlan,
-    lhs: Array,
-    rhs: Array,
-    op: Conv,
-    arithmetic: Arithmetic,
-    devices: Devices,
+    plan: ContractionPlan, lhs: Array, rhs: Array, op: Conv, arithmetic: Arithmetic
 ) -> Array:
     """The result in the wide type."""
     problem, count = plan.problem, len(plan.problem.windows)
@@ -90,7 +81,7 @@ def run_convolution(
     w = rhs.transpose(*(kernel[axis] for axis in tap_order), depth, features)
     w = jnp.moveaxis(w.reshape(*summed, groups, problem.columns), -2, 0)
 
-    y = _contract(plan, x, w, arithmetic, devices)
+    y = _contract(plan, x, w, arithmetic)
     y = jnp.moveaxis(y, 0, -2).reshape(problem.rows, *(outputs[a] for a in field_order), -1)
     y = y.transpose(0, -1, *(1 + np.argsort(field_order)))
     return y.transpose(np.argsort(op.out_spec))
@@ -108,9 +99,7 @@ def _windows(x: Array, plan: ContractionPlan, padding: Sequence[tuple[int, int]]
     return x
 
 
-def _contract(
-    plan: ContractionPlan, lhs: Array, rhs: Array, arithmetic: Arithmetic, devices: Devices
-) -> Array:
+def _contract(plan: ContractionPlan, lhs: Array, rhs: Array, arithmetic: Arithmetic) -> Array:
     """(groups, *positions, *summed) x (groups, *summed, columns) -> (groups, *positions, columns).
 
     The three summed axes are the taps that are split over tiles, the other taps, and the depth.
@@ -141,7 +130,7 @@ def _contract(
         grid: list[TileAxis] = [((2, 2), 0), ((None, 5), 2 + 2 * len(positions))]
         grid += [((4 + 2 * axis, None), 2 + 2 * axis) for axis in range(len(positions))]
         work = plan.tiles_used * math.prod(plan.block) // plan.depth_grain
-        return devices.on_tiles(on_tiles, pair, grid, work)
+        return arithmetic.devices.on_tiles(on_tiles, pair, grid, work)
 
     def over_columns(lhs: Array) -> Array:
         return _in_turn(lambda rhs: _accumulate(step, (lhs, rhs), arithmetic), rhs, 6, -3)

@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ipusim.ir.axes import other_axes
 from ipusim.ir.graph import is_float
 from ipusim.ir.ops.lookups import Gather, Scatter
 from ipusim.lowering.tiles.mapping import Shape, ceil_div
 from ipusim.lowering.tiles.slicing import SlicePlan
 from ipusim.lowering.xla.rules import lookup_axes
+from ipusim.lowering.xla.scatter_reduce.rows import neutral
+from ipusim.lowering.xla.scatter_reduce.tensors import restored
 from ipusim.lowering.xla.tiled.tile_axis import Devices, TileAxis, fold, join_axes, split_axis
 
 NO_ROW = -1
@@ -61,7 +63,7 @@ def scatter_rows(
         if plan.lookup_split == 1:
             operands = (blocks, share[0][:, 0], share[1][:, 0])
             return devices.on_tiles(update, operands, [((4, None, 2), 4)], work), None
-        blank = jnp.full_like(blocks, identity(combine, blocks.dtype))
+        blank = jnp.full_like(blocks, neutral(combine, blocks.dtype))
         grid: list[TileAxis] = [((None, 1, 1), 0), ((4, None, 3), 5)]
         copies = devices.on_tiles(jax.vmap(update, (None, 1, 1)), (blank, *share), grid, work)
         narrow = is_float(blocks.dtype) and blocks.dtype.itemsize < 4
@@ -77,14 +79,6 @@ def scatter_rows(
     for axis, size in enumerate(table.shape):
         blocks = join_axes(blocks, axis, 2, size)
     return blocks
-
-
-def identity(combine: str, dtype: np.dtype[Any]) -> Any:
-    if combine in ("set", "add", "mul"):
-        return np.array(combine == "mul", dtype)
-    if jnp.issubdtype(dtype, jnp.integer):
-        return np.array(jnp.iinfo(dtype).min if combine == "max" else jnp.iinfo(dtype).max, dtype)
-    return np.array(-np.inf if combine == "max" else np.inf, dtype)
 
 
 def _to_blocks(plan: SlicePlan, table: Array) -> Array:
@@ -104,70 +98,49 @@ def _deal_lookups(plan: SlicePlan, x: Array, padding: int) -> Array:
 
 
 class RowForm:
-    """Any `lax.gather`, or the scatter that mirrors it, as lookups of whole rows.
+    """Any gather as lookups of whole rows. A scatter mirrors the gather that reads its updates."""
 
-    `slices` is the shape of the gather's result or of the scatter's updates.
-    """
+    def __init__(self, op: Gather | Scatter) -> None:
+        self.table, self.window = op.inputs[0].shape, op.slice_sizes
+        self.slices = (op.output if isinstance(op, Gather) else op.inputs[2]).shape
+        self.axes = axes = lax.GatherDimensionNumbers(*lookup_axes(op))
+        rank, groups = len(self.table), op.operand_batching_dims
+        unindexed = other_axes(rank, groups, axes.start_index_map)
+        self.features = [axis for axis in unindexed if self.window[axis] == self.table[axis]]
+        self.table_order = _ordered(rank, groups, self.features)
+        self.groups = math.prod(self.table[axis] for axis in groups)
+        self.width = math.prod(self.table[axis] for axis in self.features)
 
-    def __init__(
-        self, table: Shape, slices: Shape, axes: lax.GatherDimensionNumbers, window: Shape
-    ) -> None:
-        self.axes, self.window, self.table = axes, window, table
-        groups = tuple(axes.operand_batching_dims)
-        self.features = [
-            axis
-            for axis, size in enumerate(table)
-            if axis not in (*groups, *axes.start_index_map) and window[axis] == size
-        ]
-        self.table_order = _ordered(len(table), groups, self.features)
-        self.sizes = (
-            math.prod(table[a] for a in groups),
-            math.prod(table[a] for a in self.features),
-        )
-
-        shown = [a for a in range(len(table)) if a not in (*groups, *axes.collapsed_slice_dims)]
-        index_axes = [axis for axis in range(len(slices)) if axis not in axes.offset_dims]
-        self.slices = slices
+        shown = other_axes(rank, groups, axes.collapsed_slice_dims)
+        index_axes = other_axes(len(self.slices), axes.offset_dims)
         self.slice_order = _ordered(
-            len(slices),
+            len(self.slices),
             [index_axes[axis] for axis in axes.start_indices_batching_dims],
             [out for a, out in zip(shown, axes.offset_dims, strict=True) if a in self.features],
         )
-
-    @classmethod
-    def of(cls, op: Gather | Scatter) -> "RowForm":
-        """A scatter mirrors the gather that would read its updates."""
-        slices = op.output if isinstance(op, Gather) else op.inputs[2]
-        axes = lax.GatherDimensionNumbers(*lookup_axes(op))
-        return cls(op.inputs[0].shape, slices.shape, axes, op.slice_sizes)
 
     def rows(self, indices: Array, clip: bool) -> Array:
         """Each lookup's row, as (groups, lookups): the same gather, from a table of numbers."""
         shape = [1 if axis in self.features else size for axis, size in enumerate(self.table)]
         window = [1 if axis in self.features else size for axis, size in enumerate(self.window)]
-        groups = self.sizes[0]
-        numbers = lax.broadcasted_iota(np.int32, (groups, math.prod(shape) // groups), 1)
-        numbers = _restored(numbers, shape, self.table_order)
+        numbers = lax.broadcasted_iota(np.int32, (self.groups, math.prod(shape) // self.groups), 1)
+        numbers = restored(numbers, shape, self.table_order)
         mode = "clip" if clip else "fill"
         rows = lax.gather(numbers, indices, self.axes, window, mode=mode, fill_value=NO_ROW)
-        return rows.transpose(self.slice_order).reshape(groups, -1)
+        return rows.transpose(self.slice_order).reshape(self.groups, -1)
 
     def table_rows(self, table: Array) -> Array:
-        return table.transpose(self.table_order).reshape(self.sizes[0], -1, self.sizes[1])
+        return table.transpose(self.table_order).reshape(self.groups, -1, self.width)
 
     def slice_rows(self, slices: Array) -> Array:
-        return slices.transpose(self.slice_order).reshape(self.sizes[0], -1, self.sizes[1])
+        return slices.transpose(self.slice_order).reshape(self.groups, -1, self.width)
 
     def as_table(self, rows: Array) -> Array:
-        return _restored(rows, self.table, self.table_order)
+        return restored(rows, self.table, self.table_order)
 
     def as_slices(self, rows: Array) -> Array:
-        return _restored(rows, self.slices, self.slice_order)
+        return restored(rows, self.slices, self.slice_order)
 
 
 def _ordered(rank: int, first: Sequence[int], last: Sequence[int]) -> Shape:
     return (*first, *(axis for axis in range(rank) if axis not in (*first, *last)), *last)
-
-
-def _restored(x: Array, shape: Sequence[int], order: Shape) -> Array:
-    return x.reshape([shape[axis] for axis in order]).transpose(np.argsort(order).tolist())

@@ -19,7 +19,8 @@ from ipusim.lowering.tiles.op_plan import OpPlan
 from ipusim.lowering.tiles.reduction import ReductionPlan
 from ipusim.lowering.tiles.slicing import SlicePlan
 from ipusim.lowering.xla.rules import RULES, Rule
-from ipusim.lowering.xla.scatter_reduce.tensors import Matrices
+from ipusim.lowering.xla.scatter_reduce.rows import finished, neutral
+from ipusim.lowering.xla.scatter_reduce.tensors import Matrices, restored
 from ipusim.lowering.xla.tiled import contraction, lookups
 from ipusim.lowering.xla.tiled.lookups import NO_ROW, RowForm
 from ipusim.lowering.xla.tiled.reduction import run_reduction
@@ -29,9 +30,7 @@ Rounding = Callable[[Array], Array]
 
 
 def tiled_rules(
-    plans: Mapping[Op, OpPlan],
-    devices: Sequence[Any],
-    to_half: Rounding,
+    plans: Mapping[Op, OpPlan], devices: Sequence[Any], to_half: Rounding
 ) -> dict[str, Rule]:
     """Overrides for the whole-tensor rules. Tiles are shared out among `devices`.
 
@@ -97,13 +96,13 @@ class _Tiles:
                 return lax.reduce_precision(sums, exponent_bits=8, mantissa_bits=10)
             return self.to_half(sums).astype(wide)
 
-        arithmetic = contraction.Arithmetic(wide, stored, op.precision)
+        arithmetic = contraction.Arithmetic(wide, stored, op.precision, self.devices)
         if isinstance(op, Matmul):
-            return contraction.run_matmul(plan, lhs, rhs, op, arithmetic, self.devices)
-        return contraction.run_convolution(plan, lhs, rhs, op, arithmetic, self.devices)
+            return contraction.run_matmul(plan, lhs, rhs, op, arithmetic)
+        return contraction.run_convolution(plan, lhs, rhs, op, arithmetic)
 
     def gather(self, op: Gather, plan: SlicePlan, table: Array, indices: Array) -> Array:
-        form = RowForm.of(op)
+        form = RowForm(op)
         fills = op.mode == "fill"
         rows = form.rows(indices, clip=not fills)
         found = lookups.gather_rows(plan, form.table_rows(table), rows, self.devices)
@@ -117,7 +116,7 @@ class _Tiles:
     def scatter(
         self, op: Scatter, plan: SlicePlan, table: Array, indices: Array, updates: Array
     ) -> Array:
-        form = RowForm.of(op)
+        form = RowForm(op)
         rows = form.rows(indices, clip=op.mode == "clip")
         combine = op.op
         if combine == "sub":
@@ -126,16 +125,11 @@ class _Tiles:
         return form.as_table(lookups.scatter_rows(plan, combine, *operands, self.devices))
 
     def scatter_reduce(
-        self,
-        op: ScatterReduce,
-        plan: SlicePlan,
-        src: Array,
-        index: Array,
-        initial: Array | None = None,
+        self, op: ScatterReduce, plan: SlicePlan, src: Array, index: Array, *initial: Array
     ) -> Array:
-        size, reduction, combine = op.size, op.reduction, op.combination
+        size, combine = op.size, op.combination
         matrices = Matrices(src.shape, index.shape, op.axis, size)
-        _, groups, _, features = matrices.form
+        order, groups, _, features = matrices.form
         wide = src.dtype
         if wide.itemsize < 4:
             wide = np.dtype(np.float32 if is_float(wide) else np.int32)
@@ -143,17 +137,10 @@ class _Tiles:
         def by_group(x: Array) -> Array:
             return matrices.matrix(x).reshape(groups, -1, features).astype(wide)
 
-        slots = matrices.slots(index).reshape(groups, -1)
-        rows = jnp.where(slots < matrices.table_size, slots % size, NO_ROW)
-        blank = jnp.full((groups, size, features), lookups.identity(combine, wide))
-        start = blank if initial is None else by_group(initial)
+        slots = matrices.slots(index)
+        rows = jnp.where(slots < matrices.table_size, slots % size, NO_ROW).reshape(groups, -1)
+        blank = jnp.full((groups, size, features), neutral(combine, wide), wide)
+        start = by_group(*initial) if initial else blank
         table = lookups.scatter_rows(plan, combine, start, rows, by_group(src), self.devices)
-
-        counts = jnp.zeros(matrices.table_size, np.int32).at[slots].add(1, mode="drop")
-        counts = counts.reshape(groups, size, 1)
-        if reduction == "mean":
-            terms = jnp.maximum(counts + (initial is not None), 1).astype(wide)
-            table = table / terms if is_float(wide) else table // terms
-        elif reduction in ("max", "min") and initial is None:
-            table = jnp.where(counts > 0, table, 0)
-        return matrices.tensor(table, op.output.shape)
+        table = finished(table.reshape(-1, features), slots, op.reduction, bool(initial))
+        return restored(table, op.output.shape, order)
