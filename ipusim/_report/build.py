@@ -17,7 +17,7 @@ from ipusim._report.units import format_bytes
 from ipusim.ir.graph import Origin
 from ipusim.ir.ops.control import Loop
 from ipusim.ir.program import Program
-from ipusim.lowering.tiles.coverage import whole_ops_notes
+from ipusim.lowering.tiles.coverage import runs_whole
 from ipusim.lowering.tiles.targets import Target
 from ipusim.lowering.tiles.walk import TileProgram, plan_program
 from ipusim.lowering.tiles.walk.graphs import WHILE_TRIPS
@@ -151,7 +151,9 @@ def _own_notes(report: Report, tiles: TileProgram, options: Options) -> list[str
     notes: list[str] = []
     steps = [step for routine in tiles.routines for step in routine.steps]
     if options.execution == "tiled":
-        notes += whole_ops_notes((step.op, step.plan) for step in steps if step.op)
+        whole = (str(step.op) for step in steps if step.op and runs_whole(step.op, step.plan))
+        if listed := "; ".join(dict.fromkeys(whole)):
+            notes.append(f"Tiled execution runs these ops whole, not tile by tile: {listed}.")
     for op in (step.op for step in steps):
         if isinstance(op, Loop) and op.count is None:
             notes.append(

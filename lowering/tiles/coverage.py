@@ -1,7 +1,5 @@
 """Which ops tiled execution runs tile by tile, so that a report can list the others."""
 
-from collections.abc import Iterable
-
 from ipusim.ir.graph import Op, Trait
 from ipusim.ir.ops.compute import Conv, Matmul, Reduction
 from ipusim.ir.ops.lookups import Gather, Scatter, ScatterReduce
@@ -19,11 +17,3 @@ def runs_whole(op: Op, plan: OpPlan) -> bool:
     # Booleans have no sums or products to keep partials of.
     logical = not isinstance(op, Reduction | Gather) and op.output.dtype.kind == "b"
     return plan.detail is None or empty or logical
-
-
-def whole_ops_notes(planned: Iterable[tuple[Op, OpPlan]]) -> list[str]:
-    """The report's sentence on the ops that run whole, if there are any."""
-    whole = dict.fromkeys(str(op) for op, plan in planned if runs_whole(op, plan))
-    if not whole:
-        return []
-    return [f"Tiled execution runs these ops whole, not tile by tile: {'; '.join(whole)}."]

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from ipusim.ir.axes import other_axes
 from ipusim.lowering.tiles.targets import Target
 
 Ints = NDArray[np.int64]
@@ -32,12 +33,6 @@ def stored_itemsize(dtype: DTypeLike) -> int:
 
 def vector_width(itemsize: int) -> int:
     return max(1, VECTOR_BYTES // itemsize)
-
-
-def split_bounds(size: int, parts: int, grain: int = 1) -> Ints:
-    """The `parts + 1` edges of an axis dealt out as evenly as whole grains allow."""
-    grains = ceil_div(size, grain)
-    return np.minimum(np.arange(parts + 1, dtype=np.int64) * grains // parts * grain, size)
 
 
 @dataclass(frozen=True)
@@ -98,8 +93,10 @@ class Layout:
         return self.max_elements * self.itemsize
 
     def bounds(self, axis: int = 0) -> Ints:
-        """Edges of the blocks along a storage axis. A linear layout has just the one axis."""
-        return split_bounds(self.shape[axis], self.splits[axis], self.grains[axis])
+        """Edges of the blocks along a storage axis, dealt out as evenly as whole grains allow."""
+        size, parts, grain = self.shape[axis], self.splits[axis], self.grains[axis]
+        in_grains = np.arange(parts + 1, dtype=np.int64) * ceil_div(size, grain) // parts
+        return np.minimum(in_grains * grain, size)
 
     def block_tiles(self) -> Ints:
         """The tile of each block."""
@@ -147,13 +144,6 @@ class Layout:
         pair = self.elements(self.blocks - 1, 2)
         return int(pair[1] - pair[0]) if len(pair) == 2 else 1
 
-    def minor_axis(self, shape: Shape) -> int | None:
-        """The axis of a tensor of `shape` that is contiguous in memory, if there is one."""
-        for axis, size in enumerate(shape):
-            if size > 1 and math.prod(shape[axis + 1 :]) == self.minor_stride:
-                return axis
-        return None
-
     def stored_in_order(self, shape: Sequence[int], order: Sequence[int]) -> "Layout":
         """This storage, holding a tensor of `shape` with its axes in `order`, outermost first."""
         return self.transposed(*_inverse(tuple(shape), tuple(order)))
@@ -191,7 +181,6 @@ def linear_layout(
     *,
     grain: int | None = None,
     min_elements: int | None = None,
-    offset: int = 0,
 ) -> Layout:
     """PopLibs' default mapping: the flattened tensor in even runs of whole grains.
 
@@ -207,7 +196,7 @@ def linear_layout(
         most_tiles = max(1, grains // ceil_div(min_elements, grain))
         per_tile = max(per_tile, ceil_div(grains, most_tiles))
     used = ceil_div(grains, per_tile)
-    return Layout((size,), (used,), (grain,), itemsize, target.tiles, offset % target.tiles)
+    return Layout((size,), (used,), (grain,), itemsize, target.tiles)
 
 
 def layout_like(
@@ -215,22 +204,10 @@ def layout_like(
 ) -> Layout:
     """A linear layout that keeps innermost the axis that is so in a tensor of the same rank."""
     layout = linear_layout(shape, dtype, target)
-    minor = source.minor_axis(source_shape)
-    if minor is None:
-        return layout
-    return layout.stored_in_order(shape, [*(a for a in range(len(shape)) if a != minor), minor])
-
-
-def block_layout(
-    shape: Sequence[int],
-    splits: Sequence[int],
-    itemsize: int,
-    target: Target,
-    grains: Sequence[int] | None = None,
-) -> Layout:
-    """A grid of blocks from tile 0."""
-    grains = tuple(grains or (1,) * len(shape))
-    return Layout(tuple(shape), tuple(splits), grains, itemsize, target.tiles)
+    for axis, size in enumerate(source_shape):
+        if size > 1 and math.prod(source_shape[axis + 1 :]) == source.minor_stride:
+            return layout.stored_in_order(shape, [*other_axes(len(shape), (axis,)), axis])
+    return layout
 
 
 def placed_layout(

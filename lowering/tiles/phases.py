@@ -67,9 +67,7 @@ def copy_phase(
     return compute_phase(kernel, copy_cycles(elements, itemsize, run), tiles, target)
 
 
-def loop_cycles(
-    elements: Any, cycles: float, width: int, target: Target, overhead: int = 29
-) -> Any:
+def loop_cycles(elements: Any, cycles: float, width: int, target: Target) -> Any:
     """A vertex whose workers share `elements`, each taking `cycles` for every `width` of them."""
     steps = ceil_div(ceil_div(elements, target.workers), width)
-    return 11 + target.workers * (overhead + cycles * steps)
+    return 11 + target.workers * (29 + cycles * steps)

@@ -3,16 +3,16 @@
 import dataclasses
 from collections.abc import Hashable, Sequence
 
-from ipusim.ir.graph import Op, Trait
+from ipusim.ir.graph import Op, Tensor, Trait
 from ipusim.ir.ops.tile_programs import TileMap
+from ipusim.lowering.tiles.coverage import Planned
 from ipusim.lowering.tiles.mapping import Layout, linear_layout
 from ipusim.lowering.tiles.op_plan import Choices, OpPlan
+from ipusim.lowering.tiles.rules.movement import plan_fill
 from ipusim.lowering.tiles.rules.opaque import plan_unknown
 from ipusim.lowering.tiles.rules.registry import PLANNERS, Layouts, planner
 from ipusim.lowering.tiles.rules.tile_programs import plan_map
 from ipusim.lowering.tiles.targets import Target
-
-__all__ = ["plan_op", "planner"]
 
 _MOST_PLANS = 8192
 # Attributes that say what to compute with, and have no bearing on cost.
@@ -66,6 +66,8 @@ def _plan(op: Op, layouts: tuple[Layout | None, ...], target: Target, choices: C
     outputs = tuple(linear_layout(tensor.shape, tensor.dtype, target) for tensor in op.outputs)
     if op.outputs and not any(tensor.size for tensor in op.outputs):
         plan = OpPlan()
+    elif isinstance(op, Planned) and not all(tensor.size for tensor in _data(op)):
+        plan = plan_fill(op.output, target)
     else:
         plan = PLANNERS.get(op.kind, plan_unknown)(op, layouts, target, choices)
     wishes = [*plan.input_layouts, *[None] * (len(defaults) - len(plan.input_layouts))]
@@ -77,6 +79,11 @@ def _plan(op: Op, layouts: tuple[Layout | None, ...], target: Target, choices: C
         # Poplar's frameworks keep a cache of the functions that they build for such ops.
         shares_code=not op.traits.isdisjoint([Trait.COMPUTE, Trait.MOVEMENT, Trait.COLLECTIVE]),
     )
+
+
+def _data(op: Op) -> list[Tensor]:
+    """The operands other than indices."""
+    return [op.inputs[0], *op.inputs[2:]] if op.has(Trait.LOOKUP) else op.inputs
 
 
 @planner("tile_map")

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ipusim.lowering.tiles import constants
+from ipusim.lowering.tiles.contraction.kernels import reduction_cycles
 from ipusim.lowering.tiles.mapping import (
     VECTOR_BYTES,
     Layout,
@@ -19,7 +20,7 @@ from ipusim.lowering.tiles.mapping import (
 )
 from ipusim.lowering.tiles.op_plan import OpPlan
 from ipusim.lowering.tiles.phases import ATOM_BYTES, compute_phase, exchange_phase, loop_cycles
-from ipusim.lowering.tiles.splits import combinations, spread, useful_splits
+from ipusim.lowering.tiles.splits import candidate_splits, spread
 from ipusim.lowering.tiles.targets import Target
 
 _INDEX_BYTES = 4
@@ -41,7 +42,7 @@ class Lookup:
     sorted_indices: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class SlicePlan:
     """How a gather or scatter is cut over tiles and over time.
 
@@ -80,16 +81,11 @@ class SlicePlan:
 @functools.lru_cache(maxsize=4096)
 def plan_lookup(problem: Lookup, target: Target, proportion: float) -> SlicePlan:
     """The fastest plan within the memory limit or, if there is none, the fastest of all."""
-    tiles = target.tiles
     grains = ceil_div(problem.features, vector_width(problem.itemsize))
     # Copies of a table cannot be merged once rows have been overwritten.
     lookups = 1 if problem.combine == "set" else problem.lookups
     sizes = (problem.groups, ceil_div(problem.rows, 2), grains, lookups)
-    for spacing in (1.04, 1.15, 1.4, 2.0, 4.0):
-        options = [useful_splits(size, tiles, spacing) for size in sizes]
-        splits = combinations(options, tiles)
-        if len(splits[0]) <= _MOST_CANDIDATES:
-            break
+    splits = candidate_splits(sizes, target.tiles, _MOST_CANDIDATES)
     found = []
     for steps in (steps for steps in _SERIAL_STEPS if steps <= problem.lookups):
         work = _TileWork(problem, splits, steps, target)
@@ -100,15 +96,8 @@ def plan_lookup(problem: Lookup, target: Target, proportion: float) -> SlicePlan
         if not over[cycles.argmin()]:
             break
     *_, steps, best = min(found)
-    groups, rows, features, lookups = (int(split[best]) for split in splits)
-    return SlicePlan(
-        problem=problem,
-        group_split=groups,
-        row_split=rows,
-        feature_split=features,
-        lookup_split=lookups,
-        serial_lookups=steps,
-    )
+    group_split, row_split, feature_split, lookup_split = (int(split[best]) for split in splits)
+    return SlicePlan(problem, group_split, row_split, feature_split, lookup_split, steps)
 
 
 def lookup_cost(plan: SlicePlan, target: Target) -> OpPlan:
@@ -186,9 +175,8 @@ class _TileWork:
         if self.problem.combine != "set":
             self.first_cycles += constants.SCATTER_WORD_CYCLES * self.table_bytes / VECTOR_BYTES
         merged = np.ceil(elements / lookup_split)
-        vectors = ceil_div(merged, target.workers * 2 * vector_width(itemsize))
         self.second_bytes = merged * lookup_split * itemsize
-        self.second_cycles = 33 + target.workers * (20 + (2 * lookup_split + 8) * vectors)
+        self.second_cycles = reduction_cycles(merged, lookup_split, itemsize, target)
         self.second_cycles += loop_cycles(merged, 3, vector_width(itemsize), target)
         copies = self.table_bytes * self.has_second_stage
         self.temporary_bytes = copies + np.maximum(self.first_bytes, copies)

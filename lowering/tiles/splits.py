@@ -9,12 +9,12 @@ import numpy as np
 from ipusim.lowering.tiles.mapping import Ints, Layout, Shape, ceil_div
 from ipusim.lowering.tiles.targets import Target
 
-# Splits closer than this give much the same plan, and trying them all only slows the search.
-_SPACING = 1.04
+# Splits closer than the first of these give much the same plan, and only slow the search.
+_SPACINGS = (1.04, 1.15, 1.4, 2.0)
 
 
 @functools.lru_cache(maxsize=4096)
-def useful_splits(size: int, most: int, spacing: float = _SPACING) -> Ints:
+def useful_splits(size: int, most: int, spacing: float) -> Ints:
     """Ascending numbers of parts, up to `most`, each the fewest that give its part size."""
     size = max(1, size)
     parts = np.arange(1, min(size, most) + 1, dtype=np.int64)
@@ -27,15 +27,25 @@ def useful_splits(size: int, most: int, spacing: float = _SPACING) -> Ints:
     return parts[by_waste[np.unique(band[by_waste], return_index=True)[1]]]
 
 
-def combinations(options: Sequence[Ints], most: int) -> list[Ints]:
+def combinations(sizes: Sequence[int], most: int, spacing: float) -> list[Ints]:
     """Every choice of one split an axis whose product is at most `most`: one array an axis."""
     chosen: list[Ints] = []
     product = np.ones(1, dtype=np.int64)
-    for splits in options:
+    for size in sizes:
+        splits = useful_splits(size, most, spacing)
         kept, added = np.nonzero(np.multiply.outer(product, splits) <= most)
         chosen = [axis[kept] for axis in chosen] + [splits[added]]
         product = product[kept] * splits[added]
     return chosen
+
+
+def candidate_splits(sizes: Sequence[int], tiles: int, limit: int) -> list[Ints]:
+    """The most finely spaced `combinations` of which there are no more than `limit`."""
+    for spacing in _SPACINGS:
+        splits = combinations(sizes, tiles, spacing)
+        if len(splits[0]) <= limit:
+            break
+    return splits
 
 
 def spread(

@@ -9,7 +9,6 @@ from ipusim.lowering.tiles.op_plan import OpPlan
 from ipusim.lowering.tiles.phases import compute_phase, loop_cycles
 from ipusim.lowering.tiles.targets import Target
 
-COLLECTIVES = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all", "permute", "broadcast")
 # Data crosses a link or reaches the host in packets, each with a header stored on its tile.
 _PACKET_BYTES = 1024
 _HEADER_BYTES = 16
@@ -22,16 +21,12 @@ def plan_collective(
 
     `layout` is that of the whole tensor: a reduce-scatter's input, an all-gather's output.
     """
-    if kind not in COLLECTIVES:
-        raise ValueError(f"no such collective: {kind!r}")
     if group_size == 1 or not layout.size:
         return OpPlan()
     if kind == "all_reduce":
         scatter = plan_collective("reduce_scatter", layout, group_size, target, stride)
         return scatter.then(plan_collective("all_gather", layout, group_size, target, stride))
     rate = _ring_rate(group_size, stride, target)
-    if kind in ("permute", "broadcast"):
-        return _link_transfer(layout.nbytes, layout.max_bytes, rate, stride, layout, target)
 
     # Each IPU passes on one fragment a step. A ring that meets in the middle halves the steps,
     # while two opposed rings double the rate, which matters more to a large tensor.

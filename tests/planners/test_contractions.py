@@ -9,7 +9,6 @@ from ipusim.ir.builder import Builder
 from ipusim.lowering.tiles.contraction.kernels import kernel_cycles
 from ipusim.lowering.tiles.contraction.problem import Precision
 from ipusim.lowering.tiles.mapping import linear_layout
-from ipusim.lowering.tiles.matmul import plan_matmul
 from ipusim.lowering.tiles.op_plan import Choices
 from ipusim.lowering.tiles.planner import plan_op
 from ipusim.lowering.tiles.targets import target
@@ -109,7 +108,7 @@ def test_an_ops_own_settings_win_over_the_options():
 def test_half_partials_are_faster_but_ignored_for_floats():
     op = matmul(2048, 2048, 2048)
     assert cost(op).cycles < 0.7 * cost(op, choices=Choices()).cycles
-    assert plan_matmul(1, 64, 64, 64, "float32", GC200, HALF_PARTIALS).partial_dtype == np.float32
+    assert cost(matmul(64, 64, 64, "float32")).detail.partial_dtype == np.float32
 
 
 def test_fp8_is_faster_only_where_there_is_hardware_for_it():

@@ -3,7 +3,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from ipusim.lowering.tiles.mapping import block_layout, linear_layout, placed_layout
+from ipusim.lowering.tiles.mapping import Layout, linear_layout, placed_layout
 from ipusim.lowering.tiles.rearrange import plan_rearrangement
 from ipusim.lowering.tiles.targets import target
 
@@ -36,7 +36,7 @@ def test_linear_layouts_are_ordered_even_and_in_whole_vectors(seed):
 @pytest.mark.parametrize("seed", range(10))
 def test_a_layout_follows_reshapes_and_transposes_as_numpy_does(seed):
     rng = np.random.default_rng(seed)
-    layout = block_layout((6, 10, 4), (2, 3, 2), 4, SMALL).rotated(25)
+    layout = Layout((6, 10, 4), (2, 3, 2), (1, 1, 1), 4, SMALL.tiles).rotated(25)
     homes = layout.tile_of(np.arange(240))
     for _ in range(3):
         shape = tuple(int(size) for size in rng.permutation([4, 5, 2, 6]))
@@ -64,7 +64,7 @@ def test_rearranging_costs_nothing_then_an_exchange_then_a_transposition_too():
     shape = (2048, 2048)
     rows = linear_layout(shape, "float16", GC200)
     same = plan_rearrangement(rows, rows, GC200)
-    blocks = plan_rearrangement(rows, block_layout(shape, (46, 32), 2, GC200), GC200)
+    blocks = plan_rearrangement(rows, Layout(shape, (46, 32), (1, 1), 2, GC200.tiles), GC200)
     columns = plan_rearrangement(rows, rows.transposed(shape, (1, 0)), GC200)
     assert same.cycles == 0
     assert blocks.compute_cycles == 0
@@ -75,6 +75,6 @@ def test_rearranging_costs_nothing_then_an_exchange_then_a_transposition_too():
 
 def test_gathering_onto_one_tile_takes_as_long_as_that_tile_receives():
     spread = linear_layout((100_000,), "float32", GC200)
-    single = block_layout((100_000,), (1,), 4, GC200)
+    single = Layout((100_000,), (1,), (1,), 4, GC200.tiles)
     for have, want in ((spread, single), (single, spread)):
         assert plan_rearrangement(have, want, GC200).exchange_cycles >= 100_000

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from ipusim.ir.errors import Error
-from ipusim.lowering.tiles.mapping import block_layout, placed_layout
+from ipusim.lowering.tiles.mapping import Layout, placed_layout
 from ipusim.lowering.tiles.reduction import Specialisation, plan_reduction
 from ipusim.lowering.tiles.targets import target
 
@@ -100,7 +100,7 @@ def test_fuzz_plans_follow_blocked_and_transposed_layouts(seed):
     rng, machine, followed = np.random.default_rng(seed), chip(64), 0
     for _ in range(25):
         stored = tuple(int(size) for size in rng.choice([1, 4, 6, 12, 15], 3))
-        layout = block_layout(stored, rng.integers(1, 5, 3).tolist(), 4, machine, (1, 2, 1))
+        layout = Layout(stored, tuple(rng.integers(1, 5, 3).tolist()), (1, 2, 1), 4, machine.tiles)
         permutation = tuple(rng.permutation(3).tolist())
         layout = layout.transposed(stored, permutation)
         *leading, last = (stored[axis] for axis in permutation)

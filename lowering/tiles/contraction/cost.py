@@ -26,9 +26,9 @@ class Operand:
 
     wanted: Layout
     # None if it has no layout yet, and so will be given the wanted one.
-    actual: Layout | None = None
+    actual: Layout | None
     # Row-major strides of the tensor's axes that are summed over.
-    depth_strides: Shape = (1,)
+    depth_strides: Shape
 
     @property
     def layout(self) -> Layout:
@@ -151,7 +151,7 @@ def _step(plan: ContractionPlan, lhs: Operand, rhs: Operand, target: Target) -> 
     for fan_in in plan.reduction_fan_ins:
         outputs = ceil_div(outputs, fan_in)
         nbytes = outputs * (fan_in - 1) * precision.partial
-        cycles = kernels.reduction_cycles(outputs, fan_in, precision, target)
+        cycles = kernels.reduction_cycles(outputs, fan_in, precision.partial, target)
         step = step.then(exchange_phase(nbytes, tiles, target, messages=fan_in - 1))
         step = step.then(compute_phase("add_partials", cycles, tiles, target))
     if not plan.reduction_fan_ins and precision.partial != precision.result:

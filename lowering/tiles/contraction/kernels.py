@@ -71,9 +71,9 @@ def reduction_stages(partials: Any) -> tuple[Any, Any]:
     return stages * (partials > 1), fan_in
 
 
-def reduction_cycles(outputs: Any, fan_in: Any, precision: Precision, target: Target) -> Any:
+def reduction_cycles(outputs: Any, fan_in: Any, itemsize: int, target: Target) -> Any:
     """Adding `fan_in` partials for each of a tile's outputs."""
-    vectors = ceil_div(outputs, target.workers * 2 * vector_width(precision.partial))
+    vectors = ceil_div(outputs, target.workers * 2 * vector_width(itemsize))
     return 33 + target.workers * (20 + (2 * fan_in + 8) * vectors)
 
 

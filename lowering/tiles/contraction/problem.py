@@ -5,7 +5,6 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from ipusim.lowering.tiles.mapping import Shape, stored_itemsize
 from ipusim.lowering.tiles.op_plan import Choices
@@ -44,12 +43,9 @@ class Precision:
     floating: bool = True
 
     @classmethod
-    def of(
-        cls, dtype: DTypeLike, result_dtype: DTypeLike | None, target: Target, choices: Choices
-    ) -> "Precision":
-        operand = stored_itemsize(dtype)
-        result = stored_itemsize(dtype if result_dtype is None else result_dtype)
-        if np.dtype(dtype).kind in "iubc":
+    def of(cls, dtype: np.dtype, output: np.dtype, target: Target, choices: Choices) -> "Precision":
+        operand, result = stored_itemsize(dtype), stored_itemsize(output)
+        if dtype.kind in "iubc":
             return cls(operand, max(4, operand), result, floating=False)
         if operand == 1 and target.fp8:
             return cls(1, 2, result)

@@ -14,7 +14,7 @@ from ipusim.lowering.tiles.contraction import kernels
 from ipusim.lowering.tiles.contraction.problem import Contraction, ContractionPlan
 from ipusim.lowering.tiles.mapping import Ints, Shape, ceil_div
 from ipusim.lowering.tiles.phases import copy_cycles, exchange_cycles, loop_cycles
-from ipusim.lowering.tiles.splits import combinations, useful_splits
+from ipusim.lowering.tiles.splits import candidate_splits, combinations
 from ipusim.lowering.tiles.targets import Target
 
 _SERIAL_STEPS = (2, 3, 4, 6, 8, 12, 16, 32, 64, 256)
@@ -50,12 +50,10 @@ def plan_contraction(problem: Contraction, target: Target, proportion: float) ->
 
     As in PopLibs, a limit that nothing meets is doubled until something does.
     """
-    forms = list(_forms(problem, target))
-    found = [_Candidates(form, 1, 1, target) for form in forms]
+    found = [_Candidates(form, 1, 1, target) for form in _forms(problem, target)]
     limit = max(1.0, proportion * target.bytes_per_tile)
-    unlimited = min(found, key=lambda candidates: candidates.cycles.min())
-    if unlimited.temporary[unlimited.cycles.argmin()] > limit:
-        promising = sorted(found, key=lambda candidates: candidates.cycles.min())[:3]
+    promising = sorted(found, key=lambda candidates: candidates.cycles.min())[:3]
+    if promising[0].temporary[promising[0].cycles.argmin()] > limit:
         for candidates in promising:
             found += _serial_candidates(candidates, limit, target)
     least = min(candidates.temporary.min() for candidates in found)
@@ -123,10 +121,7 @@ class _Candidates:
         # Only the longest kernel axis is split.
         self.kernel_axis = int(np.argmax(taps)) if taps else None
         sizes = (self.group_grains, self.depth_grains, max(taps, default=1), self.column_grains)
-        for spacing in (1.04, 1.15, 1.4, 2.0):
-            splits = combinations([useful_splits(size, tiles, spacing) for size in sizes], tiles)
-            if len(splits[0]) <= _MOST_CANDIDATES:
-                break
+        splits = candidate_splits(sizes, tiles, _MOST_CANDIDATES)
         self.group_split, self.depth_split, self.kernel_split, self.column_split = splits
         # Output positions take all the tiles that are left.
         used, options = _position_splits(work.rows, work.windows, tiles)
@@ -185,7 +180,7 @@ class _Candidates:
         for stage in range(int(stages.max())):
             share = np.ceil(outputs / fan_in)
             cycles = exchange_cycles(share * (fan_in - 1) * precision.partial, target)
-            cycles = cycles + kernels.reduction_cycles(share, fan_in, precision, target)
+            cycles = cycles + kernels.reduction_cycles(share, fan_in, precision.partial, target)
             step = step + np.where(stage < stages, cycles, 0)
             outputs = np.where(stage < stages, share, outputs)
         step = step + np.where(stages == 0, kernels.cast_cycles(outputs, precision, target), 0)
@@ -272,7 +267,7 @@ def _position_splits(rows: int, windows: tuple[Any, ...], tiles: int) -> tuple[I
     """
     sizes = [rows, *(window.outputs for window in windows)]
     spacing = (1, 1.04, 1.1, 1.4)[min(len(windows), 3)]
-    splits = combinations([useful_splits(size, tiles, spacing) for size in sizes], tiles)
+    splits = combinations(sizes, tiles, spacing)
     parts = [ceil_div(size, split) for size, split in zip(sizes, splits, strict=True)]
     with_halo = parts[0] * 1.0
     for window, outputs in zip(windows, parts[1:], strict=True):

@@ -54,8 +54,8 @@ _CODE = ("code_bytes", "vertex_state_bytes", "exchange_code_bytes")
 _KINDS = {*UNARY, *BINARY, *_RATES}
 
 
-def elementwise_cycles(kind: str, dtype: np.dtype, elements: int, target: Target) -> int:
-    """One vertex over `elements` contiguous elements of a tile."""
+def plan_elementwise(kind: str, dtype: np.dtype, layout: Layout, target: Target) -> OpPlan:
+    """One vertex on each tile of the layout, over elements that are contiguous."""
     rates = _RATES.get(kind, _RATES["erf"])
     if dtype.kind == "b":
         cycles, width = 3, 8
@@ -65,15 +65,12 @@ def elementwise_cycles(kind: str, dtype: np.dtype, elements: int, target: Target
         cycles, width = rates[2]
     if dtype.kind == "c":
         cycles *= 4
-    loop = cycles * ceil_div(ceil_div(elements, target.workers), width)
+    loop = cycles * ceil_div(ceil_div(layout.max_elements, target.workers), width)
     if kind in UNARY or kind == "cast":
-        return 20 + target.workers * (loop + (33 if kind == "exp" else 17))
-    return 11 + target.workers * (loop + (29 if dtype == np.float32 else 26))
-
-
-def plan_elementwise(kind: str, dtype: np.dtype, layout: Layout, target: Target) -> OpPlan:
-    cycles = elementwise_cycles(kind, dtype, layout.max_elements, target)
-    return compute_phase(f"{kind}_{dtype.name}", cycles, layout.tiles_used, target)
+        total = 20 + target.workers * (loop + (33 if kind == "exp" else 17))
+    else:
+        total = 11 + target.workers * (loop + (29 if dtype == np.float32 else 26))
+    return compute_phase(f"{kind}_{dtype.name}", total, layout.tiles_used, target)
 
 
 @planner(*_KINDS)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ipusim.ir.graph import Op, Tensor
 from ipusim.ir.ops.exchange import AllGather, AllReduce, Grouped, IpuCopy, Permute, Transfer
 from ipusim.lowering.tiles import transfers
-from ipusim.lowering.tiles.mapping import Layout, linear_layout, stored_itemsize
+from ipusim.lowering.tiles.mapping import Layout, ceil_div, linear_layout, stored_itemsize
 from ipusim.lowering.tiles.op_plan import Choices, OpPlan
 from ipusim.lowering.tiles.rules.movement import plan_fill, plan_move
 from ipusim.lowering.tiles.rules.registry import Layouts, or_linear, planner
@@ -63,7 +63,7 @@ def _together(tensors: Sequence[Tensor], target: Target) -> Layout:
     """One buffer that holds all of these tensors."""
     widest = max((tensor.dtype for tensor in tensors), key=stored_itemsize, default="float32")
     nbytes = sum(tensor.size * stored_itemsize(tensor.dtype) for tensor in tensors)
-    return linear_layout((-(-nbytes // stored_itemsize(widest)),), widest, target)
+    return linear_layout((ceil_div(nbytes, stored_itemsize(widest)),), widest, target)
 
 
 def _unchanged(op: Op, layouts: Layouts, target: Target) -> tuple[Layout, ...]:

@@ -2,11 +2,11 @@
 
 import math
 
+from ipusim.ir.axes import other_axes
 from ipusim.ir.ops.lookups import Gather, Scatter, ScatterReduce, scatter_form
-from ipusim.lowering.tiles.mapping import Layout, Shape, stored_itemsize
+from ipusim.lowering.tiles.mapping import Layout, stored_itemsize
 from ipusim.lowering.tiles.op_plan import Choices, OpPlan
 from ipusim.lowering.tiles.rules.elementwise import plan_elementwise
-from ipusim.lowering.tiles.rules.movement import plan_fill
 from ipusim.lowering.tiles.rules.registry import Layouts, planner
 from ipusim.lowering.tiles.slicing import Lookup, SlicePlan, lookup_cost, plan_lookup
 from ipusim.lowering.tiles.targets import Target
@@ -14,9 +14,7 @@ from ipusim.lowering.tiles.targets import Target
 
 @planner("gather")
 def _gather(op: Gather, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
-    if not op.inputs[0].size:
-        return plan_fill(op.output, target)
-    plan, table = _plan(op, op.start_index_map, op.output.size, None, target, choices)
+    plan, table = _plan(op, target, choices)
     # A table that lies elsewhere is fetched by the exchange that hands out copies of it.
     fetched = layouts[0] is not None and plan.lookup_split > 1
     return lookup_cost(plan, target).replace(input_layouts=(None if fetched else table,))
@@ -24,16 +22,13 @@ def _gather(op: Gather, layouts: Layouts, target: Target, choices: Choices) -> O
 
 @planner("scatter")
 def _scatter(op: Scatter, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
-    updates = op.inputs[2]
-    if not updates.size:
-        return plan_fill(op.output, target)
-    plan, layout = _plan(op, op.scatter_dims_to_operand_dims, updates.size, op.op, target, choices)
+    plan, layout = _plan(op, target, choices)
     # A table that starts as a broadcast is filled in place, which the plan's cost covers.
     filled = layouts[0] is not None and layouts[0].view_of == 1 and op.op != "set"
     return lookup_cost(plan, target).replace(
         input_layouts=(None if filled else layout,),
         output_layouts=(layout,),
-        flops=0 if op.op == "set" else updates.size,
+        flops=0 if op.op == "set" else op.inputs[2].size,
     )
 
 
@@ -42,8 +37,6 @@ def _scatter_reduce(
     op: ScatterReduce, layouts: Layouts, target: Target, choices: Choices
 ) -> OpPlan:
     source, index, *initial = op.inputs
-    if not source.size:
-        return plan_fill(op.output, target)
     form = scatter_form(source.shape, index.shape, op.axis)
     reduction, itemsize = op.reduction, stored_itemsize(source.dtype)
     combine = op.combination
@@ -69,17 +62,14 @@ def _scatter_reduce(
     )
 
 
-def _plan(
-    op: Gather | Scatter,
-    indexed: Shape,
-    moved: int,
-    combine: str | None,
-    target: Target,
-    choices: Choices,
-) -> tuple[SlicePlan, Layout]:
-    """The plan for moving `moved` elements in windows, and the layout wanted for the table."""
+def _plan(op: Gather | Scatter, target: Target, choices: Choices) -> tuple[SlicePlan, Layout]:
+    """The plan for moving the op's windows, and the layout wanted for the table."""
+    if isinstance(op, Gather):
+        indexed, moved, combine = op.start_index_map, op.output.size, None
+    else:
+        indexed, moved, combine = op.scatter_dims_to_operand_dims, op.inputs[2].size, op.op
     table, window, group_axes = op.inputs[0], op.slice_sizes, op.operand_batching_dims
-    others = [axis for axis in range(table.rank) if axis not in group_axes]
+    others = other_axes(table.rank, group_axes)
     # A window of several rows counts as several lookups.
     row_axes = [axis for axis in others if axis in indexed or window[axis] < table.shape[axis]]
     feature_axes = [axis for axis in others if axis not in row_axes]
@@ -87,15 +77,8 @@ def _plan(
         math.prod(table.shape[axis] for axis in axes)
         for axes in (group_axes, row_axes, feature_axes)
     )
-    problem = Lookup(
-        groups,
-        rows,
-        features,
-        moved // (groups * features),
-        stored_itemsize(table.dtype),
-        combine,
-        bool(op.indices_are_sorted),
-    )
+    lookups, itemsize = moved // (groups * features), stored_itemsize(table.dtype)
+    problem = Lookup(groups, rows, features, lookups, itemsize, combine, op.indices_are_sorted)
     plan = plan_lookup(problem, target, choices.available_memory_proportion)
     order = (*group_axes, *row_axes, *feature_axes)
     return plan, plan.table_layout(target).stored_in_order(table.shape, order)

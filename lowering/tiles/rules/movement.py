@@ -1,7 +1,6 @@
 """Views, which cost nothing until they are read, and ops that copy."""
 
 import dataclasses
-import math
 
 from ipusim.ir.graph import Op, Tensor
 from ipusim.ir.ops.movement import Iota, Transpose
@@ -29,8 +28,9 @@ def _view(layout: Layout) -> OpPlan:
     return OpPlan(output_layouts=(layout,), is_view=True)
 
 
-@planner("identity", "stop_gradient", "reshape")
+@planner("identity", "stop_gradient", "reshape", "reverse")
 def _same_elements(op: Op, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
+    # Reversed blocks change places, but keep their sizes and their order in memory.
     return _view(or_linear(layouts[0], op.inputs[0], target))
 
 
@@ -38,12 +38,6 @@ def _same_elements(op: Op, layouts: Layouts, target: Target, choices: Choices) -
 def _transpose(op: Transpose, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
     layout = or_linear(layouts[0], op.inputs[0], target)
     return _view(layout.transposed(op.inputs[0].shape, op.permutation))
-
-
-@planner("reverse")
-def _reverse(op: Op, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
-    # The blocks change places, which leaves their sizes and their order in memory as they were.
-    return _view(or_linear(layouts[0], op.inputs[0], target))
 
 
 @planner("broadcast", "slice")
@@ -91,11 +85,8 @@ def _window_copy(window: Tensor, target: Target) -> OpPlan:
 
 @planner("iota")
 def _iota(op: Iota, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
-    layout = linear_layout(op.output.shape, op.output.dtype, target)
     length = op.output.shape[op.axis]
     counted = linear_layout((length,), op.output.dtype, target)
     cycles = loop_cycles(counted.max_elements, 2, 1, target)
     plan = compute_phase("iota", cycles, counted.tiles_used, target)
-    if length < math.prod(op.output.shape):
-        plan = plan.then(plan_fill(op.output, target))
-    return plan.replace(output_layouts=(layout,))
+    return plan.then(plan_fill(op.output, target)) if length < op.output.size else plan

@@ -15,7 +15,7 @@ from ipusim.lowering.tiles.phases import compute_phase, loop_cycles
 from ipusim.lowering.tiles.rules import solvers
 from ipusim.lowering.tiles.rules.elementwise import plan_elementwise
 from ipusim.lowering.tiles.rules.movement import plan_move
-from ipusim.lowering.tiles.rules.registry import Layouts, planner
+from ipusim.lowering.tiles.rules.registry import Layouts, or_linear, planner
 from ipusim.lowering.tiles.targets import Target
 
 Estimate = Callable[[Op, Target, Choices], OpPlan]
@@ -38,7 +38,7 @@ def plan_unknown(op: Op, layouts: Layouts, target: Target, choices: Choices) -> 
 @planner("arg_reduce")
 def _arg_reduce(op: ArgReduction, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
     """Each tile scans its part of the axis; winners then meet in stages of up to 32."""
-    layout = _linear(op.inputs[0], target)
+    layout = or_linear(None, op.inputs[0], target)
     plan = plan_move(layout, target).then(_per_element("arg_reduce", 6, layout, target))
     winners = ceil_div(op.inputs[0].shape[op.axis], max(1, layout.max_elements))
     while winners > 1:
@@ -53,15 +53,10 @@ def _params(op: Op) -> dict[str, Any]:
     return dict(op.params) if isinstance(op, Opaque) else {}
 
 
-def _linear(tensor: Tensor, target: Target) -> Layout:
-    return linear_layout(tensor.shape, tensor.dtype, target)
-
-
 def _largest(op: Op, target: Target) -> Layout:
-    tensors = [*op.inputs, *op.outputs]
-    if not tensors:
-        return linear_layout((), np.float32, target)
-    return _linear(max(tensors, key=lambda tensor: tensor.size), target)
+    scalar = Tensor((), np.dtype(np.float32))
+    largest = max([*op.inputs, *op.outputs], key=lambda tensor: tensor.size, default=scalar)
+    return linear_layout(largest.shape, largest.dtype, target)
 
 
 def _axis_length(op: Op, parameter: str) -> int:

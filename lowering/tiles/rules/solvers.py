@@ -2,13 +2,12 @@
 
 import math
 
-import numpy as np
-
-from ipusim.ir.graph import Op
+from ipusim.ir.graph import Op, Tensor
+from ipusim.ir.ops.compute import Matmul
 from ipusim.lowering.tiles.mapping import ceil_div, linear_layout
-from ipusim.lowering.tiles.matmul import plan_dot
 from ipusim.lowering.tiles.op_plan import Choices, OpPlan
 from ipusim.lowering.tiles.phases import exchange_phase
+from ipusim.lowering.tiles.rules.contractions import plan_matmul
 from ipusim.lowering.tiles.rules.elementwise import plan_elementwise
 from ipusim.lowering.tiles.rules.movement import plan_move
 from ipusim.lowering.tiles.targets import Target
@@ -26,15 +25,13 @@ class _Steps:
     def __init__(self, op: Op, target: Target, choices: Choices) -> None:
         matrix = op.inputs[0]
         self.batch, self.order = math.prod(matrix.shape[:-2]), min(matrix.shape[-2:])
-        self.dtype: np.dtype = matrix.dtype
-        self.target, self.choices = target, choices
+        self.dtype, self.target, self.choices = matrix.dtype, target, choices
 
     def product(self, m: int, k: int, n: int) -> OpPlan:
-        shapes = ((self.batch, m, k), (self.batch, n, k))
-        lhs, rhs = (linear_layout(shape, self.dtype, self.target) for shape in shapes)
-        dimensions = (((2,), (2,)), ((0,), (0,)))
-        dtype = self.dtype
-        return plan_dot(shapes, dimensions, dtype, dtype, (lhs, rhs), self.target, self.choices)
+        lhs, rhs, out = (Tensor((self.batch, *s), self.dtype) for s in ((m, k), (n, k), (m, n)))
+        op = Matmul("matmul", [lhs, rhs], [out], {"contract": ((2,), (2,)), "batch": ((0,), (0,))})
+        layouts = tuple(linear_layout(x.shape, x.dtype, self.target) for x in op.inputs)
+        return plan_matmul(op, layouts, self.target, self.choices)
 
     def apply(self, elements: int, *kinds: str) -> OpPlan:
         """Bring together this many elements of each matrix, and run elementwise ops on them."""
