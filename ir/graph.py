@@ -105,7 +105,7 @@ def constant(value: Any, dtype: Any = None, name: str = "") -> Tensor:
 
 def is_float(dtype: np.dtype) -> bool:
     """True for NumPy's floats and for ml_dtypes', which NumPy does not class as floats."""
-    return dtype.name.startswith(("float", "bfloat")) and dtype.itemsize > 0
+    return dtype.name.startswith(("float", "bfloat"))
 
 
 def is_differentiable(dtype: np.dtype) -> bool:

@@ -102,18 +102,21 @@ class PassManager:
 
 
 def check_order(passes: Sequence[Pass]) -> None:
-    names = [step.name for step in passes]
+    """A user's pass may have the name of one of ours, which then says nothing about it."""
+    every = [step.name for step in passes]
+    ours = [step.name if _is_ours(step) else "" for step in passes]
     for position, step in enumerate(passes):
-        if not isinstance(step, Pass):  # any object with `run` and `name` will do
-            continue
-        sides = (
-            ("after", step.follows, names[:position]),
-            ("before", step.precedes, names[position:]),
-        )
-        for side, others, found in sides:
-            for other in others:
+        names = ours if _is_ours(step) else every
+        sides = ("after", "follows", names[:position]), ("before", "precedes", names[position:])
+        for side, attribute, found in sides:
+            stated = getattr(step, attribute, ())
+            for other in stated if isinstance(stated, tuple) else (stated,):
                 if other in names and other not in found:
                     raise GraphError(
                         f"Pass {step.name} must run {side} {other}. Move it there in the list, or "
                         "give it at another checkpoint."
                     )
+
+
+def _is_ours(step: Pass) -> bool:
+    return type(step).__module__.startswith("ipusim.") and not isinstance(step, Custom)

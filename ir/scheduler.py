@@ -33,11 +33,6 @@ def schedule(graph: Graph) -> None:
         graph.ops = sorted_ops(graph, lambda op: (op.settings.phase or 0, -op.settings.priority))
 
 
-def peak_live_bytes(graph: Graph) -> int:
-    """The most bytes of activations that are live at once, in the graph's present order."""
-    return _Memory(graph).peak(graph.ops)
-
-
 class _Memory:
     """Which buffers each op reads and makes. A view lives in its operand's buffer."""
 

@@ -33,7 +33,8 @@ def verify_groups(program: Program) -> None:
         if isinstance(op, Grouped) and sum(map(len, op.groups)) != count:
             raise GraphError(
                 f"The groups {op.groups} of {op} do not divide the {count} replicas. "
-                "Put each replica in exactly one group, with all groups of one size."
+                "Put each replica in exactly one group, with all groups of one size. In PopXL, set "
+                "ir.replication_factor before adding collectives."
             )
         if isinstance(op, Permute) and not all(0 <= r < count for p in op.pairs for r in p):
             raise GraphError(f"{op} names a replica that is not one of the {count}.")

@@ -8,7 +8,6 @@ from ipusim._core.idle_options import FOR_HALVES, NoteIdleNumerics, NoteIdleShar
 from ipusim._core.options import Options, planning_choices
 from ipusim._tracing.gradients import vjp_rule
 from ipusim._tracing.sharded_derivatives import sharded_derivative
-from ipusim.ir.errors import Error, suggest
 from ipusim.ir.graph import Op
 from ipusim.ir.ops.numerics import Pow2Scale
 from ipusim.ir.ops.tile_programs import TileClock
@@ -178,11 +177,6 @@ def _checkpoint(label: str, options: Options) -> Table:
     """The user's own passes for a checkpoint, and then the checkpoint."""
     pairs: Any = options.passes  # Options has made pairs of whatever it was given
     own = [s if isinstance(s, Pass) else Custom(s) for where, s in pairs if where == label]
-    for step in own:
-        known = {cls.__name__ for cls in Pass.__subclasses__()}
-        known.update(getattr(s, "name", None) or Custom(s).name for _, s in pairs)
-        if unknown := sorted({*step.follows, *step.precedes} - known):
-            raise Error(f"{step.name} names no pass: {unknown[0]!r}. {suggest(unknown[0], known)}")
     return [(True, step) for step in (*own, Checkpoint(label))]
 
 

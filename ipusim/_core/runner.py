@@ -92,6 +92,17 @@ class Runner:
 
     def apply(self, values: Values) -> Results:
         """A stream may have any shape of its size. One entry alone goes to all its slots."""
+        return self._apply({name: self._stored(name, x) for name, x in values.items()})
+
+    def order(self, name: str) -> Shape | None:
+        """The order of axes in which a variable lies on the device, if a host pass changed it."""
+        may_differ = self.prepared.program.port(name).role == Role.CONSTANT
+        return self.prepared.runnable.port(name).stored_as if may_differ else None
+
+    def _stored(self, name: str, x: Any) -> Any:
+        return x.transpose(order) if (order := self.order(name)) else x
+
+    def _apply(self, values: Values) -> Results:
         self.announce()
         limits.check_allocations(self.prepared.program)
         program = self.prepared.runnable
@@ -121,15 +132,18 @@ class Runner:
     def read(self, name: str) -> np.ndarray:
         """A copy of a variable."""
         with self._lock:
-            return np.array(self._home(name)[name])
+            x = np.array(self._home(name)[name])
+        return x.transpose(np.argsort(order)) if (order := self.order(name)) else x
 
     def write(self, name: str, value: np.ndarray) -> None:
         """Give a variable a copy of `value`."""
         is_separate = self.prepared.source.port(name).per_replica
-        self.hold(name, on_replicas(np.array(value), self._replicas, is_separate))
+        self.hold(
+            name, on_replicas(np.array(self._stored(name, value)), self._replicas, is_separate)
+        )
 
     def hold(self, name: str, array: jax.Array) -> None:
-        """`write` for an array that is on the device, in the order of the port's `stored_as`."""
+        """`write` for an array that is on the device, and in its `order`."""
         with self._lock:
             self._home(name)[name] = array
 
@@ -143,10 +157,12 @@ class Runner:
     def run(self, given: Values) -> dict[str, jax.Array]:
         """The outputs. Once they are read, the caller may refill the arrays that it gave."""
         with self._lock:
-            outputs, self._changing = self._call(self._changing, self._fixed, self._counted(given))
-            self._runs += 1
+            outputs, changing = self._call(self._changing, self._fixed, self._counted(given))
+            if self._may_fail:
+                jax.block_until_ready((outputs, changing))
+            self._changing, self._runs = changing, self._runs + 1
             if not outputs:
-                jax.block_until_ready(self._changing)
+                jax.block_until_ready(changing)
         return outputs
 
     def _counted(self, given: Values) -> Values:
@@ -159,15 +175,19 @@ class Runner:
         return any(isinstance(op, Opaque) and op.effects for op in self.prepared.program.ops())
 
     @functools.cached_property
+    def _may_fail(self) -> bool:
+        """A run that fails must leave the variables as they were."""
+        ops = (op for op in self.prepared.program.ops() if isinstance(op, Opaque))
+        return bool(self.prepared.runnable.faults) or any(op.may_raise for op in ops)
+
+    @functools.cached_property
     def _jitted(self) -> Any:
         def run(changing: Values, fixed: Values, given: Values) -> Any:
-            outputs, state, fault = self.apply({**fixed, **changing, **given})
+            outputs, state, fault = self._apply({**fixed, **changing, **given})
             return checked((outputs, {k: state.get(k, x) for k, x in changing.items()}), fault)
 
-        # A run that fails must leave the variables as they were.
-        may_fail = self.prepared.runnable.faults or self.has_effects
         is_plain = self._replicas == 1 and self.prepared.options.execution == "fused"
-        return jax.jit(run, donate_argnums=(0,) if is_plain and not may_fail else ())
+        return jax.jit(run, donate_argnums=(0,) if is_plain and not self._may_fail else ())
 
     @functools.cached_property
     def _call(self) -> Callable[..., Any]:

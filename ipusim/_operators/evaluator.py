@@ -19,8 +19,9 @@ from ipusim._operators.provenance import Provenance
 from ipusim._operators.registry import Operator, canonical_domain, find_operator, find_schema
 from ipusim._operators.standard import why_unsupported
 from ipusim._operators.typing_rules import DeclaredTypes, check_input_types
-from ipusim._operators.values import Tensor, Value, describe_value, is_float, narrow, on_host
+from ipusim._operators.values import Tensor, Value, describe_value, narrow, on_host
 from ipusim.ir.errors import Error
+from ipusim.ir.graph import is_float
 
 Around = Callable[[onnx.NodeProto], contextlib.AbstractContextManager[Any]]
 

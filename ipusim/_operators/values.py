@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 
 from ipusim.ir.errors import Error
+from ipusim.ir.graph import is_float
 
 Tensor: TypeAlias = Any
 Value: TypeAlias = Any
@@ -35,10 +36,6 @@ def numpy_dtype(element_type: int) -> np.dtype:
 def device_dtype(dtype: Any) -> np.dtype:
     """The type that holds `dtype` on the device: 32 bits for 64, unless JAX is in 64-bit mode."""
     return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
-
-
-def is_float(dtype: Any) -> bool:
-    return bool(jnp.issubdtype(dtype, jnp.floating))
 
 
 def is_integer(dtype: Any) -> bool:

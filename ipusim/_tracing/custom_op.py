@@ -63,7 +63,7 @@ class CustomOp:
         if cycles is not None and not cycles >= 0:
             raise Error(f"The cycles of {self.name} must be 0 or more, not {cycles}.")
         estimate = None if cycles is None else int(cycles)
-        return tree, {"name": self.name, "results": results, "cycles": estimate}
+        return tree, {"name": self.name, "results": results, "cycles": estimate, "custom": True}
 
     def _with_rule(self, flat: Callable[..., Any], tree: Any) -> Callable[..., Any]:
         def forward(*xs: jax.Array) -> Any:

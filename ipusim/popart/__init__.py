@@ -85,32 +85,6 @@ from ipusim.popart._logging import (
     getLogger as getLogger,
     initializePoplarDebugInfo as initializePoplarDebugInfo,
 )
-from ipusim.popart._names import (
-    reservedAccl1Prefix as reservedAccl1Prefix,
-    reservedAccl2Prefix as reservedAccl2Prefix,
-    reservedAccl3Prefix as reservedAccl3Prefix,
-    reservedAcclFinalOutPrefix as reservedAcclFinalOutPrefix,
-    reservedAcclPrefix as reservedAcclPrefix,
-    reservedAcclToReducePrefix as reservedAcclToReducePrefix,
-    reservedAcclToUpdatePrefix as reservedAcclToUpdatePrefix,
-    reservedAccumPrefix as reservedAccumPrefix,
-    reservedDefaultScaledLearningRate0Prefix as reservedDefaultScaledLearningRate0Prefix,
-    reservedDefaultScaledLearningRate1Prefix as reservedDefaultScaledLearningRate1Prefix,
-    reservedDefaultWeightDecayScaleFactor0Prefix as reservedDefaultWeightDecayScaleFactor0Prefix,
-    reservedDefaultWeightDecayScaleFactor1Prefix as reservedDefaultWeightDecayScaleFactor1Prefix,
-    reservedGradientPrefix as reservedGradientPrefix,
-    reservedLossScalingPrefix as reservedLossScalingPrefix,
-    reservedRandomSeedPrefix as reservedRandomSeedPrefix,
-    reservedRemoteArgPrefix as reservedRemoteArgPrefix,
-    reservedRestoredPrefix as reservedRestoredPrefix,
-    reservedSpecificScaledLearningRate0Prefix as reservedSpecificScaledLearningRate0Prefix,
-    reservedSpecificScaledLearningRate1Prefix as reservedSpecificScaledLearningRate1Prefix,
-    reservedSpecificWeightDecayScaleFactor0Prefix as reservedSpecificWeightDecayScaleFactor0Prefix,
-    reservedSpecificWeightDecayScaleFactor1Prefix as reservedSpecificWeightDecayScaleFactor1Prefix,
-    reservedStashedPrefix as reservedStashedPrefix,
-    reservedStepPrefix as reservedStepPrefix,
-    reservedUpdatedVarPrefix as reservedUpdatedVarPrefix,
-)
 from ipusim.popart._optimizers import (
     SGD as SGD,
     Adam as Adam,
@@ -125,6 +99,7 @@ from ipusim.popart._optimizers import (
     WeightDecayMode as WeightDecayMode,
 )
 from ipusim.popart._patterns import Patterns as Patterns, PatternsLevel as PatternsLevel
+from ipusim.popart._reserved import *  # noqa: F403
 from ipusim.popart._sessions.ir_json import IrSerializationFormat as IrSerializationFormat
 from ipusim.popart._sessions.session import (
     InferenceSession as InferenceSession,

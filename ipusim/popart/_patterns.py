@@ -1,7 +1,7 @@
 """`Patterns`: PopART's switches for its rewrites.
 
 Most name a way to take an operator apart, which ipusim does as it imports it. The ones with a
-counterpart here are read in `_configuration`.
+counterpart here are read in `_sessions.configuration`.
 """
 
 import enum

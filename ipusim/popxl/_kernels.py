@@ -4,8 +4,6 @@ A function is imported once for each signature. Its gradient is the IR's backwar
 import, and reads whichever of the op's operands and results it needs.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Hands the nodes of an `Ir` to the IR's builder, each as one op."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Variables, on the chip or in streaming memory."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from typing import Any

@@ -1,7 +1,5 @@
 """`Ir`: the graphs of one program, and the tracing of functions into them."""
 
-from __future__ import annotations
-
 import inspect
 import itertools
 import json

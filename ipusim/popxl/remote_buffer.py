@@ -1,7 +1,5 @@
 """Buffers in streaming memory."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 

@@ -24,8 +24,6 @@ from ipusim._graphcore.errors import (
 )
 from ipusim._graphcore.session_options import explicit_options
 from ipusim.ir.errors import Error
-from ipusim.ir.ops.exchange import Grouped
-from ipusim.ir.program import Program
 from ipusim.ir.verifier import verify
 from ipusim.lowering.tiles import targets
 from ipusim.lowering.tiles.targets import Target
@@ -83,7 +81,7 @@ class Session:
             chosen = overridden(explicit_options(ir._pb_ir.options) | fixed, options, fixed)
             _check_io_tiles(ir, chosen)
             program = counting_runs(lower(ir), chosen)
-            _check_groups(program, replicas)
+
             verify(program)
             self._runner = Runner(Prepared(program, self._device.target, chosen))
         self._weights = Weights(self._runner, ir.main_graph.variables, replicas)
@@ -310,15 +308,6 @@ def _check_io_tiles(ir: Ir, options: Options) -> None:
             f"{node} is on the IO tiles, and there are none. "
             "Set ir._pb_ir.getSessionOptions().numIOTiles, to 32 for instance."
         )
-
-
-def _check_groups(program: Program, replicas: int) -> None:
-    for op in program.ops():
-        if isinstance(op, Grouped) and sum(map(len, op.groups)) != replicas:
-            raise popart_exception(
-                f"{op} was made for another number of replicas than {replicas}. "
-                "Set ir.replication_factor before adding collectives."
-            )
 
 
 def _device(description: Any, ir: Ir, needed: int) -> DeviceInfo:

@@ -1,7 +1,5 @@
 """Streams between the host and the device."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Self
 

@@ -12,7 +12,7 @@ import numpy as np
 from ipusim.ir.graph import Graph, Kind, Op, Settings, Tensor
 
 _PLAIN_NAME = re.compile(r"[A-Za-z_][\w./:-]*")
-_HIDDEN_ATTRIBUTES = ("function", "results", "origins", "steady")
+_HIDDEN_ATTRIBUTES = ("function", "results", "origins", "steady", "custom")
 _DEFAULT_SETTINGS = dataclasses.asdict(Settings())
 
 

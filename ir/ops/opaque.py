@@ -29,6 +29,15 @@ class Opaque(Op):
     params: tuple[tuple[str, Any], ...] = ()  # its plain parameters, for printing and costing
     effects: bool = False
     cycles: int | None = None  # its author's estimate
+    custom: bool = False  # a user has chosen its name, which therefore says nothing
+
+    @property
+    def primitive(self) -> str:
+        return "" if self.custom else self.name
+
+    @property
+    def may_raise(self) -> bool:
+        return self.effects or self.primitive in ("", "pure_callback")
 
     @property
     def title(self) -> str:
@@ -37,19 +46,21 @@ class Opaque(Op):
     @property
     def traits(self) -> frozenset[Trait]:
         traits = self._traits | {Trait.EFFECT} if self.effects else self._traits
-        return traits | {_TRAITS[self.name]} if self.name in _TRAITS else traits
+        return traits | {_TRAITS[self.primitive]} if self.primitive in _TRAITS else traits
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
         return self.results
 
     def split_axes(self) -> Iterable[Axis]:
         params = dict(self.params)
-        if self.name in _ELEMENTWISE and all(x.rank in (0, self.output.rank) for x in self.inputs):
+        if self.primitive in _ELEMENTWISE and all(
+            x.rank in (0, self.output.rank) for x in self.inputs
+        ):
             yield from elementwise_axes(self)
-        elif self.name in _ALONG_AN_AXIS:
+        elif self.primitive in _ALONG_AN_AXIS:
             along = params.get("axis", params.get("dimension", -1)) % self.inputs[0].rank
             yield from untouched_axes(self, lambda axis: axis == along, len(self.inputs))
-        elif self.name == "fft" and "fft_lengths" in params:
+        elif self.primitive == "fft" and "fft_lengths" in params:
             first = self.inputs[0].rank - len(params["fft_lengths"])
             yield from untouched_axes(self, lambda axis: axis >= first)
 

@@ -9,21 +9,10 @@ import numpy as np
 from jax import Array, lax
 
 from ipusim.ir.graph import Op, is_float
-from ipusim.ir.ops import elementwise
+from ipusim.ir.ops import elementwise, movement
 from ipusim.ir.ops.compute import ArgReduction, Matmul, Reduction
 from ipusim.ir.ops.elementwise import Cast, IntegerPow, Round
 from ipusim.ir.ops.lookups import Gather, Scatter
-from ipusim.ir.ops.movement import (
-    Broadcast,
-    Concat,
-    DynamicSlice,
-    Iota,
-    Pad,
-    Reshape,
-    Reverse,
-    Slice,
-    Transpose,
-)
 from ipusim.ir.ops.opaque import Opaque
 
 # Called with the op and the values of its operands; returns one array, or one for each result.
@@ -93,17 +82,17 @@ def _unchanged(op: Op, *operands: Array) -> Sequence[Array]:
 
 
 @rule("reshape")
-def _reshape(op: Reshape, x: Array) -> Array:
+def _reshape(op: movement.Reshape, x: Array) -> Array:
     return lax.reshape(x, op.shape)
 
 
 @rule("transpose")
-def _transpose(op: Transpose, x: Array) -> Array:
+def _transpose(op: movement.Transpose, x: Array) -> Array:
     return lax.transpose(x, op.permutation)
 
 
 @rule("broadcast")
-def _broadcast(op: Broadcast, x: Array) -> Array:
+def _broadcast(op: movement.Broadcast, x: Array) -> Array:
     axes = op.axes
     if list(axes) != sorted(axes):
         x = lax.transpose(x, np.argsort(axes).tolist())
@@ -111,23 +100,23 @@ def _broadcast(op: Broadcast, x: Array) -> Array:
 
 
 @rule("slice")
-def _slice(op: Slice, x: Array) -> Array:
+def _slice(op: movement.Slice, x: Array) -> Array:
     steps = op.steps
     return lax.slice(x, op.starts, op.stops, None if set(steps) <= {1} else steps)
 
 
 @rule("reverse")
-def _reverse(op: Reverse, x: Array) -> Array:
+def _reverse(op: movement.Reverse, x: Array) -> Array:
     return lax.rev(x, op.axes)
 
 
 @rule("concat")
-def _concat(op: Concat, *parts: Array) -> Array:
+def _concat(op: movement.Concat, *parts: Array) -> Array:
     return lax.concatenate(parts, op.axis)
 
 
 @rule("pad")
-def _pad(op: Pad, x: Array, value: Array) -> Array:
+def _pad(op: movement.Pad, x: Array, value: Array) -> Array:
     return lax.pad(x, value, op.padding)
 
 
@@ -138,7 +127,7 @@ def _one_type(starts: Sequence[Array]) -> Sequence[Array]:
 
 
 @rule("dynamic_slice")
-def _dynamic_slice(op: DynamicSlice, x: Array, *starts: Array) -> Array:
+def _dynamic_slice(op: movement.DynamicSlice, x: Array, *starts: Array) -> Array:
     return lax.dynamic_slice(x, _one_type(starts), op.sizes, allow_negative_indices=False)
 
 
@@ -148,7 +137,7 @@ def _dynamic_update(op: Op, x: Array, patch: Array, *starts: Array) -> Array:
 
 
 @rule("iota")
-def _iota(op: Iota) -> Array:
+def _iota(op: movement.Iota) -> Array:
     return lax.broadcasted_iota(op.dtype, op.shape, op.axis)
 
 

@@ -1,7 +1,9 @@
 """Ops, ports, tensors and passes say what they are, and nothing is read into a name or a size."""
 
+import copy
 import dataclasses
 import itertools
+import json
 
 import jax
 import jax.numpy as jnp
@@ -175,9 +177,56 @@ def test_a_users_pass_states_its_place_too():
     assert prepared(passes={"backward": Late()}).program.notes == ["ran"]
     with pytest.raises(ipusim.GraphError, match="Late must run after Autodiff"):
         prepared(passes={"forward": Late()})
-    Late.follows = ("Autodif",)
-    with pytest.raises(ipusim.Error, match="Did you mean 'Autodiff'"):
-        prepared(passes={"backward": Late()})
+
+
+def test_a_users_pass_may_have_the_name_of_one_of_ours():
+    class Offload(Pass):
+        def run(self, program):
+            program.note("ran")
+
+    assert prepared(passes={"imported": Offload()}).program.notes == ["ran"]
+
+
+@pytest.mark.parametrize("name", ["abs", "sort", "cumsum"])
+def test_a_custom_op_is_not_known_by_its_name(name):
+    centre = ipusim.custom_op(lambda x: x - x.mean(0), name=name)
+    f = ipusim.jit(lambda x: centre(jnp.sin(x)), options={"batch_serialization": 4})
+    with pytest.warns(ipusim.IpusimWarning, match="not known to keep samples apart"):
+        np.testing.assert_allclose(f(BATCH), centre(np.sin(BATCH)), atol=1e-6)
+
+
+def test_the_tables_of_ports_are_a_dictionary_and_a_set():
+    program = prepared().at("imported")
+    axes, copied = program.batch_axes, copy.deepcopy(program.per_replica)
+    program.batch_axes = {}
+    program.per_replica.difference_update(["batch"])
+    assert program.port("batch") == ipusim.ir.Port(Role.BATCH) and copied == {"batch"}
+    program.batch_axes = axes
+    assert json.dumps({"other": 1} | program.batch_axes) == '{"other": 1, "batch": 0}'
+
+
+def test_a_constant_is_written_and_read_in_its_own_order():
+    b, w = Builder(), normal(3, 8)
+    b.output(b.matmul(b.stream("x", BATCH.shape), b.transpose(b.variable("w", w))), "y")
+    program = b.program()
+    program.ports["w"] = ipusim.ir.Port(Role.CONSTANT)
+    executable = ipusim.compile(program, options={"patterns": "none"})
+    assert executable.inspect().runnable.port("w").stored_as == (1, 0)
+    np.testing.assert_allclose(executable.run({"x": BATCH})["y"], BATCH @ w.T, atol=1e-5)
+    np.testing.assert_array_equal(executable.read("w"), w)
+
+
+def test_variables_outlive_a_run_that_fails():
+    def refuse(x):
+        raise ValueError("no")
+
+    b = Builder()
+    w = b.variable("w", np.ones(4))
+    b.update(w, ipusim.custom_op(lambda x: jax.pure_callback(refuse, x, x)).add_to(b, w))
+    executable = ipusim.compile(b)
+    with pytest.raises(Exception, match="no"):
+        executable.run()
+    assert executable.read("w").tolist() == [1] * 4
 
 
 def test_host_passes_are_verified_too(monkeypatch):

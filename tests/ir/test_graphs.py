@@ -5,8 +5,8 @@ import pytest
 
 import ipusim
 from ipusim.ir import Builder, Tensor, schedule, verify
-from ipusim.ir.scheduler import peak_live_bytes
 from tests.checks import normal
+from tests.ir.liveness import peak_live_bytes
 
 
 def unary(kind, shape=(3,)):

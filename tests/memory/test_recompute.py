@@ -5,9 +5,9 @@ import optax
 import pytest
 
 import ipusim
-from ipusim.ir.scheduler import peak_live_bytes
 from ipusim.ir.views import is_view
 from tests.checks import assert_trees_close, normal
+from tests.ir.liveness import peak_live_bytes
 from tests.memory.networks import jitted, network, ops_of, options, trained, trainer
 
 DEEP = ["layer_norm", "residual", "dropout"] * 4

@@ -68,7 +68,17 @@ def embedding():
     return parse(text, 11, table=normal(300, 8), one=np.int64(1)), {"ids": np.arange(4)}
 
 
+def one_node(text, **weights):
+    return parse(f"g (float[2,3,5,5] x) => (y) {{ {text} }}", 11, **weights), IMAGE
+
+
 MODELS = {
+    "abs": lambda: one_node("y = Abs(x)"),
+    "transposed convolution": lambda: one_node("y = ConvTranspose(x, k)", k=normal(3, 2, 2, 2)),
+    "scaled bias": lambda: one_node(
+        "f = Flatten(x) y = Gemm <beta = 2.0> (f, w, b)", w=normal(75, 20), b=normal(20)
+    ),
+    "stored indices": lambda: one_node("y = Gather <axis = 2> (x, i)", i=np.arange(128) % 5),
     "batch norm": lambda: batch_norm(4),
     "wide batch norm": lambda: batch_norm(1100),
     "attention": attention,
@@ -100,6 +110,14 @@ def test_only_the_host_divides_attentions_result_for_its_scores(batch, axis, ops
     prepared = assert_matches_runtime(*attention(batch, axis, opset)).inspect()
     assert (batch, 6, 6) in divided(prepared.program)
     assert all(np.prod(shape) == batch * 18 for shape in divided(prepared.runnable)) == reordered
+
+
+def test_what_is_no_softmax_keeps_its_order():
+    text = """g (float[6,6] s, float[6,2] v) => (y) {
+        e = Exp(s)  sums = ReduceSum <axes = [1]> (e)  p = Div(e, sums)  y = MatMul(p, v)
+    }"""
+    inputs = {"s": np.full((6, 6), 85, np.float32), "v": np.full((6, 2), 10, np.float32)}
+    assert_matches_runtime(parse(text, 11), inputs)
 
 
 def test_ipu_numerics_keep_the_order_of_attention():

@@ -57,7 +57,7 @@ def test_shapes_are_enough_to_restore(tmp_path):
 def test_it_is_an_ordinary_safetensors_file(saved):
     kernel = safetensors.numpy.load_file(saved)["dense/kernel"]
     np.testing.assert_array_equal(kernel, WEIGHTS["dense"]["kernel"])
-    assert checkpoint.read_metadata(saved) == {"step": 3}
+    assert read_metadata(saved) == {"step": 3}
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def test_a_failed_save_changes_nothing(saved):
     with pytest.raises(Error, match="Cannot write"):
         checkpoint.save(WEIGHTS, saved.parent / "absent" / "c")
     assert os.listdir(saved.parent) == [saved.name]
-    assert checkpoint.read_metadata(saved) == {"step": 3}
+    assert read_metadata(saved) == {"step": 3}
 
 
 def test_fuzzed_files_restore_exactly_or_raise(saved):
@@ -145,4 +145,9 @@ def test_a_process_killed_while_saving_leaves_the_last_checkpoint_whole(tmp_path
         process.kill()
         process.wait()
     restored = checkpoint.restore(path, {"w": np.empty(2_000_000, np.int32)})
-    assert np.all(restored["w"] == checkpoint.read_metadata(path)["step"])
+    assert np.all(restored["w"] == read_metadata(path)["step"])
+
+
+def read_metadata(path):
+    with checkpoint._opened(path) as (_, manifest):
+        return manifest.metadata

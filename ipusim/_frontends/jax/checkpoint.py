@@ -79,11 +79,6 @@ def restore(path: PathLike, like: Any) -> Any:
     return structure.unflatten(leaves)
 
 
-def read_metadata(path: PathLike) -> dict[str, Any]:
-    with _opened(path) as (_, manifest):
-        return manifest.metadata
-
-
 def _named_leaves(tree: Any) -> tuple[dict[str, Any], Any]:
     entries, structure = jax.tree_util.tree_flatten_with_path(tree)
     leaves = {}

@@ -10,8 +10,9 @@ import onnx
 
 from ipusim._operators import limits
 from ipusim._operators.node import check_shape
-from ipusim._operators.values import Tensor, Value, convert, is_float, is_integer, numpy_dtype
+from ipusim._operators.values import Tensor, Value, convert, is_integer, numpy_dtype
 from ipusim.ir.errors import Error, suggest
+from ipusim.ir.graph import is_float
 
 Dimension = int | str | None
 """A size, the name of a symbolic one, or None for one that is free."""

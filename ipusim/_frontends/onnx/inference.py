@@ -1,4 +1,4 @@
-"""Sorts what a model stores into the constants of its program and the weights that it is given."""
+"""What inference needs of a model, and which of its weights a compiler would compute with."""
 
 from collections.abc import Collection, Mapping
 
@@ -8,14 +8,9 @@ from ipusim._frontends.onnx.weights import Weight
 from ipusim._operators import protos
 from ipusim._operators.errors import describe_node
 from ipusim._operators.functions import function_key
-from ipusim._operators.node import SMALL
 from ipusim.ir.errors import Error
-
-# Operators that first combine these inputs among themselves.
-_COMBINED = {
-    "BatchNormalization": slice(1, None),
-    **dict.fromkeys(("GRU", "LSTM", "RNN"), slice(3, 4)),
-}
+from ipusim.ir.graph import Graph, Tensor
+from ipusim.ir.ops.movement import Broadcast, Identity, Reshape, Transpose
 
 
 def for_inference(
@@ -42,16 +37,13 @@ def for_inference(
     return light, {name: weight for name, weight in weights.items() if name in needed}
 
 
-def constant_names(
-    graph: onnx.GraphProto, weights: Mapping[str, Weight], overridable: Collection[str]
-) -> set[str]:
-    """Scalars and short index vectors, and the small weights that a compiler would compute with."""
-    found = {name for name, weight in weights.items() if weight.is_constant}
-    known = {name for name, weight in weights.items() if weight.size <= SMALL} - set(overridable)
-    for node in graph.node:
-        read = set(protos.names_read(node))
-        if read <= known:
-            found |= read
-            known.update(node.output)
-        found |= known.intersection(node.input[_COMBINED.get(node.op_type, slice(0))])
-    return found & weights.keys()
+def combined_weights(graph: Graph, weights: Collection[Tensor]) -> set[Tensor]:
+    """Those of the inputs `weights` from which an op works out something that never changes."""
+    sources, found = {x: {x} for x in weights}, set()
+    for op in graph.ops:
+        if all(x in sources or x.is_constant for x in op.inputs):
+            own = {source for x in op.inputs for source in sources.get(x, ())}
+            sources.update(dict.fromkeys(op.outputs, own))
+            if not isinstance(op, Identity | Reshape | Transpose | Broadcast):
+                found |= own
+    return found

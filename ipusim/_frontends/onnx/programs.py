@@ -21,11 +21,12 @@ from ipusim._core.options import Options
 from ipusim._core.prepared import Prepared
 from ipusim._core.runner import Runner
 from ipusim._frontends.onnx.boundary import Port
-from ipusim._frontends.onnx.inference import constant_names, for_inference
+from ipusim._frontends.onnx.inference import combined_weights, for_inference
 from ipusim._frontends.onnx.tracing import ModelFunction, NeedsValue
 from ipusim._frontends.onnx.weights import Weight
 from ipusim._operators import protos
 from ipusim._operators.errors import NodeError
+from ipusim._operators.node import SMALL
 from ipusim._operators.standard.random import may_draw
 from ipusim._operators.values import Value, device_dtype, narrow, on_host
 from ipusim._tracing.values import leaf_names
@@ -37,6 +38,10 @@ from ipusim.lowering.tiles.targets import Target
 _SEED = "seed"
 _KEPT_PROGRAMS = 32
 _LARGE_BYTES = 2**24
+
+
+class _NeedsConstants(Exception):
+    """Tracing must start again, with the weights of these names as constants."""
 
 
 @dataclass
@@ -63,9 +68,11 @@ class Programs:
     ) -> None:
         model, weights = for_inference(model, stored, overridable)
         self._model, self._outputs, self._target, self._options = model, outputs, target, options
-        constants = constant_names(model.graph, weights, overridable)
-        self._constants = {n: w.read() for n, w in weights.items() if n in constants}
-        self._weights = {n: w for n, w in weights.items() if n not in constants}
+        self._constants = {n: w.read() for n, w in weights.items() if w.is_constant}
+        self._weights = {n: w for n, w in weights.items() if not w.is_constant}
+        # As in PopART, a compiler may compute with small weights, and with any Constant node.
+        small = {n for n, w in self._weights.items() if w.size <= SMALL or n not in stored}
+        self._foldable = small - set(overridable)
         self._by_value: set[str] = set()
         self._programs: OrderedDict[Hashable, _Program] = OrderedDict()
         self._lock = threading.RLock()
@@ -95,7 +102,7 @@ class Programs:
         runner, size = program.runner, 0
         runner.announce()
         for name, own in program.weights.items():
-            array = self._weights[own].on_device(own, runner.prepared.runnable.port(name).stored_as)
+            array = self._weights[own].on_device(own, runner.order(name))
             runner.hold(name, array)
             size += array.nbytes
         if size > _LARGE_BYTES:
@@ -113,6 +120,9 @@ class Programs:
                     self._programs[signature] = self._compile(inputs)
                 except NeedsValue as needed:
                     self._by_value.add(needed.name)
+                except _NeedsConstants as needed:
+                    self._constants |= {name: self._weights[name].read() for name in needed.args}
+                    self._foldable -= set(needed.args)
             self._programs.move_to_end(signature)
             if len(self._programs) > _KEPT_PROGRAMS:
                 self._programs.popitem(last=False)
@@ -138,7 +148,11 @@ class Programs:
     def _compile(self, inputs: Mapping[str, Value]) -> _Program:
         fixed = {n: jax.tree.map(np.array, v) for n, v in inputs.items() if n in self._by_value}
         data = {name: value for name, value in inputs.items() if name not in fixed}
-        weights = {name: weight for name, weight in self._weights.items() if name not in inputs}
+        weights = {
+            name: weight
+            for name, weight in self._weights.items()
+            if name not in inputs and name not in self._constants
+        }
         describe = functools.partial(
             ModelFunction,
             self._model,
@@ -149,7 +163,7 @@ class Programs:
         )
         shapes = jax.tree.map(_abstract, (weights, data, self._seed(0)))
         in_64_bits = device_dtype(np.int64) == np.int64
-        return _trace(describe, shapes, self._target, in_64_bits, self._options)
+        return _trace(describe, shapes, self._target, in_64_bits, self._options, self._foldable)
 
 
 def _named(weights: Any, inputs: Any, seed: Any) -> dict[str, Any]:
@@ -165,6 +179,7 @@ def _trace(
     target: Target,
     in_64_bits: bool,
     options: Options,
+    foldable: Collection[str] = (),
 ) -> _Program:
     split, tree = BatchSplit.of(options), jax.tree.structure(shapes)
     function, parts = describe(split.parts > 1), split.parts
@@ -191,6 +206,9 @@ def _trace(
             return _trace(describe, shapes, target, in_64_bits, other).runner.prepared
 
     program = traced.program
+    small = [x for x in program.main.inputs if weights.get(x.name) in foldable]
+    if combined := combined_weights(program.main, small):
+        raise _NeedsConstants(*(weights[x.name] for x in combined))
     results = dict(zip(program.output_names, sorted(traced.results), strict=True))
     roles = dict.fromkeys(weights, Role.CONSTANT)
     roles |= {name: Role.CHECK for name, key in results.items() if key == function.checks_key}

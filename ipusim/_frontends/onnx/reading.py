@@ -20,8 +20,9 @@ from ipusim._frontends.onnx.external import external_reader, is_external
 from ipusim._frontends.onnx.weights import Weight
 from ipusim._operators import limits, protos
 from ipusim._operators.node import check_shape
-from ipusim._operators.values import is_float, numpy_dtype
+from ipusim._operators.values import numpy_dtype
 from ipusim.ir.errors import Error
+from ipusim.ir.graph import is_float
 
 Source = str | os.PathLike[str] | bytes | BinaryIO | onnx.ModelProto
 Stored = tuple[onnx.ModelProto, dict[str, Weight]]

@@ -8,8 +8,9 @@ import onnx
 from ipusim._frontends.onnx.tracing import evaluator_for
 from ipusim._frontends.onnx.weights import Weight
 from ipusim._operators import protos
-from ipusim._operators.values import Tensor, Value, is_float, narrow
+from ipusim._operators.values import Tensor, Value, narrow
 from ipusim.ir.errors import Error, suggest
+from ipusim.ir.graph import is_float
 
 
 class Trainable:

@@ -15,7 +15,8 @@ from ipusim._operators.node import Node
 from ipusim._operators.registry import operator
 from ipusim._operators.standard import elementwise, indexing, reductions, resize
 from ipusim._operators.standard.reductions import Axes
-from ipusim._operators.values import Tensor, is_float, narrow, on_host
+from ipusim._operators.values import Tensor, narrow, on_host
+from ipusim.ir.graph import is_float
 
 DIALECT = "popart"
 
@@ -66,17 +67,19 @@ def sign(x: Tensor, xp: Any = jnp) -> Tensor:
     return xp.where(xp.isnan(x), 0, xp.sign(x)) if is_float(x.dtype) else xp.sign(x)
 
 
-def _varies(*inputs: Tensor) -> bool:
-    return any(not on_host(x) and is_float(x.dtype) and x.size for x in inputs)
+def _trains(node: Node, *inputs: Tensor) -> bool:
+    """Whether a gradient may pass, which is all that sets these readings apart at a kink."""
+    varies = any(not on_host(x) and is_float(x.dtype) and x.size for x in inputs)
+    return varies and node.evaluator.training
 
 
-reading("Abs", folds=True)(lambda node, x: magnitude(x) if _varies(x) else node.xp.abs(x))
+reading("Abs", folds=True)(lambda node, x: magnitude(x) if _trains(node, x) else node.xp.abs(x))
 reading("Sign", folds=True)(lambda node, x: sign(x, node.xp))
 
 
 @reading("Max", "Min", folds=True, narrows=False)
 def _elementwise_extreme(node: Node, *operands: Tensor) -> Tensor:
-    if not (node.evaluator.training and _varies(*operands)):
+    if not _trains(node, *operands):
         return elementwise.extreme(node, *operands)
     xs = narrow(list(operands))
     return largest(*xs) if node.op_type == "Max" else -largest(*(-x for x in xs))
@@ -87,7 +90,7 @@ def _reduction(
     node: Node, x: Tensor, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Tensor:
     over = reductions.reduced_axes(x, axes, noop_with_empty_axes)
-    if _varies(x) and (node.evaluator.training or node.op_type == "ReduceL1"):
+    if _trains(node, x):
         return reduce(node.op_type, x, over, keepdims)
     return reductions.reduce(node.op_type, x, over, keepdims, node.xp)
 

@@ -9,15 +9,9 @@ from jax import lax
 from ipusim._operators import overflow
 from ipusim._operators.node import Node
 from ipusim._operators.registry import operator
-from ipusim._operators.values import (
-    Tensor,
-    device_dtype,
-    is_float,
-    is_integer,
-    numpy_dtype,
-    widened,
-)
+from ipusim._operators.values import Tensor, device_dtype, is_integer, numpy_dtype, widened
 from ipusim.ir.errors import Error
+from ipusim.ir.graph import is_float
 
 
 @operator("Cast", folds=True)

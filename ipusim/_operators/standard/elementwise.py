@@ -12,16 +12,9 @@ from jax import lax
 
 from ipusim._operators.node import Node
 from ipusim._operators.registry import operator
-from ipusim._operators.values import (
-    Tensor,
-    device_dtype,
-    is_float,
-    is_integer,
-    narrow,
-    on_host,
-    widened,
-)
+from ipusim._operators.values import Tensor, device_dtype, is_integer, narrow, on_host, widened
 from ipusim.ir.errors import Error
+from ipusim.ir.graph import is_float
 
 _UNARY = {
     "Abs": "abs", "Acos": "arccos", "Acosh": "arccosh", "Asin": "arcsin", "Asinh": "arcsinh",

@@ -9,16 +9,9 @@ from jax import lax
 
 from ipusim._operators.node import Node
 from ipusim._operators.registry import operator
-from ipusim._operators.values import (
-    Tensor,
-    along,
-    is_float,
-    is_integer,
-    normalize_axis,
-    on_host,
-    widened,
-)
+from ipusim._operators.values import Tensor, along, is_integer, normalize_axis, on_host, widened
 from ipusim.ir.errors import Error
+from ipusim.ir.graph import is_float
 
 
 def positions(node: Node, indices: Tensor, size: Any) -> Tensor:

@@ -9,8 +9,9 @@ import numpy as np
 
 from ipusim._operators.node import Node
 from ipusim._operators.registry import operator
-from ipusim._operators.values import Tensor, along, ints, is_float, normalize_axis, widened
+from ipusim._operators.values import Tensor, along, ints, normalize_axis, widened
 from ipusim.ir.errors import Error
+from ipusim.ir.graph import is_float
 
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_floor": lambda places: np.ceil(places - 0.5),

@@ -15,8 +15,9 @@ from ipusim._operators.standard.convolution import add_bias
 from ipusim._operators.standard.indexing import positions
 from ipusim._operators.standard.resize import cubic_weight
 from ipusim._operators.standard.windows import window
-from ipusim._operators.values import Tensor, along, is_float, widened
+from ipusim._operators.values import Tensor, along, widened
 from ipusim.ir.errors import Error
+from ipusim.ir.graph import is_float
 
 Taps = list[tuple[Tensor, Tensor]]
 """Along one axis: whole-numbered places, each with its weight."""

@@ -13,8 +13,8 @@ from ipusim._graphcore.errors import BadType, BadValue, as_popart_errors, popart
 from ipusim._graphcore.placement import CommGroupType, InputSettings, VariableSettings
 from ipusim._operators.graphcore.domain import DOMAIN
 from ipusim._operators.registry import canonical_domain
-from ipusim._operators.values import is_float, numpy_dtype
-from ipusim.ir.graph import Spec
+from ipusim._operators.values import numpy_dtype
+from ipusim.ir.graph import Spec, is_float
 from ipusim.popart import _hints
 from ipusim.popart._building.ai_graphcore import AiGraphcore
 from ipusim.popart._building.ai_onnx import AiOnnx

@@ -10,7 +10,8 @@ from onnx import helper, numpy_helper
 from ipusim._files import PathLike
 from ipusim._graphcore.errors import as_popart_errors, popart_exception
 from ipusim._operators import protos
-from ipusim._operators.values import convert, is_float, numpy_dtype
+from ipusim._operators.values import convert, numpy_dtype
+from ipusim.ir.graph import is_float
 from ipusim.popart._model_files import read_proto, save_externally
 from ipusim.popart._tensor_info import DataType
 

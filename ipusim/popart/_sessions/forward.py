@@ -15,11 +15,11 @@ from ipusim._operators.errors import node_name
 from ipusim._operators.graphcore.domain import DOMAIN, Surroundings, surrounded_by
 from ipusim._operators.node import SMALL
 from ipusim._operators.standard.random import may_draw
-from ipusim._operators.values import Value, is_float, narrow, on_host
+from ipusim._operators.values import Value, narrow, on_host
 from ipusim._tracing import scopes
 from ipusim._tracing.importer import trace
 from ipusim._tracing.values import abstract
-from ipusim.ir.graph import Residence, Spec, Tensor
+from ipusim.ir.graph import Residence, Spec, Tensor, is_float
 from ipusim.ir.ports import Port, Role
 from ipusim.ir.program import Program
 from ipusim.popart import _hints, _names

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ipusim._core.options import Options, overridden
 from ipusim._core.prepared import Prepared
 from ipusim._core.runner import RUN_COUNT
-from ipusim._graphcore.devices import DeviceInfo
+from ipusim._graphcore.devices import DeviceInfo, DeviceType
 from ipusim._graphcore.errors import popart_exception
 from ipusim._graphcore.session_options import SessionOptions
 from ipusim._operators.graphcore.domain import Surroundings
@@ -55,6 +55,9 @@ def prepare(
     fields = configuration.option_fields(given, patterns, flow, device, model, placement, trains)
     options = overridden(fields, own, ("replicas", "accumulation", "device_iterations"))
 
+    needed = options.replicas * options.ipus_per_replica
+    if needed > device.numIpus and device.type is not DeviceType.Cpu:
+        raise popart_exception(f"The options need {needed} IPUs. Ask for a device with that many.")
     anchors = flow.anchors()
     asked = [id.removeprefix(_names.GRADIENT) for id in anchors if id.startswith(_names.GRADIENT)]
     if trains and patterns.SoftmaxGradDirect:

@@ -202,7 +202,7 @@ def _sgd_intermediates(state: Any, gradients: Mapping[str, Any], scale: Any) -> 
             found["weightDecayScaleFactor0" + suffix] = 1 - rate * own["weight_decay"]
         if (before := (state.accl or {}).get(id)) is not None:
             velocity = before + kept * own["velocity_scaling"] * gradients[id]
-            found[_names.reservedAcclToUpdatePrefix() + id] = velocity.astype(before.dtype)
+            found[_names.TO_UPDATE + id] = velocity.astype(before.dtype)
     return found
 
 

@@ -45,7 +45,7 @@ def _narrowable_types(program: Program) -> _Types:
     """Integers that hold bit patterns, as on the way to a random float64, must stay whole."""
     types = dict(_NARROWER)
     for op in program.ops():
-        if isinstance(op, Opaque) and op.name in _BIT_LEVEL:
+        if isinstance(op, Opaque) and op.primitive in _BIT_LEVEL:
             for tensor in (*op.inputs, *op.outputs):
                 if tensor.dtype.kind in "iu" and types.pop(tensor.dtype, None) is not None:
                     program.note(

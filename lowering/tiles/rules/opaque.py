@@ -29,7 +29,7 @@ _COMPARE_CYCLES = 12
 def plan_unknown(op: Op, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
     if isinstance(op, Opaque) and op.cycles is not None:
         return compute_phase(op.title, op.cycles, _largest(op, target).tiles_used, target)
-    estimate = _ESTIMATES.get(op.title, _one_pass)
+    estimate = _ESTIMATES.get(op.primitive, _one_pass) if isinstance(op, Opaque) else _one_pass
     if not all(tensor.size for tensor in op.inputs):
         estimate = _one_pass
     return estimate(op, target, choices).replace(rough=True, input_layouts=(), output_layouts=())

@@ -61,7 +61,7 @@ class _Checker:
             if self._scales:
                 self._check_scale(emitter, op)
         elif self._floats and _may_fault(op):
-            for result in filter(_is_float, op.outputs):
+            for result in (y for y in op.outputs if is_float(y.dtype)):
                 self._check_floats(emitter, op, result)
         if self._pending and op in self._ends_of_stretches:
             fault = emitter.op("first_fault", fault, *self._pending)
@@ -87,7 +87,7 @@ class _Checker:
         check = emitter.op(
             "check_floats",
             op.inputs[0] if isinstance(op, RoundTo) else result,
-            *filter(_is_float, op.inputs),
+            *(x for x in op.inputs if is_float(x.dtype)),
             code=len(self.messages) - 1,
             limit=overflow_threshold(dtype),
             elementwise=op.has(Trait.ELEMENTWISE),
@@ -101,10 +101,6 @@ def _may_fault(op: Op) -> bool:
     if isinstance(op, Cast):
         return not np.can_cast(op.inputs[0].dtype, op.output.dtype)
     return is_arithmetic(op) or isinstance(op, Opaque)
-
-
-def _is_float(tensor: Tensor) -> bool:
-    return is_float(tensor.dtype)
 
 
 def _place(op: Op) -> str:

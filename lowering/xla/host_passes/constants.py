@@ -6,12 +6,12 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from ipusim.ir.editing import Emitter, rewrite, unshared
-from ipusim.ir.graph import Graph, Op, Shape, Tensor
+from ipusim.ir.graph import Graph, Kind, Op, Shape, Tensor
 from ipusim.ir.ops.compute import Conv, Matmul
 from ipusim.ir.ops.control import Loop
 from ipusim.ir.ops.movement import Transpose
 from ipusim.ir.passes import Pass
-from ipusim.ir.ports import Role
+from ipusim.ir.ports import Port, Role
 from ipusim.ir.program import Program
 
 
@@ -29,9 +29,9 @@ class StoreConstants(Pass):
 
     def run(self, program: Program) -> None:
         graph = program.main
-        constants = [x for x in graph.inputs if program.port(x).role == Role.CONSTANT]
-        orders = _take_in_order(graph, constants)
-        for x, order in orders.items():
+        held = [x for x in graph.inputs if x.kind is Kind.VARIABLE and x not in graph.updates]
+        constants = [x for x in held if program.port(x) == Port(Role.CONSTANT)]
+        for x, order in _take_in_order(graph, constants).items():
             program.ports[x.name] = dataclasses.replace(program.port(x), stored_as=order)
 
 
