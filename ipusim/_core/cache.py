@@ -3,6 +3,8 @@
 import dataclasses
 import hashlib
 import json
+import os
+import warnings
 from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
@@ -13,7 +15,7 @@ from ipusim._core.options import Options
 from ipusim._files import PathLike, write_text
 from ipusim._report import Report
 from ipusim._version import __version__
-from ipusim.ir.errors import Error
+from ipusim.ir.errors import Error, IpusimWarning
 from ipusim.ir.formats.json_format import encode
 from ipusim.ir.program import Program
 from ipusim.lowering.tiles.targets import Target
@@ -41,8 +43,8 @@ def stable_hash(program: Program, target: Target, options: Options, origins: boo
 def cached_report(folder: PathLike, key: str, plan: Callable[[], Report]) -> Report:
     """The stored report, or a new one. An entry's name ends in the digest of its content, so a
     damaged one is a miss."""
-    entries = Path(folder).expanduser()
-    for entry in entries.glob(f"{key}-*.json"):
+    entries = Path(os.path.expanduser(folder))
+    for entry in entries.glob(f"{key}-*.json") if os.path.isdir(entries) else ():
         try:
             if entry.stem == f"{key}-{_digest(entry.read_bytes())}":
                 return Report.load(entry)
@@ -51,12 +53,15 @@ def cached_report(folder: PathLike, key: str, plan: Callable[[], Report]) -> Rep
             continue
     report = plan()
     text = report.to_json()
-    write_text(make_folder(entries) / f"{key}-{_digest(text.encode())}.json", text)
+    try:
+        write_text(make_folder(entries) / f"{key}-{_digest(text.encode())}.json", text)
+    except Error as error:
+        warnings.warn(f"The report is not kept in cache_dir. {error}", IpusimWarning, stacklevel=2)
     return report
 
 
 def make_folder(folder: PathLike) -> Path:
-    path = Path(folder).expanduser()
+    path = Path(os.path.expanduser(folder))
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
