@@ -61,6 +61,27 @@ def test_it_is_an_ordinary_safetensors_file(saved):
 
 
 @pytest.mark.parametrize(
+    ("dtype", "code", "shape"),
+    [
+        ("bfloat16", "BF16", [2, 3]),
+        ("float8_e4m3fn", "F8_E4M3", [2, 3]),
+        ("float8_e5m2", "F8_E5M2", [2, 3]),
+        ("float8_e4m3fnuz", "F8_E4M3FNUZ", [2, 3]),
+        ("float8_e5m2fnuz", "F8_E5M2FNUZ", [2, 3]),
+        ("float8_e8m0fnu", "F8_E8M0", [2, 3]),
+        ("complex64", "C64", [2, 3]),
+        ("complex128", "U8", [2, 3, 16]),
+    ],
+)
+def test_other_readers_see_the_real_type(dtype, code, shape, tmp_path):
+    tree = {"w": np.array([[1, 2, 4], [8, 0.5, 0.25]]).astype(dtype)}
+    checkpoint.save(tree, tmp_path / "c")
+    ((_, stored),) = safetensors.deserialize((tmp_path / "c").read_bytes())
+    assert (stored["dtype"], stored["shape"], stored["data"]) == (code, shape, tree["w"].tobytes())
+    assert raw(checkpoint.restore(tmp_path / "c", tree)["w"]) == raw(tree["w"])
+
+
+@pytest.mark.parametrize(
     ("like", "message"),
     [
         ({**WEIGHTS, "b": np.ones(5)}, r"'b' was saved as float64\[4\], but float64\[5\]"),
@@ -83,7 +104,7 @@ def test_damage_names_the_tensor(saved):
 
 
 def test_other_files_are_refused(saved, tmp_path):
-    saved.write_bytes(saved.read_bytes().replace(b'"version":"1"', b'"version":"7"'))
+    saved.write_bytes(saved.read_bytes().replace(b'"version":"2"', b'"version":"7"'))
     safetensors.numpy.save_file({"b": np.ones(4)}, tmp_path / "foreign")
     for name, message in [(saved.name, "version 7"), ("foreign", "no ipusim"), ("x", "no check")]:
         with pytest.raises(Error, match=message):
@@ -146,3 +167,5 @@ def test_a_process_killed_while_saving_leaves_the_last_checkpoint_whole(tmp_path
         process.wait()
     restored = checkpoint.restore(path, {"w": np.empty(2_000_000, np.int32)})
     assert np.all(restored["w"] == checkpoint.read_metadata(path)["step"])
+    checkpoint.save(WEIGHTS, tmp_path / "next")
+    assert sorted(os.listdir(tmp_path)) == ["c", "next"]

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import optax
+import pytest
 
 import ipusim
 
@@ -20,6 +21,15 @@ def test_a_checkpoint_after_one_step():
     state = trainer().restore(HERE / "checkpoint_v1.safetensors", PARAMS)
     assert (state.step, state.seed, state.params["w"].tolist()) == (1, 7, [-0.5, 0])
     assert state.optimizer_state[0].trace["w"].tolist() == [3, 4]
+
+
+@pytest.mark.parametrize("name", ["checkpoint_v1_narrow", "checkpoint_v2"])
+def test_a_checkpoint_of_narrow_types(name):
+    types = ("bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "complex64", "float32")
+    params = {dtype: np.array([[1, -2, 0.5], [4, 0, 3]]).astype(dtype) for dtype in types}
+    state = ipusim.Trainer(np.dot, optax.sgd(0.5)).restore(HERE / f"{name}.safetensors", params)
+    for dtype, x in params.items():
+        assert (state.params[dtype].dtype, state.params[dtype].tolist()) == (x.dtype, x.tolist())
 
 
 def test_a_report():

@@ -1,17 +1,19 @@
 """Checkpoints: a pytree of arrays in one safetensors file.
 
 Tensors are named by their path in the tree, joined by "/". The header's metadata holds the format
-version and a manifest with each tensor's type, shape and checksum.
+version and a manifest with each tensor's type, shape and checksum. Version 1 stored bfloat16 and
+FP8 as bytes with one more axis. Those bytes are the same in version 2, so one reader serves both.
 """
 
 import contextlib
 import dataclasses
 import json
+import math
 import os
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import jax
 import jax.numpy as jnp
@@ -23,12 +25,13 @@ from ipusim._files import PathLike, atomic_path
 from ipusim.ir.errors import Error, suggest
 
 FORMAT = "ipusim-checkpoint"
-VERSION = 1
+VERSION = 2
 
 _PYTHON_SCALARS = (bool, int, float, complex)
-# What every safetensors release reads back through NumPy. Other types are stored as their bytes.
+# The types that safetensors has. Others are stored as their bytes, with one more axis.
 _NATIVE_TYPES = frozenset(
-    ["bool", "float16", "float32", "float64"]
+    ["bool", "bfloat16", "float16", "float32", "float64", "complex64"]
+    + [f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")]
     + [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
 )
 
@@ -41,6 +44,7 @@ class CheckpointError(Error):
 class _Manifest:
     tensors: dict[str, dict[str, Any]]
     metadata: dict[str, Any]
+    places: dict[str, range]  # of each tensor's bytes in the file
 
 
 def save(tree: Any, path: PathLike, metadata: Mapping[str, Any] | None = None) -> None:
@@ -73,7 +77,7 @@ def restore(path: PathLike, like: Any) -> Any:
     with _opened(path) as (file, manifest):
         _check_match(path, wanted, manifest)
         leaves = [
-            _from_stored(_read_tensor(path, file, name, manifest.tensors[name], leaf), leaf)
+            _from_stored(_read_bytes(path, file, name, manifest, leaf), leaf)
             for name, leaf in wanted.items()
         ]
     return structure.unflatten(leaves)
@@ -122,24 +126,20 @@ def _to_stored(leaf: Any) -> np.ndarray:
     return _bytes_of(array).reshape(*array.shape, array.dtype.itemsize)
 
 
-def _stored_type(like: Any) -> tuple[np.dtype, tuple[int, ...]]:
+def _array_type(like: Any) -> tuple[np.dtype, tuple[int, ...]]:
     if _is_key(like):
         like = jax.eval_shape(jax.random.key_data, like)
     elif type(like) in _PYTHON_SCALARS:
         like = np.asarray(like)
-    dtype = np.dtype(like.dtype).newbyteorder("=")
-    if dtype.name in _NATIVE_TYPES:
-        return dtype, tuple(like.shape)
-    return np.dtype(np.uint8), (*like.shape, dtype.itemsize)
+    return np.dtype(like.dtype).newbyteorder("="), tuple(like.shape)
 
 
 def _from_stored(stored: np.ndarray, like: Any) -> Any:
+    dtype, shape = _array_type(like)
+    array = stored.view(dtype).reshape(shape)
     if _is_key(like):
-        return jax.random.wrap_key_data(jnp.asarray(stored), impl=_key_implementation(like))
-    is_python = type(like) in _PYTHON_SCALARS
-    dtype = np.asarray(like).dtype if is_python else np.dtype(like.dtype).newbyteorder("=")
-    array = _bytes_of(stored).view(dtype).reshape(np.shape(like))
-    if is_python:
+        return jax.random.wrap_key_data(jnp.asarray(array), impl=_key_implementation(like))
+    if type(like) in _PYTHON_SCALARS:
         return array.item()
     # JAX would narrow a 64-bit array, so that one stays with NumPy.
     if isinstance(like, np.ndarray | np.generic) or jax.dtypes.canonicalize_dtype(dtype) != dtype:
@@ -162,20 +162,31 @@ def _checksum(stored: np.ndarray) -> int:
 
 
 @contextlib.contextmanager
-def _opened(path: PathLike) -> Iterator[tuple[Any, _Manifest]]:
+def _opened(path: PathLike) -> Iterator[tuple[BinaryIO, _Manifest]]:
     location = Path(path).expanduser()
     if not location.is_file():
         raise CheckpointError(f"There is no checkpoint file at {os.fspath(path)}.")
     try:
-        file = safetensors.safe_open(location, framework="numpy")
+        # safetensors checks the layout, but cannot hand FP8 to NumPy, so the bytes are read here.
+        with safetensors.safe_open(location, framework="numpy"), open(location, "rb") as file:
+            yield file, _read_manifest(path, *_read_header(file))
     except OSError as error:
         raise CheckpointError(f"Cannot read {os.fspath(path)}: {error}.") from error
     except safetensors.SafetensorError as error:
         cut = _first_cut_tensor(location)
         cause = f"it ends before tensor {cut!r} does" if cut else f"it cannot be parsed ({error})"
         raise _damaged(path, cause) from error
-    with file:
-        yield file, _read_manifest(path, file.metadata() or {})
+
+
+def _read_header(file: BinaryIO) -> tuple[dict[str, str], dict[str, range]]:
+    """A safetensors file's metadata, and where each tensor lies."""
+    size = min(int.from_bytes(file.read(8), "little"), 100_000_000)
+    entries = json.loads(file.read(size))
+    metadata = entries.pop("__metadata__", None) or {}
+    return metadata, {
+        name: range(*(8 + size + offset for offset in entry["data_offsets"]))
+        for name, entry in entries.items()
+    }
 
 
 def _first_cut_tensor(location: Path) -> str | None:
@@ -183,22 +194,21 @@ def _first_cut_tensor(location: Path) -> str | None:
     size = location.stat().st_size
     try:
         with open(location, "rb") as file:
-            header_size = min(int.from_bytes(file.read(8), "little"), size, 100_000_000)
-            header = json.loads(file.read(header_size))
-        header.pop("__metadata__")
-        ends = sorted((entry["data_offsets"][1], name) for name, entry in header.items())
-        return next((name for end, name in ends if 8 + header_size + end > size), None)
+            ends = sorted((place.stop, name) for name, place in _read_header(file)[1].items())
+        return next((name for end, name in ends if end > size), None)
     except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
         return None
 
 
-def _read_manifest(path: PathLike, header: Mapping[str, str]) -> _Manifest:
+def _read_manifest(
+    path: PathLike, header: Mapping[str, str], places: dict[str, range]
+) -> _Manifest:
     if header.get("format") != FORMAT:
         raise CheckpointError(f"{os.fspath(path)} is a safetensors file but no ipusim checkpoint.")
-    if header.get("version") != str(VERSION):
+    if header.get("version") not in ("1", str(VERSION)):
         raise CheckpointError(
             f"{os.fspath(path)} has checkpoint format version {header.get('version')}, and this "
-            f"ipusim reads version {VERSION}. Restore it with the release that wrote it."
+            f"ipusim reads up to {VERSION}. Restore it with the release that wrote it."
         )
     text = header.get("manifest", "")
     if header.get("manifest_crc32") != str(zlib.crc32(text.encode())):
@@ -209,7 +219,7 @@ def _read_manifest(path: PathLike, header: Mapping[str, str]) -> _Manifest:
             name: {key: entry[key] for key in ("dtype", "shape", "crc32")}
             for name, entry in content["tensors"].items()
         }
-        return _Manifest(tensors, dict(content["metadata"]))
+        return _Manifest(tensors, dict(content["metadata"]), places)
     except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise _damaged(path, "its list of tensors is malformed") from error
 
@@ -236,14 +246,16 @@ def _check_match(path: PathLike, wanted: Mapping[str, Any], manifest: _Manifest)
         raise mismatch(f"it holds a tensor {surplus[0]!r} that is not expected.")
 
 
-def _read_tensor(
-    path: PathLike, file: Any, name: str, entry: Mapping[str, Any], like: Any
+def _read_bytes(
+    path: PathLike, file: BinaryIO, name: str, manifest: _Manifest, like: Any
 ) -> np.ndarray:
-    try:
-        stored = file.get_tensor(name)
-    except (safetensors.SafetensorError, AttributeError, TypeError, ValueError) as error:
-        raise _damaged(path, f"tensor {name!r} cannot be read ({error})") from error
-    if (stored.dtype, stored.shape) != _stored_type(like) or _checksum(stored) != entry["crc32"]:
+    dtype, shape = _array_type(like)
+    place = manifest.places.get(name)
+    if place is None or len(place) != math.prod(shape) * dtype.itemsize:
+        raise _damaged(path, f"tensor {name!r} is missing or has the wrong size")
+    file.seek(place.start)
+    stored = np.fromfile(file, np.uint8, len(place))
+    if _checksum(stored) != manifest.tensors[name]["crc32"]:
         raise _damaged(path, f"tensor {name!r} fails its checksum")
     return stored
 
