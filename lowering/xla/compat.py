@@ -1,5 +1,6 @@
 """Every use of a private or unstable corner of JAX, for all the versions that ipusim supports."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
@@ -42,6 +43,20 @@ def coordinator_store() -> Any:
     from jax._src.distributed import global_state
 
     return global_state.client
+
+
+def with_present_settings(work: Callable[[], Any]) -> Callable[[], Any]:
+    """`work`, for another thread. JAX keeps settings such as `enable_x64` for each thread."""
+    settings = {holder: holder.value for holder in jax.config._value_holders.values()}
+
+    def run() -> Any:
+        with contextlib.ExitStack() as stack:
+            for holder, value in settings.items():
+                if callable(holder) and holder.value != value:
+                    stack.enter_context(holder(value))
+            return work()
+
+    return run
 
 
 def is_unset(parameter: object) -> bool:

@@ -4,24 +4,27 @@ import os
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import jax
 import numpy as np
 import optax
 import pytest
 
 import ipusim
+from ipusim.lowering.xla import compat
 from tests.training.models import train_with_optax
 
 HOST = """
-import os, sys
+import os, sys, time
 import numpy as np
 import ipusim
 
 address, index, folder = sys.argv[1], int(sys.argv[2]), sys.argv[3]
 ipusim.hosts.use_cpu_devices(2)
 ipusim.hosts.join(address, 2, index, timeout=8)
-import optax
+import jax, optax, pytest
 from tests.training.models import BATCH, PARAMS, trainer
 
 assert ipusim.hosts.replica_offset(8) == 4 * index
@@ -30,7 +33,24 @@ state = both.init(PARAMS)
 for _ in range(3):
     state, loss = both.step(state, BATCH)
 np.savez(f"{folder}/{index}.npz", out=state.params["out"], loss=loss)
+
+from ipusim._frontends.jax import checkpoint
+write = checkpoint.save
+checkpoint.save = lambda *arguments: (time.sleep(0.7), write(*arguments))
+if index == 0:
+    both.save(state, f"{folder}/alone.safetensors")
+else:
+    ipusim.jit(lambda x: x + 1, options={"execution": "tiled"})(1.0)  # a run of one host alone
 both.save(state, f"{folder}/state.safetensors")
+assert both.restore(f"{folder}/state.safetensors", PARAMS).step == 3
+with pytest.raises(ipusim.Error, match="Cannot write"):
+    both.save(state, f"{folder}/absent/state.safetensors")
+if index == 1:
+    with pytest.warns(ipusim.IpusimWarning, match="Host 0 did not save"):
+        both.save(state, f"{folder}/never.safetensors")
+with jax.enable_x64():
+    wide = ipusim.jit(lambda x: x + 1, options={"replicas": 4})(np.full(4, 2**-40))
+    assert wide.tolist() == [1 + 2**-40] * 4
 if index == 1:
     os._exit(0)
 try:
@@ -66,8 +86,16 @@ def test_two_hosts_train_as_one_and_notice_a_death(tmp_path):
         saved = np.load(tmp_path / f"{index}.npz")
         np.testing.assert_allclose(saved["out"], params["out"], atol=1e-5)
         np.testing.assert_allclose(saved["loss"], losses[-1], atol=1e-5)
-    assert (tmp_path / "state.safetensors").exists()
+    assert [host.returncode for host in hosts] == [0, 0]
     assert "lost touch with another host" in printed[0]
+
+
+def test_another_thread_gets_the_callers_settings():
+    def settings():
+        return jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision
+
+    with jax.enable_x64(), jax.default_matmul_precision("bfloat16"), ThreadPoolExecutor() as pool:
+        assert pool.submit(compat.with_present_settings(settings)).result() == (True, "bfloat16")
 
 
 def test_devices_cannot_change_once_jax_has_started():

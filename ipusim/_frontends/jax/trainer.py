@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -21,6 +22,7 @@ from ipusim.ir.ports import Anchor
 from ipusim.ir.transforms.training.autodiff import GRADIENT_PREFIX
 from ipusim.lowering.tiles import targets
 from ipusim.lowering.tiles.targets import Target
+from ipusim.lowering.xla import heartbeat
 from ipusim.lowering.xla.devices import replicated
 
 if TYPE_CHECKING:
@@ -114,9 +116,8 @@ class Trainer:
         return self._compiled().inspect(self._abstract_state(params, model_state), batch)
 
     def save(self, state: TrainState, path: PathLike) -> None:
-        """Write a checkpoint. Of several hosts, only the first does."""
-        if jax.process_index() == 0:
-            _checkpoint.save(state, path)
+        """Write a checkpoint. Of several hosts only the first does, and the others wait for it."""
+        heartbeat.on_first_host(f"save {Path(path).name}", lambda: _checkpoint.save(state, path))
 
     def restore(self, path: PathLike, params: Any = None, model_state: Any = None) -> TrainState:
         """Read a checkpoint. `params` and `model_state` give the trees; shapes are enough."""
