@@ -111,8 +111,10 @@ class _StepTable:
         start: int,
         held: Ints,
         toward: list[int],
+        is_timed: bool = True,
     ) -> None:
-        """`toward` lists the IPUs whose peak lies inside this run of the routine."""
+        """`toward` lists the IPUs whose peak lies inside this run of the routine. A branch that
+        is not timed shows only for such a peak, and its steps take no time."""
         if routine not in self._held:
             columns = [held_on_tile(routine, m.place, tile) for m, tile in self._watched]
             self._held[routine] = np.stack(columns, axis=1)
@@ -124,7 +126,7 @@ class _StepTable:
                 peaking.setdefault(self._peaks[ipu].path[depth][1], []).append(ipu)
 
         for index, (step, amounts) in enumerate(zip(routine.steps, live.tolist(), strict=True)):
-            ipu, begin = step.place.ipu, int(start + times.starts[index])
+            ipu, begin = step.place.ipu, int(start + times.starts[index]) if is_timed else start
             memory, tile = self._watched[ipu]
             here = peaking.get(index, [])
             for peaked in here:
@@ -143,11 +145,12 @@ class _StepTable:
                     ipu,
                     (step.clock or step.place).tile_set,
                     begin,
-                    int(times.ends[index] - times.starts[index]),
+                    int(times.ends[index] - times.starts[index]) if is_timed else 0,
                     amounts[ipu] + needed,
                 )
             )
             for callee, runs in opened:
                 if runs or here:
-                    self._add(callee, step, depth + 1, begin, live[index], here)
-                    begin += self._schedules[callee].cycles * runs
+                    is_run = is_timed and runs > 0
+                    self._add(callee, step, depth + 1, begin, live[index], here, is_run)
+                    begin += self._schedules[callee].cycles * runs if is_run else 0

@@ -218,10 +218,40 @@ def test_the_csv_adds_up_and_holds_no_formula(tmp_path):
 
 
 def test_the_trace_nests_and_lasts_as_long_as_the_step(report, tmp_path):
-    report.save(tmp_path / "step.trace.json")
-    events = json.loads((tmp_path / "step.trace.json").read_text())["traceEvents"]
+    events = trace_events(report, tmp_path)
     slices = [event for event in events if event["ph"] == "X"]
     assert max(s["ts"] + s["dur"] for s in slices) == pytest.approx(report.seconds * 1e6, rel=1e-3)
+    assert_nested(slices)
+
+
+def test_the_trace_leaves_out_a_branch_that_is_not_timed(tmp_path):
+    def f(p, x):
+        return jax.lax.cond(p, lambda x: jnp.tanh(x) @ x @ x, lambda x: x @ x, x)
+
+    report = ipusim.jit(f).report(True, jax.ShapeDtypeStruct((256, 256), "float32"))
+    events = trace_events(report, tmp_path)
+    slices = [event for event in events if event["ph"] == "X"]
+    assert_nested(slices)
+    assert [s["name"] for s in slices].count("matmul") == 2
+    peak = report.steps[report.ipus[0].peak_step].live_bytes
+    assert max(event["args"]["bytes"] for event in events if event["ph"] == "C") == peak
+
+
+def test_steps_that_cross_get_threads_of_their_own(report, tmp_path):
+    times = [(0, 9000), (0, 5000), (4000, 4000), (8000, 5000), (1000, 9000)]
+    steps = tuple(report.steps[0]._replace(start=start, cycles=n) for start, n in times)
+    events = trace_events(dataclasses.replace(report, steps=steps, timeline=()), tmp_path)
+    slices = [event for event in events if event["ph"] == "X"]
+    assert len(slices) == len(times)
+    assert_nested(slices)
+
+
+def trace_events(report, folder):
+    report.save(folder / "step.trace.json")
+    return json.loads((folder / "step.trace.json").read_text())["traceEvents"]
+
+
+def assert_nested(slices):
     open_ends = {}
     for event in slices:
         ends = open_ends.setdefault(event["tid"], [])
