@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow goldens lint bench conformance fuzz
+.PHONY: demo test test-slow test-lowest goldens lint bench conformance fuzz
 
 demo: $(VENV)/.has-profile
 	$(BIN)/ipusim demo
@@ -13,6 +13,12 @@ test: $(VENV)/.has-test
 
 test-slow: $(VENV)/.has-test $(VENV)/.has-bench
 	$(BIN)/python -m pytest -q -m slow
+
+# Installs each "name>=version" of pyproject.toml at just that version, in a venv of its own.
+test-lowest: $(VENV)-lowest/bin/pip
+	sed -n '/^dependencies/,/^test/s/.*"\(.*\)>=\(.*\)".*/\1==\2/p' pyproject.toml >$(VENV)-lowest/pins.txt
+	$(VENV)-lowest/bin/pip install -q -r $(VENV)-lowest/pins.txt -e ".[test]"
+	$(VENV)-lowest/bin/python -m pytest -q $(or $(ONLY),-n 2 --dist worksteal)
 
 # Intent-to-add makes new files show in the difference.
 goldens: $(VENV)/.has-test
@@ -36,9 +42,9 @@ bench: $(VENV)/.has-bench
 conformance: $(VENV)/.has-test
 	$(BIN)/python -m benchmarks.conformance
 
-$(BIN)/pip:
+$(BIN)/pip $(VENV)-lowest/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "ipusim needs Python 3.11 or later: try make PYTHON=python3.12")'
-	$(PYTHON) -m venv $(VENV)
+	$(PYTHON) -m venv $(@:/bin/pip=)
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q -e ".[$*]"

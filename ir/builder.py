@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-import os
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,7 +24,6 @@ from ipusim.ir.transforms.simplify.resolve_aliases import ResolveAliases
 from ipusim.ir.verifier import verify
 
 Operand = Tensor | np.ndarray | float  # host values become constants
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Builder:
@@ -305,7 +303,7 @@ class Builder:
 def caller_origin() -> Origin:
     """The line that called into ipusim."""
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back and str(frame.f_globals.get("__package__")).split(".")[0] == "ipusim":
         frame = frame.f_back
     return Origin(frame.f_code.co_filename, frame.f_lineno)
 

@@ -12,12 +12,17 @@ import jax
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import JaxprEqn
 
+from ipusim import ir, lowering
 from ipusim.ir.errors import Error
 from ipusim.ir.graph import Origin, Section, Settings
 from ipusim.lowering.xla import compat
 
 _MARK = "ipusim="
-_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# An editable install of a checkout without symbolic links keeps the three apart.
+_OWN_FOLDERS = tuple(
+    folder + os.sep
+    for folder in (os.path.dirname(os.path.dirname(__file__)), *ir.__path__, *lowering.__path__)
+)
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "chex", "equinox", "haiku", "numpy", "opt_einsum")
 _LIBRARY_FOLDERS = tuple(f"-packages{os.sep}{name}{os.sep}" for name in _LIBRARIES)
 _LIBRARY_FILES = (contextlib.__file__, functools.__file__)
@@ -83,4 +88,4 @@ def _scoped(
 @functools.cache
 def _is_library(file: str) -> bool:
     in_library = any(folder in file for folder in _LIBRARY_FOLDERS)
-    return in_library or file.startswith(_OWN_FOLDER) or file in _LIBRARY_FILES
+    return in_library or file.startswith(_OWN_FOLDERS) or file in _LIBRARY_FILES
