@@ -8,12 +8,18 @@ from ipusim.lowering.xla import heartbeat
 __all__ = ["count", "index", "join", "replica_offset", "use_cpu_devices"]
 
 _JOINING_SECONDS = 120
+_MAX_DEVICES = 2**14  # each has a thread
 
 
 def use_cpu_devices(number: int) -> None:
     """Have JAX split the CPU into `number` devices for replicas. Call this before JAX computes."""
     if not isinstance(number, int) or number < 1:
         raise Error(f"The number of devices is a positive integer, not {number!r}.")
+    if number > _MAX_DEVICES:
+        raise Error(
+            f"{number:,} devices are past the limit of {_MAX_DEVICES:,}. Ask for one a core: "
+            "replicas fold onto the devices that exist."
+        )
     try:
         jax.config.update("jax_num_cpu_devices", number)
     except RuntimeError:
@@ -24,7 +30,9 @@ def use_cpu_devices(number: int) -> None:
             ) from None
 
 
-def join(coordinator: str, count: int, index: int, *, timeout: int = 30) -> None:
+def join(
+    coordinator: str, count: int, index: int, *, timeout: int = heartbeat.DEFAULT_PATIENCE
+) -> None:
     """Make this process host `index` of `count`. Call this before JAX computes.
 
     `coordinator` is the "address:port" at which host 0 listens. `Options.replicas` then counts

@@ -46,10 +46,14 @@ class Prepared:
         """`retrace` is for a source that depends on the options, through its micro-batch."""
         self.source, self.target, self.options = source, target, options
         self.retrace = retrace
-        limits.check_nesting(source)
         self.passes = self._manager(passes_for(options, target))
+        limits.check_program(source, target, options)
+        parts = max(options.ipus_per_replica, len(options.stage_cuts) + 1)
+        if options.pipeline and parts > limits.MAX_STAGES:  # a shallow model is cut into fewer
+            limits.check_stages(self.at("forward"))
         self.program = self._start()
         self.timings = self.passes.run(self.program)
+        limits.check_sizes(self.program, target)
 
     def at(self, checkpoint: str) -> Program:
         """The program as it stood at a checkpoint."""

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ipusim._core.limits import check_ipus
 from ipusim._core.options import Options, resolve
 from ipusim._core.prepared import Prepared
 from ipusim._frontends.jax.trainer import Trainer
@@ -85,6 +86,7 @@ def _search(
             raise Error(f"`{name}` must be a whole number of 1 or more, not {count!r}.")
     if ipus and target.ipus and ipus > target.ipus:
         raise Error(f"{target.name} has {target.ipus} IPUs, so a plan cannot use {ipus}.")
+    check_ipus(ipus or 1)
     base = resolve(options)
     # A mapping can also hold an option at its default.
     given = options if isinstance(options, Mapping) else base.changed()

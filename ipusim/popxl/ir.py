@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
+from ipusim._core.limits import check_replicas
 from ipusim._files import PathLike, write_text
 from ipusim._graphcore.errors import BadState, BadType, BadValue
 from ipusim._graphcore.session_options import SessionOptions
@@ -70,7 +71,9 @@ class Ir:
     def replication_factor(self, value: int) -> None:
         if self._pb_ir.prepared:
             raise BadState("The replication factor cannot change once the Ir has a Session.")
-        self._pb_ir.options.replicatedGraphCount = _count("replication_factor", value)
+        count = _count("replication_factor", value)
+        check_replicas(count)
+        self._pb_ir.options.replicatedGraphCount = count
         self._pb_ir.options.enableReplicatedGraphs = bool(value > 1)
 
     @property

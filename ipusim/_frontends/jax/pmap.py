@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from ipusim._core.functions import trace_function
+from ipusim._core.limits import check_replicas
 from ipusim._core.options import Options, resolve
 from ipusim._core.prepared import Prepared
 from ipusim._frontends.jax.calls import TracedCall, reused_buffers
@@ -149,6 +150,7 @@ def pmap(
     def analyse(arguments: Arguments) -> _MappedCall:
         axes = _mapped_axes(arguments, in_axes)
         count = _replica_count(arguments, axes, axis_size, chosen)
+        check_replicas(count)
         axis = ReplicaAxis("ipusim_unnamed" if axis_name is None else axis_name, count)
         return _MappedCall(
             arguments, axes, axis, out_axes, arguments.names_at(donated), machine, chosen

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipusim._core.batches import BatchSplit
+from ipusim._core.limits import check_replicas
 from ipusim._core.options import Options
 from ipusim._core.prepared import Prepared
 from ipusim._core.runner import Runner
@@ -59,6 +60,7 @@ class TracedStep:
         trains: bool = True,
     ) -> None:
         self.arguments, self._objective, self._anchors = arguments, objective, anchors
+        check_replicas(options.replicas)
         self._split = BatchSplit.of(options)
         self._state, batch = arguments.call(*arguments.shapes.values())
         if not isinstance(self._state, TrainState):

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+from ipusim._core.limits import check_replicas
 from ipusim._core.options import Options, overridden
 from ipusim._core.prepared import Prepared
 from ipusim._core.runner import RUN_COUNT
@@ -54,6 +55,7 @@ def prepare(
         placement.train_without_overlap(flow.batchesPerStep())
     fields = configuration.option_fields(given, patterns, flow, device, model, placement, trains)
     options = overridden(fields, own, ("replicas", "accumulation", "device_iterations"))
+    check_replicas(options.replicas)
 
     anchors = flow.anchors()
     asked = [id.removeprefix(_names.GRADIENT) for id in anchors if id.startswith(_names.GRADIENT)]
