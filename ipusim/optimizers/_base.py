@@ -9,7 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from ipusim.ir.errors import Error, suggest
+from ipusim.lowering.xla.compat import is_tracer
 from ipusim.optimizers._clipping import ClipNorm, clip_gradients, resolve_groups
+from ipusim.optimizers._injection import Injected, marked, unmarked
 from ipusim.optimizers._loss_scaling import as_loss_scaling
 from ipusim.optimizers._values import NON_NEGATIVE, Range, check_number, select_weights
 
@@ -18,6 +20,7 @@ Hyper = float | Callable[[jax.Array], Any]
 Arrays = dict[str, jax.Array]
 
 SLOTS = ("accl", "accl1", "accl2", "accl3")
+_FLOAT32 = jnp.dtype("float32")  # Optax would take `jnp.float32`, a callable, for a schedule
 
 
 class OptimizerState(NamedTuple):
@@ -28,6 +31,7 @@ class OptimizerState(NamedTuple):
     per_weight: dict[str, Arrays]
     max_norms: tuple[jax.Array, ...]
     # What a replacement must keep. As keys, the facts are part of the tree and are never traced.
+    # The names in `hyperparams` are not repeated here, where `optax.tree_utils` would find them.
     structure: dict[str, None]
     accl: Any = None
     accl1: Any = None
@@ -56,7 +60,7 @@ class Optimizer(abc.ABC):
     per_weight: Mapping[str, Mapping[str, Hyper]] = dataclasses.field(default_factory=dict)
     clip: Any = ()
     loss_scaling: Any = None
-    state_dtype: Any = jnp.float32
+    state_dtype: Any = _FLOAT32
 
     # The fields that are hyper-parameters. Every other field of a subclass is structure.
     _RANGES: ClassVar[Mapping[str, Range]] = {
@@ -85,6 +89,8 @@ class Optimizer(abc.ABC):
         object.__setattr__(self, "clip", _as_groups(self.clip))
         object.__setattr__(self, "loss_scaling", as_loss_scaling(self.loss_scaling))
         object.__setattr__(self, "per_weight", _copy_overrides(self.per_weight))
+        for name, value in self._defaults().items():
+            object.__setattr__(self, name, marked(value))
         self._slot_dtypes()
         for given in self._tables():
             for name, value in given.items():
@@ -93,8 +99,8 @@ class Optimizer(abc.ABC):
                         f"{type(self).__name__} has no hyper-parameter {name!r} to set per weight. "
                         f"{suggest(name, self._RANGES)}"
                     )
-                if not callable(value):
-                    check_number(name, value, self._RANGES[name])
+                if not callable(unmarked(value)):
+                    check_number(name, unmarked(value), self._RANGES[name])
 
     def init(self, params: Any) -> OptimizerState:
         names, weights, tree = _flatten(params)
@@ -106,6 +112,8 @@ class Optimizer(abc.ABC):
                 )
         resolve_groups(self.clip, names)
         state = OptimizerState(step=jnp.int32(0), **self._settings())
+        if not weights:
+            return state._replace(**dict.fromkeys(self._used_slots(state), params))
         dtypes = self._slot_dtypes()
         slots = [
             {
@@ -127,10 +135,14 @@ class Optimizer(abc.ABC):
         elif self._reads_weights():
             raise Error(f"This {type(self).__name__} reads the weights: pass `params` to update.")
         else:
-            weights = [jnp.zeros_like(gradient) for gradient in gradients]
+            weights = [jnp.full_like(gradient, self._absent_weight()) for gradient in gradients]
         dtypes = [gradient.dtype for gradient in gradients]
         gradients = [widen(gradient) for gradient in gradients]
-        gradients = clip_gradients(gradients, resolve_groups(self.clip, names), state.max_norms)
+        limits = [
+            group.max_norm.value if isinstance(group.max_norm, Injected) else stored
+            for group, stored in zip(self.clip, state.max_norms, strict=True)
+        ]
+        gradients = clip_gradients(gradients, resolve_groups(self.clip, names), limits)
 
         changes, slots = [], []
         for gradient, weight, stored, values in zip(
@@ -165,15 +177,31 @@ class Optimizer(abc.ABC):
         return [self._defaults(), *self.per_weight.values()]
 
     def _is_ever_nonzero(self, name: str) -> bool:
-        return any(given.get(name, 0) != 0 for given in self._tables())
+        """As far as is known while tracing."""
+        values = [unmarked(given.get(name, 0)) for given in self._tables()]
+        return any(callable(x) or float(x) != 0 for x in values if not is_tracer(x))
+
+    def _absent_weight(self) -> Any:
+        """Zero, or NaN if a traced decay turns out to need the weights that were not given."""
+        weight: Any = 0.0
+        for given in self._tables():
+            if is_tracer(decay := unmarked(given.get("weight_decay"))):
+                weight = jnp.where(decay == 0, weight, jnp.nan)
+        return weight
+
+    def _used_slots(self, state: OptimizerState) -> Arrays:
+        """The slots of a scalar weight that has all the hyper-parameters that any weight has."""
+        values = {name: jnp.float32(1) for given in self._tables() for name in given}
+        values |= self._derived_values(values, state.step)
+        return self._initial_slots(jnp.float32(0), values)
 
     def _settings(self) -> dict[str, Any]:
         """The fields of the state that come from this object and not from training."""
         return {
             "hyperparams": _as_scalars(self._defaults()),
             "per_weight": {key: _as_scalars(given) for key, given in self.per_weight.items()},
-            "max_norms": tuple(jnp.float32(group.max_norm) for group in self.clip),
-            "structure": dict.fromkeys(self._facts()),
+            "max_norms": tuple(jnp.float32(unmarked(group.max_norm)) for group in self.clip),
+            "structure": dict.fromkeys(fact for fact in self._facts() if fact not in self._RANGES),
         }
 
     def _facts(self) -> list[str]:
@@ -203,7 +231,7 @@ class Optimizer(abc.ABC):
                 f"{type(self).__name__} cannot use a {type(state).__name__}: that is the state of "
                 "an optimizer of another structure. Start from its own `init`."
             )
-        ours, theirs = set(self._facts()), set(state.structure)
+        ours, theirs = set(self._facts()), {*state.structure, *state.hyperparams}
         if ours != theirs:
             raise Error(
                 "The optimizer has another structure than the one that made this state. "
@@ -320,12 +348,16 @@ def _copy_overrides(per_weight: Any) -> dict[str, dict[str, Hyper]]:
             "per_weight maps a weight's name to its hyper-parameters, as in "
             f"{{'dense/bias': {{'weight_decay': 0.0}}}}; got {per_weight!r}."
         )
-    return {key: dict(given) for key, given in per_weight.items()}
+    return {
+        key: {name: marked(x) for name, x in given.items()} for key, given in per_weight.items()
+    }
 
 
 def _float_type(dtype: Any) -> Any:
     if dtype is None:
         return None
+    if isinstance(dtype, jax.Array):  # `inject_hyperparams` has called the type, as a schedule
+        dtype = dtype.dtype
     try:
         if jnp.issubdtype(dtype, jnp.floating):
             return jnp.dtype(dtype)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from ipusim.ir.errors import Error
+from ipusim.optimizers._injection import marked, unmarked
 from ipusim.optimizers._values import POSITIVE, check_number, select_weights
 
 
@@ -21,7 +22,8 @@ class ClipNorm:
     weights: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
-        check_number("max_norm", self.max_norm, POSITIVE)
+        check_number("max_norm", unmarked(self.max_norm), POSITIVE)
+        object.__setattr__(self, "max_norm", marked(self.max_norm))
         if self.weights is None:
             return
         weights = (self.weights,) if isinstance(self.weights, str) else tuple(self.weights)
