@@ -3,6 +3,7 @@
 import os
 import random
 
+import numpy as np
 import pytest
 
 from tests.checks import normal
@@ -66,3 +67,31 @@ def slicing(rng):
 def test_fuzzed_attributes_match_onnx_runtime(draw, seed):
     rng = random.Random(seed)
     assert_matches_runtime(*model_of([draw(rng) for _ in range(12)], 19))
+
+
+@pytest.mark.parametrize("rounding", ["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"])
+@pytest.mark.parametrize(
+    "places",
+    [
+        *("asymmetric", "half_pixel", "pytorch_half_pixel", "half_pixel_symmetric"),
+        *("tf_half_pixel_for_nn", "align_corners", "tf_crop_and_resize"),
+    ],
+)
+def test_nearest_resize_picks_the_pixels_of_onnx_runtime(places, rounding):
+    rng, calls = random.Random(places + rounding), []
+    for _ in range(150 * ROUNDS):
+        old, new = rng.sample(range(4, 64), 2)
+        roi = [rng.choice([0, 0.1, -0.2]), 0.9] if "crop" in places else None
+        scale = rng.choice([0.3, 0.7, 1.3, 1.6, 2.1, 2.4, 2.9] + ([] if roi else [1.1, new / old]))
+        how = rng.choice([(None, [new]), ([scale],)])
+        attributes = {"coordinate_transformation_mode": places, "nearest_mode": rounding}
+        calls.append(Call("Resize", np.arange(old, dtype="f").tolist(), roi, *how, **attributes))
+    assert_matches_runtime(*model_of(calls, 19))
+
+
+@pytest.mark.parametrize(("kind", "opset"), [("Upsample", 9), ("Resize", 10)])
+def test_nearest_resize_of_old_opsets_matches_onnx_runtime(kind, opset):
+    rng, least = random.Random(0), 10 if kind == "Upsample" else 3
+    scales = ([1, 1, *(rng.randint(least, 30) / 10 for _ in "hw")] for _ in range(40 * ROUNDS))
+    calls = [Call(kind, normal(1, 1, 4, rng.randint(4, 40)), scale) for scale in scales]
+    assert_matches_runtime(*model_of(calls, opset))

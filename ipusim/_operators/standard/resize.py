@@ -12,9 +12,11 @@ from ipusim._operators.registry import operator
 from ipusim._operators.values import Tensor, along, ints, is_float, normalize_axis, widened
 from ipusim.ir.errors import Error
 
+_TIE = 1e-6  # ONNX Runtime takes a place this close to the middle of two pixels for a tie
+
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "round_prefer_floor": lambda places: np.ceil(places - 0.5),
-    "round_prefer_ceil": lambda places: np.floor(places + 0.5),
+    "round_prefer_floor": lambda places: np.ceil(places.astype(float) - 0.5 - _TIE),
+    "round_prefer_ceil": lambda places: np.floor(places.astype(float) + 0.5 + _TIE),
     "floor": np.floor,
     "ceil": np.ceil,
     # Graphcore's own. Its scales are float32, so a place within their rounding of 5 is 5.
@@ -34,16 +36,14 @@ def upsample(
 ) -> Tensor:
     scales = np.array((1, 1, height_scale, width_scale) if scales is None else scales, np.float32)
     mode = "linear" if mode == "bilinear" else mode
-    for rounding, factors in (("floor", scales.clip(min=1)), ("ceil", scales.clip(max=1))):
-        x = resize(
-            node,
-            x,
-            scales=factors,
-            mode=mode,
-            coordinate_transformation_mode="asymmetric",
-            nearest_mode=rounding,
-        )
-    return x
+    return resize(
+        node,
+        x,
+        scales=scales,
+        mode=mode,
+        coordinate_transformation_mode="asymmetric",
+        nearest_mode="simple",
+    )
 
 
 @operator("Resize", since=11, static=["roi", "scales", "sizes"])
@@ -71,6 +71,8 @@ def resize(
     if as_pytorch:
         coordinate_transformation_mode = "asymmetric"
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
+    if mode == "nearest" and not crops and lengths == [x.shape[axis] for axis in axes]:
+        return x  # as in ONNX Runtime, even if a scale is not quite 1
     regions = roi.astype(float).reshape(2, -1).T if crops else [(0.0, 1.0)] * len(axes)
     y = jnp.asarray(
         x if mode == "nearest" else widened(x) if is_float(x.dtype) else x.astype(float)
@@ -81,9 +83,14 @@ def resize(
         if length == size and (scale == 1 or as_pytorch) and tuple(region) == (0, 1):
             continue
         node.allocate_on_host(length, 4 * math.ceil(max(1, 1 / scale)) if antialias else 4)
-        places = _source_places(coordinate_transformation_mode, size, length, scale, *region)
+        # The last bit decides which pixel is nearest, and ONNX Runtime works in float32.
+        real = np.float32 if mode == "nearest" and not as_pytorch else np.float64
+        places = _source_places(coordinate_transformation_mode, size, length, real(scale), *region)
         if mode == "nearest":
-            y = _pick(y, _ROUNDINGS[nearest_mode](places).clip(0, size - 1).astype(np.int32), axis)
+            rounding = nearest_mode
+            if rounding == "simple":  # ONNX Runtime's name for what it does before opset 11
+                rounding = "ceil" if scale < 1 else "floor"
+            y = _pick(y, _ROUNDINGS[rounding](places).clip(0, size - 1).astype(np.int32), axis)
         else:
             stretch = min(scale, 1.0) if antialias else 1.0
             sources, weights = _taps(mode, places, size, stretch, cubic_coeff_a, exclude_outside)
@@ -115,11 +122,11 @@ def _plan(
 
 
 def _source_places(
-    mode: str, size: int, length: int, scale: float, start: float, end: float
+    mode: str, size: int, length: int, scale: np.floating, start: Any, end: Any
 ) -> np.ndarray:
-    """Where in the input each output element lies."""
-    index = np.arange(length, dtype=float)
-    exact_length = scale * size
+    """Where in the input each output element lies, in the type of `scale`."""
+    real = scale.dtype.type
+    index, start, end = np.arange(length, dtype=real), real(start), real(end)
     match mode:
         case "asymmetric":
             return index / scale
@@ -128,14 +135,17 @@ def _source_places(
         case "pytorch_half_pixel":
             return (index + 0.5) / scale - 0.5 if length > 1 else index
         case "half_pixel_symmetric":
-            return size / 2 * (1 - length / exact_length) + (index + 0.5) / scale - 0.5
+            offset = real(size / 2) * (real(1) - real(length) / (scale * real(size)))
+            return (offset + (index.astype(float) + 0.5) / scale - 0.5).astype(real)
         case "tf_half_pixel_for_nn":
             return (index + 0.5) / scale
         case "align_corners":
             return index * (size - 1) / (length - 1) if length > 1 else index
         case "tf_crop_and_resize":
-            fraction = index / (length - 1) if length > 1 else index + 0.5
-            return (start + fraction * (end - start)) * (size - 1)
+            last = real(size - 1)
+            if length == 1:
+                return index + (start + end) * last / 2
+            return start * last + index * (end - start) * last / (length - 1)
     raise Error(f"{mode!r} is not a coordinate_transformation_mode")
 
 
