@@ -53,6 +53,7 @@ from ipusim.lowering.xla.host_passes.channels_last import ChannelsLast
 from ipusim.lowering.xla.host_passes.checks import AddChecks
 from ipusim.lowering.xla.host_passes.clock import CountCycles
 from ipusim.lowering.xla.host_passes.constants import StoreConstants
+from ipusim.lowering.xla.host_passes.fills import WriteOutFills
 from ipusim.lowering.xla.host_passes.inlining import InlineCalls
 from ipusim.lowering.xla.host_passes.partials import HalfPartials
 from ipusim.lowering.xla.host_passes.rolling import RollPipeline
@@ -148,6 +149,7 @@ def host_passes_for(program: Program, options: Options, target: Target) -> list[
         (is_fused and _chosen(layout), InlineCalls()),
         *((is_fused and pays_off, step) for pays_off, step in layout),
         (is_fused and BatchBlocks.pays_off(program), BatchBlocks()),
+        (WriteOutFills.is_needed(program), WriteOutFills()),
     ]
     return _chosen(table)
 
