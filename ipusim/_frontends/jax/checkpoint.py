@@ -84,6 +84,12 @@ def read_metadata(path: PathLike) -> dict[str, Any]:
         return manifest.metadata
 
 
+def read_types(path: PathLike) -> dict[str, tuple[list[int], str]]:
+    """The shape and type of each tensor."""
+    with _opened(path) as (_, manifest):
+        return {name: (x["shape"], x["dtype"]) for name, x in manifest.tensors.items()}
+
+
 def _named_leaves(tree: Any) -> tuple[dict[str, Any], Any]:
     entries, structure = jax.tree_util.tree_flatten_with_path(tree)
     leaves = {}

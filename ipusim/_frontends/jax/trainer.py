@@ -15,6 +15,7 @@ from ipusim._frontends.jax import checkpoint as _checkpoint
 from ipusim._frontends.jax import verify
 from ipusim._frontends.jax.jit import CompiledFunction
 from ipusim._frontends.jax.objective import Objective, TrainState
+from ipusim._frontends.jax.old_literals import with_stored_literals
 from ipusim._frontends.jax.step import StepResult, TracedStep
 from ipusim.ir.errors import Error, suggest
 from ipusim.ir.ports import Anchor
@@ -120,7 +121,10 @@ class Trainer:
 
     def restore(self, path: PathLike, params: Any = None, model_state: Any = None) -> TrainState:
         """Read a checkpoint. `params` and `model_state` give the trees; shapes are enough."""
-        state = _checkpoint.restore(path, self._abstract_state(params, model_state))
+        like = with_stored_literals(
+            path, self._abstract_state(params, model_state), self._objective
+        )
+        state = _checkpoint.restore(path, like)
         return replicated(state, self.options.replicas)
 
     def replace_optimizer(self, state: TrainState, optimizer: Any) -> TrainState:

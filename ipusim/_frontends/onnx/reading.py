@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from ipusim._frontends.onnx import wire
+from ipusim._frontends.onnx import literals, wire
 from ipusim._frontends.onnx.external import external_reader, is_external
 from ipusim._frontends.onnx.weights import Weight
 from ipusim._operators import limits, protos
@@ -51,6 +51,8 @@ def read_model(source: Source) -> Stored:
     else:
         model, buffers = _parse(source)
         tensors = model.graph.initializer
+    whole = source if isinstance(source, onnx.ModelProto) else model
+    constants = literals.find(whole)
     if not model.HasField("graph") or not model.opset_import:
         missing = "opset" if model.HasField("graph") else "graph"
         raise Error(f"{_label(source)} is not a whole ONNX model: it has no {missing}")
@@ -72,7 +74,10 @@ def read_model(source: Source) -> Stored:
             array = _weight(tensor, None, path).read()
             tensor.CopyFrom(onnx.numpy_helper.from_array(array, tensor.name))
     # Protobuf frees nothing of a message until all of it goes.
-    return _without_weights(model), weights
+    model = _without_weights(model)
+    literals.separate(whole.graph, model.graph, weights)
+    literals.record(model, constants)
+    return model, weights
 
 
 def load_proto(source: Source) -> onnx.ModelProto:

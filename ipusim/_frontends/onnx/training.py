@@ -5,6 +5,8 @@ from collections.abc import Mapping
 import jax
 import onnx
 
+from ipusim import _literals
+from ipusim._frontends.onnx import literals
 from ipusim._frontends.onnx.tracing import evaluator_for
 from ipusim._frontends.onnx.weights import Weight
 from ipusim._operators import protos
@@ -14,15 +16,16 @@ from ipusim.ir.errors import Error, suggest
 
 class Trainable:
     def __init__(self, model: onnx.ModelProto, weights: Mapping[str, Weight]) -> None:
-
         self._model = model
         self._stored = {name: weight.read() for name, weight in weights.items()}
         fixed = _settings(model.graph)
-        self.weights = {
+        floats = {
             name: array
             for name, array in self._stored.items()
             if is_float(array.dtype) and array.dtype.itemsize > 1 and name not in fixed
         }
+        constants = _literals.BY_MODEL[self] = floats.keys() & literals.recorded(model)
+        self.weights = {name: array for name, array in floats.items() if name not in constants}
         opset = protos.opsets_of(model).get("", 1)
         self._updates = {
             old: new

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import onnx
 
+from ipusim import _literals
+from ipusim._frontends.onnx import literals
 from ipusim._frontends.onnx.boundary import read_port
 from ipusim._frontends.onnx.reading import read_model
 from ipusim._graphcore.errors import popart_exception
@@ -49,6 +51,7 @@ class Model:
             id: x for id, x in stored.items() if id.startswith(_names.OPTIMIZER_STATE)
         }
         self.weights = {id: x for id, x in stored.items() if id not in self.saved_state}
+        self.literals = _literals.BY_MODEL[self] = set(literals.recorded(self.proto))
         inputs = [each.name for each in graph.input]
         if len(set(inputs)) < len(inputs):
             raise popart_exception(

@@ -240,6 +240,9 @@ class Session:
         self._require_variable_weights("resetHostWeights")
         with as_popart_errors():
             _, arrays = read_arrays(modelProtoOrFilename)
+        # A file may hold the optimizer's state for literals, which are not trained.
+        unused = {p + id for p in _names.OPTIMIZER_STATE for id in self._model.literals}
+        arrays = {id: x for id, x in arrays.items() if id not in unused}
         if ignoreWeightsInModelWithoutCorrespondingHostWeight:
             arrays = {id: x for id, x in arrays.items() if id in self._host.arrays}
         for id, held in self._host.as_stored().items():

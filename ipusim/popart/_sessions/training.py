@@ -55,7 +55,7 @@ class Training:
         program = forward.program
         self._step = TrainingStep(program, chosen, target)
         on_path = _leading_to(program.main, target)
-        trained = {x.name for x in on_path if program.port(x).role == Role.WEIGHTS}
+        trained = {x.name for x in on_path if program.port(x).role == Role.WEIGHTS} - model.literals
         self.weights = [
             id for id in model.weights if id in trained and forward.tensors[id] in on_path
         ]
