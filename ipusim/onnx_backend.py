@@ -16,7 +16,7 @@ from ipusim.ir.errors import Error, suggest
 
 __all__ = ["PreparedModel", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
-_LOAD_ARGUMENTS = ("shapes", "target", "options")
+_LOAD_ARGUMENTS = ("shapes", "batch_axes", "target", "options")
 _TOLERANCES = ("rtol", "atol")
 """ONNX's test runner hands a case's tolerances to `prepare` too."""
 

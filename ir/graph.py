@@ -50,7 +50,7 @@ class Purpose(enum.StrEnum):
     """Why a pass made a tensor."""
 
     GRADIENT = enum.auto()
-    ACCUMULATOR = enum.auto()  # a running sum over micro-batches or steps
+    ACCUMULATOR = enum.auto()  # a running sum, such as over micro-batches or a loop's trips
     RECOMPUTED = enum.auto()  # a second copy of a forward result
     STASH = enum.auto()  # where a pipeline keeps a tensor of several micro-batches
 

@@ -1,13 +1,15 @@
 """How one global batch becomes the micro-batches of every step and replica."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 
 from ipusim._core.options import Options
+from ipusim.ir.axes import other_axes
+from ipusim.ir.editing import with_entry
 from ipusim.ir.errors import Error
+from ipusim.ir.graph import Shape
 
 
 @dataclass(frozen=True)
@@ -26,16 +28,26 @@ class BatchSplit:
     def parts(self) -> int:
         return self.steps * self.micro_batches * self.replicas
 
-    def micro_shapes(self, leaves: Mapping[str, Any]) -> list[jax.ShapeDtypeStruct]:
-        """The shape of one micro-batch of each named array. A scalar is shared by all."""
-        shapes = []
-        for name, x in leaves.items():
-            if x.shape and x.shape[0] % self.parts:
-                raise Error(self._remainder_message(name, x.shape[0]))
-            shape = x.shape and (x.shape[0] // self.parts, *x.shape[1:])
-            weak = getattr(x, "weak_type", False)
-            shapes.append(jax.ShapeDtypeStruct(shape, x.dtype, weak_type=weak))
-        return shapes
+    def micro_shape(self, name: str, x: Any, axis: int | None = 0) -> jax.ShapeDtypeStruct:
+        """The shape of one micro-batch of an array. A scalar is shared by all."""
+        shape = x.shape
+        if shape and axis is not None:
+            if shape[axis] % self.parts:
+                raise Error(self._remainder_message(name, shape[axis]))
+            shape = with_entry(shape, axis, shape[axis] // self.parts)
+        return jax.ShapeDtypeStruct(shape, x.dtype, weak_type=getattr(x, "weak_type", False))
+
+    def dealt(self, x: Any, axis: int) -> Any:
+        """An array with its micro-batches along a new leading axis."""
+        before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+        x = x.reshape(*before, self.parts, length // self.parts, *after)
+        return x.transpose(axis, *other_axes(x.ndim, (axis,)))
+
+    def joined(self, x: Any, part: Shape, axis: int) -> Any:
+        """The inverse of `dealt`, for micro-batches of the shape `part`."""
+        x = x.reshape(self.parts, *part)
+        x = x.transpose(*range(1, axis + 1), 0, *range(axis + 1, x.ndim))
+        return x.reshape(with_entry(part, axis, self.parts * part[axis]))
 
     def _remainder_message(self, name: str, size: int) -> str:
         names = ("device_iterations", "accumulation", "replicas")

@@ -1,16 +1,21 @@
 """A JAX function of named arrays as a program, for the front ends that trace one."""
 
-from collections.abc import Callable, Collection, Mapping
+import contextlib
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from ipusim._core.batches import BatchSplit
+from ipusim._core.draws import counts, draws, row_counts, shared_draws, take_shares
+from ipusim._core.rows import BatchAxes, choices
 from ipusim._tracing.collectives import ReplicaAxis
 from ipusim._tracing.importer import distinguish_names, trace
 from ipusim._tracing.values import leaf_names
+from ipusim.ir.editing import Emitter, with_entry
 from ipusim.ir.errors import Error
-from ipusim.ir.graph import Residence
+from ipusim.ir.graph import Graph, Op, Residence, Spec, is_float
 from ipusim.ir.ports import Anchor, Port, Role
 from ipusim.ir.program import Program
 
@@ -25,7 +30,29 @@ Shapes = Mapping[str, jax.ShapeDtypeStruct]
 class Function(NamedTuple):
     program: Program
     results: Any  # the function's result, with a ShapeDtypeStruct for each of the program's outputs
-    captured: list[Any]  # tracers of an outer transformation; they are the program's last inputs
+    captured: list[Any]  # the values of its last inputs, such as an outer transformation's tracers
+    split: BatchSplit = BatchSplit(1, 1, 1)
+    result_axes: Sequence[int] = ()  # along which the micro-batches of each output join
+
+    def dealt(self, name: str, x: Any) -> Any:
+        """An argument as the runner takes it."""
+        axis = self.program.port(name).batch_axis
+        return x if self.split.parts == 1 or axis is None else self.split.dealt(x, axis)
+
+    def joined(self, outputs: Sequence[Any]) -> list[Any]:
+        if self.split.parts == 1:
+            return list(outputs)
+        shapes = (y.shape for y in self.program.main.outputs)
+        return list(map(self.split.joined, outputs, shapes, self.result_axes))
+
+
+class Batch(NamedTuple):
+    """What a front end knows of the inputs that hold samples."""
+
+    axes: BatchAxes
+    # If they are a guess: the argument by which a user can state them, and other likely inputs.
+    stated_by: str = ""
+    others: BatchAxes | None = None
 
 
 def trace_function(
@@ -53,27 +80,79 @@ def trace_by_rows(
     name: str,
     split: BatchSplit,
     resident: Collection[str],
-    batch: Collection[str],
+    batch: Batch,
+    is_check: Callable[[str], bool] = lambda output: False,
 ) -> Function:
     """The program of one micro-batch. If there are several, each result needs a row a sample."""
-    is_split = split.parts > 1
-    samples = {own: shapes[own] for own in batch}
-    micro = dict(zip(samples, split.micro_shapes(samples), strict=True))
-    ports = {own: Port(Role.BATCH, 0 if x.shape else None, is_split) for own, x in samples.items()}
-    shared = shapes.keys() - samples.keys() if is_split else ()
-    traced = trace_function(function, {**shapes, **micro}, name, {*resident, *shared}, ports)
-    program = traced.program
-    lengths = {x.shape[0] for x in samples.values() if x.shape}
-    program.samples = next(iter(lengths)) if len(lengths) == 1 else None
-    if not is_split:
-        return traced
 
-    if not lengths:
-        raise Error(f"No argument has a batch axis to split. {_ADVICE}")
-    whole = jax.tree.leaves(jax.eval_shape(function, *shapes.values()))
-    parts = jax.tree.leaves(traced.results)
-    for own, part, full in zip(program.output_names, parts, whole, strict=True):
-        if not part.shape or full.shape != (part.shape[0] * split.parts, *part.shape[1:]):
-            raise Error(f"{own}, of shape {full.shape}, has no row for each sample. {_ADVICE}")
+    def traced(axes: BatchAxes) -> Function:
+        is_split = split.parts > 1
+        micro = {own: split.micro_shape(own, shapes[own], axis) for own, axis in axes.items()}
+        ports = {own: Port(Role.BATCH, axis, is_split) for own, axis in axes.items()}
+        shared = shapes.keys() - axes.keys() if is_split else ()
+        part = trace_function(function, {**shapes, **micro}, name, {*resident, *shared}, ports)
+        lengths = {shapes[own].shape[axis] for own, axis in axes.items() if axis is not None}
+        part.program.samples = next(iter(lengths)) if len(lengths) == 1 else None
+        checks = filter(is_check, part.program.output_names)
+        part.program.ports.update(dict.fromkeys(checks, Port(Role.CHECK)))
+        if is_split and not lengths:
+            raise Error(f"No argument has a batch axis to split. {_ADVICE}")
+        return _joinable(part, whole, split) if is_split else part
+
+    if split.parts == 1:
+        return traced(batch.axes)
+    whole = trace_function(function, shapes, name, (), {})
+    whole.program.remove_outputs(is_check)
+    *likelier, (axes, doubt) = choices(whole.program.main, batch.axes, batch.others or {})
+    for other, its_doubt in likelier if batch.stated_by else ():
+        # A function's own errors are for the last choice to raise, which the user would expect.
+        with contextlib.suppress(Exception):
+            return _finished(traced(other), whole, its_doubt, batch.stated_by)
+    return _finished(traced(axes), whole, doubt, batch.stated_by)
+
+
+def _joinable(part: Function, whole: Function, split: BatchSplit) -> Function:
+    program, axes = part.program, []
+    wholes = dict(zip(whole.program.output_names, whole.program.main.outputs, strict=True))
+    for name, y in zip(program.output_names, program.main.outputs, strict=True):
+        grown = [with_entry(y.shape, axis, n * split.parts) for axis, n in enumerate(y.shape)]
+        shape = wholes[name].shape if name in wholes else grown[0]  # a check has a row a part
+        if shape not in grown:
+            raise Error(f"{name}, of shape {shape}, has no row for each sample. {_ADVICE}")
+        axes.append(grown.index(shape))
     program.anchors = dict.fromkeys(program.output_names, Anchor("all"))
-    return traced
+    return part._replace(split=split, result_axes=axes)
+
+
+def _finished(part: Function, whole: Function, doubt: Op | str | None, stated_by: str) -> Function:
+    """With each micro-batch's own draws, and a note if the results may not be the whole batch's."""
+    program, graph, twin = part.program, part.program.main, whole.program.main
+    names = ", ".join(x.name for x in program.batch_inputs())
+    if stated_by and (doubt or not _scalars(twin) <= _scalars(graph)):
+        why = "the function computes with the number of samples"
+        if isinstance(doubt, Op):
+            why = f"{doubt} mixes samples, or is not known to keep them apart"
+        elif doubt:
+            why = f"no result has a row for each of {doubt}"
+        program.note(
+            f"The batch was taken to be {names}, but {why}. Each micro-batch sees only its own, so "
+            f"the results may differ from the whole batch's. State the batch with {stated_by}."
+        )
+    shares = shared_draws(draws(graph), draws(twin))
+    shares |= {} if doubt else row_counts(counts(graph), counts(twin))
+    if not shares:
+        return part
+    number = Emitter(graph).parameter(Spec((), np.dtype(np.int32)))
+    program.declare(number, "<micro-batch>", Residence.HOST, Port(per_replica=True))
+    take_shares(graph, shares, number)
+    return part._replace(captured=[*part.captured, np.arange(part.split.parts, dtype=np.int32)])
+
+
+def _scalars(graph: Graph) -> set[bytes]:
+    """The floats that are written into a graph."""
+    operands = (x for each in graph.graphs() for op in each.ops for x in op.inputs)
+    return {
+        x.data.tobytes()
+        for x in operands
+        if x.data is not None and not x.shape and is_float(x.dtype)
+    }

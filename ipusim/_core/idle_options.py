@@ -2,11 +2,24 @@
 
 from dataclasses import dataclass
 
-from ipusim.ir.graph import Trait
+from ipusim.ir.graph import Op, Section, Trait
+from ipusim.ir.ops.markers import Accumulate, Gradient
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
+from ipusim.ir.transforms.training.sums import sum_type
 
 FOR_HALVES = ("partials", "stochastic_rounding", "half_overflow")
+
+
+@dataclass(frozen=True)
+class NoteIdleAccumulators(Pass):
+    precedes = ("Autodiff",)
+
+    def run(self, program: Program) -> None:
+        markers: list[Op] = [op for op in program.ops() if isinstance(op, Gradient | Accumulate)]
+        ops = markers or [op for op in program.ops() if op.settings.section is Section.BACKWARD]
+        if all(sum_type(y.dtype) == y.dtype for op in ops for y in op.outputs):
+            program.note("Option accumulator_dtype has no effect: no gradient has 16 bits.")
 
 
 @dataclass(frozen=True)

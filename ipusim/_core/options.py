@@ -25,6 +25,7 @@ class Options:
 
     # The batch
     accumulation: int = 1
+    accumulator_dtype: Literal["float32", "float16"] = "float32"
     device_iterations: int = 1
     replicas: int = 1
     synthetic_data: Literal["off", "zeros", "normal", "uniform"] = "off"

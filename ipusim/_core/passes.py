@@ -3,8 +3,15 @@
 import functools
 from typing import Any
 
+import numpy as np
+
 from ipusim._core.conflicts import offloaded, overlaps, refuse_conflicts
-from ipusim._core.idle_options import FOR_HALVES, NoteIdleNumerics, NoteIdleSharding
+from ipusim._core.idle_options import (
+    FOR_HALVES,
+    NoteIdleAccumulators,
+    NoteIdleNumerics,
+    NoteIdleSharding,
+)
 from ipusim._core.options import Options, planning_choices
 from ipusim._tracing.gradients import vjp_rule
 from ipusim._tracing.sharded_derivatives import sharded_derivative
@@ -43,6 +50,7 @@ from ipusim.ir.transforms.training.drop_derivatives import DropDerivatives
 from ipusim.ir.transforms.training.dynamic_gradients import AccumulateDynamicGradients
 from ipusim.ir.transforms.training.main_loops import MainLoops
 from ipusim.ir.transforms.training.merge_updates import MergeUpdates
+from ipusim.ir.transforms.training.sums import WidenAccumulators
 from ipusim.ir.transforms.training.synthetic_data import SyntheticData
 from ipusim.lowering.tiles.planner import plan_op
 from ipusim.lowering.tiles.targets import Target
@@ -70,7 +78,10 @@ def passes_for(options: Options, target: Target) -> list[Pass]:
     for_halves = tuple(name for name in o.changed() if name in FOR_HALVES)
     context = o.batch_serialization_context
     serializes = context if o.batch_serialization > 1 else None
-    serialize_batch = SerializeBatch(o.batch_serialization, o.shard_method, sharded_derivative)
+    sums = np.dtype(o.accumulator_dtype)
+    serialize_batch = SerializeBatch(
+        o.batch_serialization, o.shard_method, sums, sharded_derivative
+    )
     kinds = offloaded(o)
     offload = Offload(kinds, o.accumulation, o.device_iterations, o.pipeline, not o.offload)
     streams = tuple(dict(o.overlap_streams).items())
@@ -84,14 +95,15 @@ def passes_for(options: Options, target: Target) -> list[Pass]:
         (True, RequireFp8(target.name, target.fp8)),
         (o.numerics == "ipu", Narrow()),
         (for_halves, NoteIdleNumerics(for_halves)),
+        (sums != np.float32, NoteIdleAccumulators()),
         (True, VectoriseIndices()),
         (not target.streaming_bytes, RequireStreamingMemory(target.name)),
         (True, PlaceOps(ipus, _costs(o, target), o.pipeline, o.stage_cuts, phases)),
         (serializes == "forward", serialize_batch),
         (not serializes, NoteIdleSharding(o.shard_method, context, bool(o.matmul_serialization))),
-        (True, SerializeMatmuls(o.matmul_serialization, o.shard_method)),
+        (True, SerializeMatmuls(o.matmul_serialization, o.shard_method, sums)),
         *_checkpoint("forward", o),
-        (True, Autodiff(vjp_rule)),
+        (True, Autodiff(vjp_rule, sums)),
         (True, DropDerivatives()),
         (True, FoldConstants()),
         (True, ApplyPatterns(patterns_at(o.patterns, dict(o.pattern_switches)))),
@@ -102,7 +114,8 @@ def passes_for(options: Options, target: Target) -> list[Pass]:
         (True, Recompute(o.recompute)),
         (True, TrimLoops()),
         (serializes == "backward", serialize_batch),
-        (o.shard_optimizer_state, ShardOptimizerState()),
+        (accumulates, WidenAccumulators(sums)),
+        (o.shard_optimizer_state, ShardOptimizerState(o.floating_point_checks)),
         (o.merge_updates != "none", MergeUpdates(threshold)),
         (o.merge_collectives, MergeCollectives()),
         (o.synthetic_data != "off", SyntheticData(o.synthetic_data, o.seed)),

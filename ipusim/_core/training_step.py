@@ -147,13 +147,23 @@ def apply_optimizer(
             lambda g: g.astype(jnp.promote_types(g.dtype, _FLOAT)) / scaling.scale(loss_scale),
             scaled,
         )
-    changes, following = optimizer.update(gradients, state, weights, **extras(gradients))
+    given = _for_lookahead(gradients) if isinstance(state, optax.LookaheadState) else gradients
+    changes, following = optimizer.update(given, state, weights, **extras(gradients))
     new = optax.apply_updates(weights, changes), conformed(following, state, "The optimizer")
     if scaling:
         loss_scale, finite = scaling.update(loss_scale, scaled)
         if finite is not True:
             new = jax.tree.map(lambda a, b: jnp.where(finite, a, b), new, (weights, state))
     return Updated(*new, loss_scale, gradients)
+
+
+def _for_lookahead(gradients: Any) -> Any:
+    if not isinstance(gradients, optax.LookaheadParams):
+        raise Error(
+            "optax.lookahead keeps two sets of weights. Start from "
+            "optax.LookaheadParams.init_synced(params), and read `params.fast` in the loss."
+        )
+    return gradients.fast
 
 
 def conformed(new: Any, old: Any, maker: str) -> Any:

@@ -56,6 +56,8 @@ def _candidates(options: Options, report: Prediction) -> Iterator[dict[str, Any]
         for factor in dict.fromkeys((parts, 2)):
             yield {"accumulation": options.accumulation * factor}
     yield {"batch_serialization": options.batch_serialization * parts}
+    if trains and options.accumulator_dtype == "float32":
+        yield {"accumulator_dtype": "float16"}
     if trains and options.recompute == "none":
         yield {"recompute": "auto"}
     if trains and options.replicas > 1 and not options.shard_optimizer_state:

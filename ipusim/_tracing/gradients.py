@@ -16,7 +16,8 @@ from ipusim.ir.ops.control import Call
 from ipusim.ir.ops.opaque import Opaque
 from ipusim.ir.transforms.simplify.merge_duplicates import signature
 from ipusim.ir.transforms.simplify.prune import prune
-from ipusim.ir.transforms.training.autodiff import Mask
+from ipusim.ir.transforms.training.activity import Mask
+from ipusim.ir.transforms.training.replay import Replayed
 from ipusim.lowering.xla.convolution import convolve
 from ipusim.lowering.xla.evaluate import Evaluator
 
@@ -69,6 +70,10 @@ def _build(request: _Request) -> Graph:
         return graph.inputs[operands : operands + results] if is_same else None
 
     rewrite(graph, reuse_forward)
+    if op.resources or isinstance(op.attrs.get("derivative"), Replayed):
+        # The op itself has printed what its forward rule would.
+        for each in graph.graphs():
+            rewrite(each, lambda _, o: None if o.outputs or o.settings.section != "forward" else [])
     prune(graph)
     return graph
 

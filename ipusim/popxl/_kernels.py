@@ -22,7 +22,8 @@ from ipusim._tracing.importer import trace_flat
 from ipusim.ir.errors import Error
 from ipusim.ir.graph import Spec
 from ipusim.ir.transforms.simplify.prune import prune
-from ipusim.ir.transforms.training.autodiff import Mask, backward
+from ipusim.ir.transforms.training.activity import Mask
+from ipusim.ir.transforms.training.autodiff import backward
 from ipusim.popxl import dtypes
 from ipusim.popxl._checks import check_operands
 from ipusim.popxl._nodes import GradientRequest, GradientRule, Leaf

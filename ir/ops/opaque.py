@@ -11,13 +11,15 @@ from ipusim.ir.ops.registry import define, elementwise_axes, untouched_axes
 _ELEMENTWISE = (
     *("bitcast_convert_type", "clz", "population_count", "nextafter", "reduce_precision"),
     *("bessel_i0e", "bessel_i1e", "digamma", "igamma", "igammac", "lgamma", "polygamma", "zeta"),
-    *("abs", "complex", "conj", "imag", "real"),
+    *("abs", "complex", "conj", "imag", "real", "threefry2x32"),
 )
+_ON_MATRICES = ("cholesky", "eigh", "householder_product", "lu", "qr", "svd", "triangular_solve")
+_ON_KEYS = ("random_bits", "random_fold_in", "random_split")  # a key's words are the last axis
 _ALONG_AN_AXIS = ("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum", "sort", "top_k")
 RANDOM_BITS = ("random_bits", "threefry2x32", "rng_bit_generator")
 _TRAITS = {
     **dict.fromkeys(("cumsum", "cumprod"), Trait.ARITHMETIC),
-    **dict.fromkeys(RANDOM_BITS, Trait.RANDOM),
+    **dict.fromkeys((*RANDOM_BITS, "random_split", "random_gamma"), Trait.RANDOM),
 }
 
 
@@ -44,11 +46,17 @@ class Opaque(Op):
 
     def split_axes(self) -> Iterable[Axis]:
         params = dict(self.params)
-        if self.name in _ELEMENTWISE and all(x.rank in (0, self.output.rank) for x in self.inputs):
+        if self.name in _ELEMENTWISE and all(
+            x.rank in (0, self.outputs[0].rank) for x in self.inputs
+        ):
             yield from elementwise_axes(self)
         elif self.name in _ALONG_AN_AXIS:
             along = params.get("axis", params.get("dimension", -1)) % self.inputs[0].rank
             yield from untouched_axes(self, lambda axis: axis == along, len(self.inputs))
+        elif self.name in _ON_MATRICES or self.name in _ON_KEYS:
+            batch = self.inputs[0].shape[: -2 if self.name in _ON_MATRICES else -1]
+            if all(x.shape[: len(batch)] == batch for x in (*self.inputs, *self.outputs)):
+                yield from untouched_axes(self, lambda axis: axis >= len(batch), len(self.inputs))
         elif self.name == "fft" and "fft_lengths" in params:
             first = self.inputs[0].rank - len(params["fft_lengths"])
             yield from untouched_axes(self, lambda axis: axis >= first)

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from ipusim.ir.ops.exchange import Grouped, GroupReduction, Groups, Permute
+from ipusim.ir.transforms.training.sums import sum_type
 from ipusim.lowering.xla.rules import REDUCERS, Rule
 
 DEVICE_AXIS = "ipusim_devices"
@@ -67,10 +68,16 @@ class Replicas:
 
     def _all_reduce(self, op: GroupReduction, x: Array) -> Array:
         groups, combine = op.groups, op.op
+        dtype, x = (
+            x.dtype,
+            x.astype(sum_type(x.dtype)),
+        )  # narrow floats are rounded once, at the end
         if combine == "square_add":
             x = lax.square(x)
         total = self._reduce(x, "add" if combine in ("mean", "square_add") else combine, groups)
-        return lax.div(total, jnp.asarray(len(groups[0]), x.dtype)) if combine == "mean" else total
+        if combine == "mean":
+            total = lax.div(total, jnp.asarray(len(groups[0]), x.dtype))
+        return total.astype(dtype)
 
     def _reduce(self, x: Array, combine: str, groups: Groups) -> Array:
         if x.dtype == bool:

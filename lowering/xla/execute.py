@@ -44,7 +44,7 @@ def execute(
     values = dict(given)
     for name in sharded:
         flat = jnp.ravel(values[name])
-        values[name] = jnp.pad(flat, (0, -flat.size % count)).reshape(count, -1)
+        values[name] = jnp.pad(flat, (0, -flat.size % count), "edge").reshape(count, -1)
     if count == 1:
         outputs, state = _run_replica(program, values, {**Replicas().rules(), **(overrides or {})})
     else:

@@ -5,9 +5,10 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from ipusim._core.batches import BatchSplit
-from ipusim._core.functions import Function, trace_by_rows
+from ipusim._core.functions import Batch, Function, trace_by_rows
 from ipusim._core.options import Options
 from ipusim._core.prepared import Prepared
 from ipusim._core.runner import Runner
@@ -26,33 +27,27 @@ class TracedCall:
 
     def __init__(self, arguments: Arguments, function: Function, prepared: Prepared) -> None:
         self.arguments, self.prepared, self._runner = arguments, prepared, Runner(prepared)
-        self._captured = function.captured
+        self._function = function
         self._results, self._tree = jax.tree.flatten(function.results)
         self._names = [x.name for x in prepared.source.main.inputs]
-        self._parts = BatchSplit.of(prepared.options).parts
 
     def run(self, leaves: Sequence[Any]) -> Any:
         self._runner.announce()
-        values = map(self._argument, self._names, map(to_ir, (*leaves, *self._captured)))
+        values = map(self._argument, self._names, map(to_ir, (*leaves, *self._function.captured)))
         outputs, fault = differentiable(self._run, self._as_imported, self.prepared)(*values)
         results = [self._result(position, y) for position, y in enumerate(outputs)]
         return checked(jax.tree.unflatten(self._tree, results), fault)
 
     def _argument(self, name: str, x: Any) -> Any:
-        return x
+        return self._function.dealt(name, x)
 
     def _result(self, position: int, y: Any) -> Any:
         return from_ir(y, self._results[position])
 
     def _run(self, *values: Any) -> tuple[list[Any], Any]:
         outputs, _, fault = self._runner.apply(dict(zip(self._names, values, strict=True)))
-        return self._joined([outputs[name] for name in self.prepared.source.output_names]), fault
-
-    def _joined(self, outputs: list[Any]) -> list[Any]:
-        if self._parts == 1:
-            return outputs
-        pairs = zip(outputs, self.prepared.source.main.outputs, strict=True)
-        return [x.reshape(self._parts * y.shape[0], *y.shape[1:]) for x, y in pairs]
+        names = self.prepared.source.output_names
+        return self._function.joined([outputs[name] for name in names]), fault
 
     def _as_imported(self, *values: Any) -> list[Any]:
         source = self.prepared.source
@@ -60,14 +55,14 @@ class TracedCall:
         def run(*arguments: Any) -> list[Any]:
             return Evaluator().run(source.main, arguments)[: len(source.main.outputs)]
 
-        if self._parts == 1:
+        if self._function.split.parts == 1:
             return run(*values)
-        axes = [source.port(x).batch_axis for x in source.main.inputs]
-        rows = [
-            x if axis is None else x.reshape(self._parts, *tensor.shape)
-            for x, axis, tensor in zip(values, axes, source.main.inputs, strict=True)
-        ]
-        return self._joined(jax.vmap(run, tuple(axes))(*rows))
+        is_dealt = (
+            np.ndim(x) > tensor.rank for x, tensor in zip(values, source.main.inputs, strict=True)
+        )
+        return self._function.joined(
+            jax.vmap(run, tuple(0 if d else None for d in is_dealt))(*values)
+        )
 
 
 def trace_call(
@@ -79,7 +74,12 @@ def trace_call(
 ) -> TracedCall:
     """`donated` names the inputs that stay on the device, and `batch` those that hold samples."""
     split = BatchSplit.of(options)
-    samples = _guess_batch(arguments, donated) if batch is None else batch
+    shapes = arguments.shapes
+    named = _guess_batch(arguments, donated) if batch is None else batch
+    samples = Batch({name: 0 if shapes[name].shape else None for name in named})
+    if batch is None:
+        others = (name for name, x in shapes.items() if x.shape and not _is_raw_key(x))
+        samples = Batch(samples.axes, "batch_argnums", {x: 0 for x in others if x not in donated})
     function = trace_by_rows(
         arguments.call, arguments.shapes, arguments.title, split, donated, samples
     )

@@ -9,7 +9,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from ipusim._core.prepared import Prepared
 from ipusim.ir.ops.numerics import Pow2Scale
-from ipusim.ir.transforms.training.autodiff import has_own_derivative
+from ipusim.ir.transforms.training.activity import has_own_derivative
 from ipusim.lowering.xla import compat
 
 Run = Callable[..., tuple[list[Any], Any]]  # arrays to outputs and a fault

@@ -52,12 +52,11 @@ class _MappedCall(TracedCall):
         return x if (axis := self._axes.get(name)) is None else jnp.moveaxis(x, axis, 0)
 
     def _result(self, position: int, y: Any) -> Any:
-        stacked = super()._result(position, y if self._parts > 1 else jnp.asarray(y)[None])
+        stacked = super()._result(
+            position, y if self.prepared.options.replicas > 1 else jnp.asarray(y)[None]
+        )
         axis = self._out_axes[position]
         return stacked[0] if axis is None else jnp.moveaxis(stacked, 0, axis)
-
-    def _joined(self, outputs: list[Any]) -> list[Any]:
-        return outputs
 
     def _as_imported(self, *values: Any) -> list[Any]:
         source = self.prepared.source

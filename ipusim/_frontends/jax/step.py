@@ -1,7 +1,8 @@
 """A `Trainer`'s step for one signature, with the glue that runs its program on pytrees."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,18 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipusim._core.batches import BatchSplit
+from ipusim._core.draws import draws, shared_draws, shared_keys, take_shares
 from ipusim._core.options import Options
 from ipusim._core.prepared import Prepared
 from ipusim._core.runner import Runner
 from ipusim._core.training_step import TrainingStep
-from ipusim._frontends.jax.objective import Objective, TrainState
+from ipusim._frontends.jax.objective import Objective, TrainState, exact_across_replicas
 from ipusim._tracing.arguments import Arguments
 from ipusim._tracing.collectives import REPLICA_AXIS, ReplicaAxis
 from ipusim._tracing.importer import distinguish_names, trace
 from ipusim._tracing.values import abstract, from_ir, leaf_names, to_ir
+from ipusim.ir.dependencies import sorted_ops
 from ipusim.ir.editing import Emitter, replace_input
 from ipusim.ir.errors import Error, suggest
-from ipusim.ir.graph import Residence, Spec, Tensor, constant, is_float
+from ipusim.ir.graph import Graph, Residence, Spec, Tensor, constant, is_differentiable
 from ipusim.ir.ops.exchange import all_replicas
 from ipusim.ir.ports import Anchor, Port, Role
 from ipusim.ir.program import Program
@@ -66,7 +69,7 @@ class TracedStep:
         objective.require_own(self._state)
         leaves, tree = jax.tree.flatten(batch)
         streams = dict(zip(leaf_names(batch, "batch"), leaves, strict=True))
-        self._batch = jax.tree.unflatten(tree, self._split.micro_shapes(streams))
+        self._batch = jax.tree.unflatten(tree, map(self._split.micro_shape, streams, leaves))
         self._trace_forward(streams, trains)
         self._program.samples = _sample_count(streams, self._split)
         step = TrainingStep(self._program, options, self._loss, self._share())
@@ -91,6 +94,8 @@ class TracedStep:
         def forward(state: TrainState, batch: Any, micro_batch: Any) -> Any:
             part = micro_batch * split.replicas + jax.lax.axis_index(REPLICA_AXIS)
             loss, model_state, aux = self._objective.forward(state, batch, part)
+            if split.replicas > 1:
+                model_state = jax.tree.map(exact_across_replicas, model_state)
             return loss, self._objective.scale(state), model_state, aux
 
         axis, index = ReplicaAxis(REPLICA_AXIS, split.replicas), jax.ShapeDtypeStruct((), np.int32)
@@ -101,7 +106,18 @@ class TracedStep:
             raise Error("The loss function closes over a traced value. Pass it in the batch.")
         self._loss_type, _, _, self._aux = results
         self._program = Program(graph)
-        replace_input(graph, graph.inputs[-1], "micro_batch_index")
+        micro_batch = graph.inputs[-1]
+        replace_input(graph, micro_batch, "micro_batch_index")
+        if (parts := split.micro_batches * split.replicas) > 1:
+            whole = jax.tree.map(
+                lambda x: x.update(shape=x.shape and (parts * len(x), *x.shape[1:])), self._batch
+            )
+            _separate_draws(
+                graph,
+                micro_batch,
+                split,
+                lambda: trace(forward, state, whole, index, axis=axis).graph,
+            )
         tree = jax.tree.structure((state, self._batch))
         self._variables, self._batch_inputs = jax.tree.unflatten(tree, graph.inputs)
         self._declare_ports(streams, trains)
@@ -113,7 +129,7 @@ class TracedStep:
         olds, news = jax.tree.leaves(self._variables.model_state), jax.tree.leaves(model_state)
         for variable, new in zip(olds, news, strict=True):
             graph.updates[variable] = new
-            if split.replicas > 1 and is_float(new.dtype):
+            if split.replicas > 1 and is_differentiable(new.dtype):
                 with e.like(makers.get(new)):
                     groups = all_replicas(split.replicas)
                     graph.updates[variable] = e.op("all_reduce", new, groups=groups, op="mean")
@@ -231,6 +247,24 @@ class TracedStep:
             {name: fetch(name) for name in self._anchors},
         )
         return checked(result, fault)
+
+
+def _separate_draws(
+    graph: Graph, micro_batch: Tensor, split: BatchSplit, trace_whole: Callable[[], Graph]
+) -> None:
+    """For draws from a key that the micro-batches share, such as one in the model state."""
+    shared = shared_keys(graph, {micro_batch})
+    if not shared:
+        return
+    twins = None
+    with contextlib.suppress(Exception):  # the loss may take nothing but a micro-batch
+        twins = draws(trace_whole())
+    shares = {op: twin for op, twin in shared_draws(draws(graph), twins).items() if op in shared}
+    if shares:
+        e = Emitter(graph)
+        earlier = e.op("mul", micro_batch, constant(split.replicas, np.int32))
+        take_shares(graph, shares, e.op("add", earlier, e.op("replica_index")))
+        graph.ops = sorted_ops(graph)
 
 
 def in_parts(batch: Any, split: BatchSplit) -> Any:

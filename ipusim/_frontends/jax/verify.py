@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipusim._core.batches import BatchSplit
-from ipusim._frontends.jax.objective import Objective, TrainState
+from ipusim._frontends.jax.objective import Objective, TrainState, exact_across_replicas
 from ipusim._frontends.jax.step import STEP_GRADIENTS, StepResult, in_parts, micro_batch_shares
 from ipusim._tracing.collectives import REPLICA_AXIS
 from ipusim._tracing.values import leaf_names, to_ir
@@ -105,8 +105,12 @@ def _micro_batch(
         objective.trainable(state.params)
     )
     loss, gradients = jax.tree.map(lambda x: jnp.where(shares.any(), x, 0), (loss, gradients))
+    combined = jax.vmap(
+        lambda tree: jax.tree.map(exact_across_replicas, tree), axis_name=REPLICA_AXIS
+    )
     model_state = jax.tree.map(
-        lambda x: x.mean(0) if jnp.issubdtype(x.dtype, jnp.floating) else x[0], model_state
+        lambda x: x.mean(0) if jnp.issubdtype(x.dtype, jnp.inexact) else x[0],
+        combined(model_state) if jax.tree.leaves(model_state) else model_state,
     )
     return loss, jax.tree.leaves(gradients), dataclasses.replace(state, model_state=model_state)
 

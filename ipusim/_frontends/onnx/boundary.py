@@ -90,6 +90,29 @@ def bind_shapes(ports: Sequence[Port], shapes: Mapping[str, Any]) -> list[Port]:
     return [bound(port) for port in ports]
 
 
+def batch_axes_of(
+    ports: Sequence[Port], stated: Mapping[str, int | None] | None
+) -> dict[str, int | None]:
+    """What the user has stated, or else the axes that the model itself names as its batch."""
+    if stated is None:
+        named = (
+            (port.name, axis, size) for port in ports for axis, size in enumerate(port.shape or ())
+        )
+        return {
+            name: axis for name, axis, size in reversed(list(named)) if "batch" in str(size).lower()
+        }
+    if not isinstance(stated, Mapping):
+        raise Error(f"batch_axes maps input names to axes, as in {{'x': 1}}, not {stated!r}")
+    by_name = {port.name: port for port in ports}
+    for name, axis in stated.items():
+        if name not in by_name:
+            raise Error(f"The model has no input {name!r}. {suggest(name, by_name)}")
+        shape = by_name[name].shape
+        if axis is not None and not (_is_size(axis) and (shape is None or axis < len(shape))):
+            raise Error(f"batch_axes gives the axis {axis!r} to {by_name[name]}, which lacks it")
+    return dict(stated)
+
+
 def _is_size(value: Any) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool) and bool(value >= 0)
 

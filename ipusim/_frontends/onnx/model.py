@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from ipusim._core.functions import Batch
 from ipusim._core.options import Options, resolve
 from ipusim._core.prepared import Prepared
 from ipusim._frontends.onnx.boundary import (
     Port,
     accept,
+    batch_axes_of,
     bind_shapes,
     placeholder,
     read_port,
@@ -36,6 +38,7 @@ def load(
     path_or_proto: Source,
     *,
     shapes: Mapping[str, Any] | None = None,
+    batch_axes: Mapping[str, int | None] | None = None,
     target: str | Target = "gc200",
     options: Options | None = None,
 ) -> "Model":
@@ -43,10 +46,11 @@ def load(
 
     `shapes` binds symbolic dimensions, by input (`{"x": (8, 128)}`) or by name (`{"batch": 8}`).
     Those that it leaves open are bound by the inputs of each run.
+    `batch_axes` gives the axis of the samples in each input that has any, as in `{"x": 1}`.
     """
     machine, chosen = targets.target(target), resolve(options)
     with _as_our_errors("read"):
-        return Model(path_or_proto, {} if shapes is None else shapes, machine, chosen)
+        return Model(path_or_proto, {} if shapes is None else shapes, machine, chosen, batch_axes)
 
 
 class Model:
@@ -57,7 +61,12 @@ class Model:
     """
 
     def __init__(
-        self, source: Source, shapes: Mapping[str, Any], target: Target, options: Options
+        self,
+        source: Source,
+        shapes: Mapping[str, Any],
+        target: Target,
+        options: Options,
+        batch_axes: Mapping[str, int | None] | None = None,
     ) -> None:
         self.target, self.options = target, options
         model, weights = self._stored = read_model(source)
@@ -71,7 +80,9 @@ class Model:
         ]
         self._has_doubles = any(port.dtype == np.float64 for port in (*declared, *self.outputs))
         overridable = {port.name for port in self._defaults}
-        self._programs = Programs(model, weights, overridable, self.outputs, target, options)
+        self._batch_axes = batch_axes_of([p for p in declared if p.name not in weights], batch_axes)
+        batch = Batch(self._batch_axes, "batch_axes" if batch_axes is None else "")
+        self._programs = Programs(model, weights, overridable, self.outputs, batch, target, options)
         self._last_inputs: dict[str, Value] | None = None
 
     def __repr__(self) -> str:

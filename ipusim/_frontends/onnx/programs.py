@@ -16,9 +16,10 @@ import onnx
 
 from ipusim._core.batches import BatchSplit
 from ipusim._core.collector import paused_collector
-from ipusim._core.functions import trace_by_rows
+from ipusim._core.functions import Batch, Function, trace_by_rows
 from ipusim._core.options import Options
 from ipusim._core.prepared import Prepared
+from ipusim._core.rows import BatchAxes
 from ipusim._core.runner import Runner
 from ipusim._frontends.onnx.boundary import Port
 from ipusim._frontends.onnx.inference import constant_names, for_inference
@@ -42,6 +43,7 @@ _LARGE_BYTES = 2**24
 @dataclass
 class _Program:
     function: ModelFunction
+    traced: Function
     runner: Runner
     weights: dict[str, str]  # the model's name for each of the program's
     inputs: Collection[str]
@@ -58,6 +60,7 @@ class Programs:
         stored: Mapping[str, Weight],
         overridable: Collection[str],
         outputs: Sequence[Port],
+        batch: Batch,
         target: Target,
         options: Options,
     ) -> None:
@@ -66,6 +69,7 @@ class Programs:
         constants = constant_names(model.graph, weights, overridable)
         self._constants = {n: w.read() for n, w in weights.items() if n in constants}
         self._weights = {n: w for n, w in weights.items() if n not in constants}
+        self._batch = batch
         self._by_value: set[str] = set()
         self._programs: OrderedDict[Hashable, _Program] = OrderedDict()
         self._lock = threading.RLock()
@@ -79,17 +83,17 @@ class Programs:
     def run(self, inputs: Mapping[str, Value]) -> dict[str, Value]:
         program = self._program(inputs)
         data = {name: narrow(inputs[name], f"Input {name!r}") for name in program.inputs}
-        given = _named({}, data, self._seed(next(self._runs)))
+        traced, seed = program.traced, self._seed(next(self._runs))
+        given = {name: traced.dealt(name, x) for name, x in _named({}, data, seed).items()}
+        given.update(
+            zip((x.name for x in traced.program.main.inputs[::-1]), traced.captured, strict=False)
+        )
         with self._lock:
             if not program.has_run:
                 self._upload(program, given)
         outputs = program.runner.run(given)
-        source, parts = program.runner.prepared.source, BatchSplit.of(self._options).parts
-        results = {}
-        for (name, key), y in zip(program.results.items(), source.main.outputs, strict=True):
-            shape = (parts * y.shape[0], *y.shape[1:]) if parts > 1 else y.shape
-            results[key] = np.asarray(outputs[name]).reshape(shape)
-        return program.function.outputs(results)
+        results = traced.joined([np.asarray(outputs[name]) for name in program.results])
+        return program.function.outputs(dict(zip(program.results.values(), results, strict=True)))
 
     def _upload(self, program: _Program, given: Mapping[str, Any]) -> None:
         runner, size = program.runner, 0
@@ -149,7 +153,28 @@ class Programs:
         )
         shapes = jax.tree.map(_abstract, (weights, data, self._seed(0)))
         in_64_bits = device_dtype(np.int64) == np.int64
-        return _trace(describe, shapes, self._target, in_64_bits, self._options)
+        return _trace(
+            describe, shapes, self._batch_of(data), self._target, in_64_bits, self._options
+        )
+
+    def _batch_of(self, inputs: Mapping[str, Value]) -> Batch:
+        """By the names of the program's ports. An input that names no batch may have one first."""
+        known, stated_by, _ = self._batch
+        lengths = {
+            x.shape[axis]
+            for name, value in inputs.items()
+            for x in jax.tree.leaves(value)
+            if (axis := known.get(name)) is not None and axis < len(x.shape)
+        }
+        axes: BatchAxes = {}
+        for name, value in inputs.items():
+            for own, x in _named({}, {name: value}, None).items():
+                axis = known.get(name)
+                if axis is not None and axis < len(x.shape):
+                    axes[own] = axis
+                elif stated_by and not (lengths and x.shape and x.shape[0] not in lengths):
+                    axes[own] = 0 if x.shape else None
+        return Batch(axes, stated_by)
 
 
 def _named(weights: Any, inputs: Any, seed: Any) -> dict[str, Any]:
@@ -162,6 +187,7 @@ def _named(weights: Any, inputs: Any, seed: Any) -> dict[str, Any]:
 def _trace(
     describe: Callable[[bool], ModelFunction],
     shapes: tuple[Any, ...],
+    batch: Batch,
     target: Target,
     in_64_bits: bool,
     options: Options,
@@ -173,32 +199,34 @@ def _trace(
     def call(*leaves: Any) -> Any:
         return function.model(*jax.tree.unflatten(tree, leaves))
 
+    def is_check(output: str) -> bool:
+        return output == f"result/{function.checks_key}"
+
     try:
         with paused_collector():
-            batch = _named({}, shapes[1], None)
-            traced = trace_by_rows(call, _named(*shapes), "model", split, weights, batch)
+            traced = trace_by_rows(call, _named(*shapes), "model", split, weights, batch, is_check)
     except NodeError as error:
         if parts == 1:
             raise
         raise NodeError(
-            f"{error}. The options split every input into {parts} micro-batches along its first "
-            "axis, and the model must accept one of those"
+            f"{error}. The options split the inputs into {parts} micro-batches, and the model "
+            "must accept one of those. `batch_axes` says along which axes"
         ) from error
 
     def retrace(other: Options) -> Prepared:
         """A function is made for one way to split the batch, so other options need their own."""
         with jax.enable_x64(in_64_bits):
-            return _trace(describe, shapes, target, in_64_bits, other).runner.prepared
+            return _trace(describe, shapes, batch, target, in_64_bits, other).runner.prepared
 
     program = traced.program
     results = dict(zip(program.output_names, sorted(traced.results), strict=True))
     roles = dict.fromkeys(weights, Role.CONSTANT)
-    roles |= {name: Role.CHECK for name, key in results.items() if key == function.checks_key}
+
     roles |= {} if shapes[2] is None else {_SEED: Role.SEED}
     program.ports |= {name: ports.Port(role) for name, role in roles.items()}
     program.may_reassociate = True
     runner = Runner(Prepared(program, target, options, retrace))
-    return _Program(function, runner, weights, list(shapes[1]), results)
+    return _Program(function, traced, runner, weights, list(shapes[1]), results)
 
 
 def _abstract(x: Any) -> jax.ShapeDtypeStruct:

@@ -104,10 +104,10 @@ class ModelFunction:
         self._problems = [problem for problem, _ in evaluator.checks or ()]
         if evaluator.checks:
             self.checks_key = _unused("checks", results)
-            rows = max((x.shape[:1] for x in jax.tree.leaves(inputs)), default=()) * self._by_rows
+
             with scopes.annotate(node="run-time checks"):
                 holds = jnp.stack([holds for _, holds in evaluator.checks])
-                results[self.checks_key] = jnp.broadcast_to(holds, (*rows, len(holds)))
+                results[self.checks_key] = holds[None]
         return results
 
     def outputs(self, results: Mapping[str, Tensor]) -> dict[str, Value]:

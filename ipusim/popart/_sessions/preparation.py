@@ -3,6 +3,8 @@
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ipusim._core.options import Options, overridden
 from ipusim._core.prepared import Prepared
 from ipusim._core.runner import RUN_COUNT
@@ -53,6 +55,10 @@ def prepare(
     if trains and placement.pipeline and given.getAccumulationFactor() == 1:
         placement.train_without_overlap(flow.batchesPerStep())
     fields = configuration.option_fields(given, patterns, flow, device, model, placement, trains)
+    # Unless it names another type, PopART's accumulator has that of its weight.
+    has_halves = any(spec.dtype == np.float16 for spec in model.weight_specs.values())
+    if objective and has_halves and objective[1]._accumulator_type != np.float32:
+        fields["accumulator_dtype"] = "float16"
     options = overridden(fields, own, ("replicas", "accumulation", "device_iterations"))
 
     anchors = flow.anchors()

@@ -18,7 +18,7 @@ from ipusim._tracing.values import abstract
 from ipusim.ir.editing import Emitter
 from ipusim.ir.graph import Graph, Residence, Spec, Tensor, constant, is_float
 from ipusim.ir.ports import Port, Role
-from ipusim.ir.transforms.training.autodiff import dependents
+from ipusim.ir.transforms.training.activity import dependents
 from ipusim.popart import _names
 from ipusim.popart._optimizers import Adam, Optimizer
 from ipusim.popart._sessions.forward import Forward

@@ -7,7 +7,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 
 from ipusim._graphcore.errors import as_popart_errors, popart_exception
-from ipusim.ir.transforms.training.autodiff import GRADIENT_PREFIX, Mask
+from ipusim.ir.transforms.training.activity import Mask
+from ipusim.ir.transforms.training.autodiff import GRADIENT_PREFIX
 from ipusim.popxl import ops
 from ipusim.popxl._nodes import Call, Conditional, GradientRequest, Leaf, Node, Repeat, Transfer
 from ipusim.popxl._tensor import Constant, Tensor, constant, graph_input, graph_output

@@ -6,6 +6,7 @@ whole tensor gathers it. So any optimizer stays right, and the new weights are g
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -26,6 +27,10 @@ _NEUTRAL = {"add": 0, "square_add": 0, "mul": 1, "max": -np.inf, "min": np.inf, 
 
 @dataclass(frozen=True)
 class ShardOptimizerState(Pass):
+    """With `repeats_last`, padding repeats the last element, so no check can fail on it alone."""
+
+    repeats_last: bool = False
+
     follows = ("Autodiff",)
     precedes = ("Offload", "MainLoops")
 
@@ -35,12 +40,16 @@ class ShardOptimizerState(Pass):
         elif not any(op.settings.section is Section.UPDATE for op in program.main.ops):
             program.note("shard_optimizer_state has no effect: only a Trainer has such state.")
         else:
-            _Sharder(program).run()
+            _Sharder(program, self.repeats_last).run()
+
+
+def _index_type(x: Tensor) -> np.dtype:
+    return np.dtype(np.int32 if x.size < 2**30 else np.int64)
 
 
 class _Sharder:
-    def __init__(self, program: Program) -> None:
-        self._program, self._count = program, program.replicas
+    def __init__(self, program: Program, repeats_last: bool) -> None:
+        self._program, self._count, self._repeats_last = program, program.replicas, repeats_last
         self._groups = all_replicas(program.replicas)
         self._shards: dict[Tensor, Tensor] = {}  # of the whole tensors that were gathered from one
         self._slices: dict[Tensor, Tensor] = {}  # of those that every replica holds anyway
@@ -76,7 +85,8 @@ class _Sharder:
         if isinstance(op, AllReduce) and op.groups == self._groups:
             if min(x.size for x in op.inputs) < self._count:
                 return None
-            parts = e.emit("reduce_scatter", op.inputs, **op.attrs).outputs
+            terms = [self._padded(e, x) if self._repeats_last else x for x in op.inputs]
+            parts = e.emit("reduce_scatter", terms, **op.attrs).outputs
             return [self._whole(e, part, x.shape) for part, x in zip(parts, op.inputs, strict=True)]
         if not any(x in self._shards for x in op.inputs):
             return None
@@ -101,7 +111,7 @@ class _Sharder:
     def _reduce(self, e: Emitter, x: Tensor, combine: str) -> Tensor:
         shard = self._shards[x]
         if x.size % self._count:
-            index = np.dtype(np.int32)
+            index = _index_type(x)
             places = e.op(
                 "add", e.op("iota", shape=shard.shape, dtype=index, axis=0), self._start(e, x)
             )
@@ -114,14 +124,25 @@ class _Sharder:
         return -(-x.size // self._count)
 
     def _start(self, e: Emitter, x: Tensor) -> Tensor:
-        return e.op("mul", e.op("replica_index"), constant(self._part(x), np.int32))
+        index = _index_type(x)
+        return e.op("mul", e.cast(e.op("replica_index"), index), constant(self._part(x), index))
+
+    def _padded(self, e: Emitter, x: Tensor) -> Tensor:
+        """Flat, and as long as all the shards together."""
+        flat, padding = e.reshape(x, (x.size,)), -x.size % self._count
+        if not padding:
+            return flat
+        value = constant(0, x.dtype)
+        if self._repeats_last:
+            value = e.reshape(e.slice_axis(flat, 0, x.size - 1, x.size), ())
+        return e.op("pad", flat, value, padding=((0, padding, 0),))
 
     def _whole(self, e: Emitter, shard: Tensor, shape: Shape) -> Tensor:
         """The gathered tensor. Nothing is gathered if all its readers take the shard instead."""
         flat = e.reshape(
             e.op("all_gather", shard, groups=self._groups), (shard.size * self._count,)
         )
-        whole = e.op("reshape", e.slice_axis(flat, 0, 0, int(np.prod(shape))), shape=shape)
+        whole = e.op("reshape", e.slice_axis(flat, 0, 0, math.prod(shape)), shape=shape)
         self._shards[whole] = shard
         return whole
 
@@ -132,8 +153,6 @@ class _Sharder:
         if x in self._shards:
             return self._shards[x]
         if x not in self._slices:
-            flat = e.reshape(x, (x.size,))
-            if padding := -x.size % self._count:
-                flat = e.op("pad", flat, constant(0, x.dtype), padding=((0, padding, 0),))
+            flat = self._padded(e, x)
             self._slices[x] = e.op("dynamic_slice", flat, self._start(e, x), sizes=(self._part(x),))
         return self._slices[x]

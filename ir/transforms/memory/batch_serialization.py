@@ -3,6 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from ipusim.ir.axes import SUM, Reduce
 from ipusim.ir.editing import Emitter, rewrite
 from ipusim.ir.errors import GraphError
@@ -17,6 +19,7 @@ from ipusim.ir.transforms.memory.sharding.following import DerivativeRule, Follo
 from ipusim.ir.transforms.memory.sharding.forms import Cut, Method, Split, check_count, check_method
 from ipusim.ir.transforms.memory.sharding.regions import regions
 from ipusim.ir.transforms.simplify.prune import prune
+from ipusim.ir.transforms.training.sums import FLOAT
 from ipusim.ir.views import is_view
 
 
@@ -30,6 +33,7 @@ class SerializeBatch(Pass):
 
     factor: int
     method: Method = "loop"
+    gradient_sums: np.dtype = FLOAT
     derivative_rule: DerivativeRule | None = field(default=None, repr=False)
 
     follows = ("PlaceOps",)
@@ -53,7 +57,7 @@ class SerializeBatch(Pass):
         cuts = _without_trailing_views(graph, trail.cuts)
         if not cuts:
             program.note("batch_serialization has no effect: no op works on samples one by one.")
-        scheme = Scheme(self.factor, self.method, role="batch_serialization")
+        scheme = Scheme(self.factor, self.method, "batch_serialization", self.gradient_sums)
         replace_regions(graph, [(region, scheme) for region in regions(graph, cuts)], cuts)
 
     def _seeds(self, program: Program) -> dict[Tensor, Split]:

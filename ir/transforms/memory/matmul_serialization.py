@@ -3,6 +3,8 @@
 import dataclasses
 from dataclasses import dataclass
 
+import numpy as np
+
 from ipusim.ir.axes import SUM, Axis
 from ipusim.ir.errors import GraphError, suggest
 from ipusim.ir.graph import Graph, Op, Section
@@ -12,6 +14,7 @@ from ipusim.ir.program import Program
 from ipusim.ir.transforms.memory.sharding.assembly import Scheme, replace_regions
 from ipusim.ir.transforms.memory.sharding.cuts import cut_along
 from ipusim.ir.transforms.memory.sharding.forms import Cut, Method, check_count, check_method
+from ipusim.ir.transforms.training.sums import FLOAT
 
 # As in PopART: of [m, k] @ [k, n], these are m, k and n.
 MODES = ("input_channels", "reducing_dim", "output_channels")
@@ -26,6 +29,7 @@ class SerializeMatmuls(Pass):
 
     default: tuple[str, int] | None = None
     method: Method = "loop"
+    gradient_sums: np.dtype = FLOAT
 
     precedes = ("Autodiff",)
 
@@ -62,7 +66,8 @@ class SerializeMatmuls(Pass):
             if axis:
                 op.settings = dataclasses.replace(op.settings, serialize_matmul=None)
                 cuts[op] = cut_along(op, axis, 1, factor)
-                regions.append(([op], Scheme(factor, self.method, role="matmul_serialization")))
+                scheme = Scheme(factor, self.method, "matmul_serialization", self.gradient_sums)
+                regions.append(([op], scheme))
             elif op.settings.section is Section.BACKWARD:
                 continue  # JAX has transposed it, so the axis that was meant is another one
             elif own:

@@ -5,32 +5,36 @@ op is handed in from outside as a graph; calls, loops, branches and collectives 
 """
 
 import dataclasses
+import itertools
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple, cast
+
+import numpy as np
 
 from ipusim.ir.editing import Emitter, clone, rewrite
 from ipusim.ir.errors import GraphError
-from ipusim.ir.graph import (
-    Graph,
-    Op,
-    Purpose,
-    Section,
-    Settings,
-    Spec,
-    Tensor,
-    Trait,
-    is_differentiable,
-)
+from ipusim.ir.graph import Graph, Op, Purpose, Section, Settings, Spec, Tensor, Trait
 from ipusim.ir.ops.control import Branch, Call, Control, Loop, Parts
-from ipusim.ir.ops.exchange import HostLoad
 from ipusim.ir.ops.markers import Gradient
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
 from ipusim.ir.transforms.simplify.prune import prune
+from ipusim.ir.transforms.training.activity import (
+    Mask,
+    dependents,
+    has_own_derivative,
+    reaching,
+    varying_parameters,
+)
 from ipusim.ir.transforms.training.collective_gradients import COLLECTIVE_GRADIENTS
+from ipusim.ir.transforms.training.replay import replay_of
+from ipusim.ir.transforms.training.sums import FLOAT, sum_type
+from ipusim.ir.views import zero_tensors
 
 GRADIENT_PREFIX = "Gradient___"
-Mask = tuple[bool, ...]
+_MOST_NARROW_TERMS = 8  # a longer sum of partial gradients is kept as an accumulator is
 
 # Given an op, which of its operands want a gradient and which of its results have one: a graph
 # from the operands, the results and the gradients that there are, to the gradients wanted.
@@ -40,6 +44,7 @@ LeafRule = Callable[[Op, Mask, Mask], Graph]
 @dataclass(frozen=True)
 class Autodiff(Pass):
     rule: LeafRule = field(repr=False)
+    sums: np.dtype = FLOAT  # what long sums of narrow gradients are kept in
 
     follows = ("PlaceOps",)  # gradient ops inherit the places of their forward ops
     precedes = ("MainLoops",)
@@ -54,7 +59,7 @@ class Autodiff(Pass):
             if not isinstance(op, Gradient):
                 return None
             loss, seed, *wrt = op.inputs
-            found = backward(e, list(graph.ops), {loss: seed}, wrt, self.rule)
+            found = backward(e, list(graph.ops), {loss: seed}, wrt, self.rule, self.sums)
             for position in op.required:
                 if wrt[position] not in found:
                     raise GraphError(
@@ -75,53 +80,49 @@ class Autodiff(Pass):
         rewrite(graph, expand)
 
 
-def has_own_derivative(op: Op) -> bool:
-    return isinstance(op, Call) and op.derivative is not None
-
-
-def dependents(ops: Iterable[Op], sources: Iterable[Tensor]) -> set[Tensor]:
-    """The tensors that vary differentiably with `sources`."""
-    active = {x for x in sources if is_differentiable(x.dtype)}
-    for op in ops:
-        if op.kind == "stop_gradient" or active.isdisjoint(op.inputs):
-            continue
-        varies: Iterable[bool] = [True] * len(op.outputs)
-        mask = tuple(x in active for x in op.inputs)
-        if isinstance(op, Control) and not has_own_derivative(op):
-            inside = _loop_activity(op, mask) if isinstance(op, Loop) else op.selection(mask)[1]
-            by_body = (_varying_outputs(body, inside) for body in op.bodies)
-            varies = map(any, zip(*by_body, strict=True))
-        active.update(y for y in _chosen(op.outputs, varies) if is_differentiable(y.dtype))
-    return active
-
-
 def backward(
     e: Emitter,
     forward: Sequence[Op],
     seeds: dict[Tensor, Tensor],
     wrt: Sequence[Tensor],
     rule: LeafRule,
+    sums: np.dtype = FLOAT,
 ) -> dict[Tensor, Tensor]:
     """Emit the backward pass of `forward`, which `e`'s graph already holds, from the gradients
     `seeds`. Returns the gradient of each tensor on a path from `wrt` to a seed."""
-    active = dependents(forward, wrt)
+    active, rules = dependents(forward, wrt), _Rules(rule, sums)
     gradients = {x: seed for x, seed in seeds.items() if x in active}
+    unread = Counter(x for op in forward for x in op.inputs)
+    long = {x for x in active if unread[x] > _MOST_NARROW_TERMS}
     for op in reversed(forward):
+        start, operands = len(e.graph.ops), op.inputs
         given = [gradients.get(y) for y in op.outputs]
-        wanted = tuple(x in active for x in op.inputs)
-        if not any(given) or not any(wanted) or op.kind == "stop_gradient":
+        # A gradient that is sure to be zero is not sent, since zero times infinity is NaN.
+        wanted = reaching(op, [dy is not None for dy in given]) if any(given) else ()
+        wanted = tuple(keep and x in active for x, keep in zip(operands, wanted, strict=False))
+        if not any(wanted) and long.isdisjoint(operands):
             continue
-        start = len(e.graph.ops)
         with e.like(op, **_BACKWARD):
-            partials = _op_gradients(e, op, wanted, given, rule)
+            partials = _op_gradients(e, op, wanted, given, rules) if any(wanted) else ()
             # Each partial joins a running sum at once, so that it need not stay live.
-            for x, partial in zip(_chosen(op.inputs, wanted), partials, strict=True):
+            for x, partial in zip(itertools.compress(operands, wanted), partials, strict=True):
                 if partial is not None:
-                    gradients[x] = e.op("add", gradients[x], partial) if x in gradients else partial
-        found = {gradients.get(x) for x in op.inputs}
+                    term = e.cast(partial, sum_type(x.dtype, sums)) if x in long else partial
+                    total = e.cast(gradients[x], term.dtype) if x in gradients else None
+                    gradients[x] = e.op("add", total, term) if total else term
+            for x in filter(long.__contains__, operands):
+                unread[x] -= 1
+                if not unread[x] and x in gradients:
+                    gradients[x] = e.cast(gradients[x], x.dtype)
+        found = {gradients.get(x) for x in operands}
         for y in (y for new in e.graph.ops[start:] for y in new.outputs if y in found):
             y.purpose = Purpose.GRADIENT
     return gradients
+
+
+class _Rules(NamedTuple):
+    leaf: LeafRule
+    sums: np.dtype
 
 
 _BACKWARD = {"section": Section.BACKWARD, "recompute": None, "recomputed": False}
@@ -131,13 +132,8 @@ def _chosen(values: Iterable[Tensor], mask: Iterable[object]) -> list[Tensor]:
     return [value for value, keep in zip(values, mask, strict=True) if keep]
 
 
-def _varying_outputs(graph: Graph, mask: Sequence[bool]) -> Mask:
-    active = dependents(graph.ops, _chosen(graph.inputs, mask))
-    return tuple(y in active for y in graph.outputs)
-
-
 def _op_gradients(
-    e: Emitter, op: Op, wanted: Mask, given: Sequence[Tensor | None], rule: LeafRule
+    e: Emitter, op: Op, wanted: Mask, given: Sequence[Tensor | None], rules: _Rules
 ) -> Sequence[Tensor | None]:
     """The gradients of the operands that are `wanted`."""
     cotangents = [x for x in given if x]
@@ -146,21 +142,24 @@ def _op_gradients(
         return [x for x, keep in zip(given, wanted, strict=True) if keep]
     if op.kind in COLLECTIVE_GRADIENTS:
         triples = zip(op.inputs, op.outputs, given, strict=True)
-        rules = COLLECTIVE_GRADIENTS[op.kind]
+        gradient = COLLECTIVE_GRADIENTS[op.kind]
         return [
-            dy and rules(e, op, x, y, dy)
+            dy and gradient(e, op, x, y, dy)
             for (x, y, dy), keep in zip(triples, wanted, strict=True)
             if keep
         ]
     if isinstance(op, Loop):
-        return _loop_gradients(e, op, wanted, given, rule)
+        return _loop_gradients(e, op, wanted, given, rules)
+    if isinstance(op, Control) and op.resources and not has_own_derivative(op):
+        op = replay_of(op)
+        wanted += (False,) * (len(op.inputs) - len(wanted))
     if isinstance(op, Branch):
-        branches = tuple(_reverse(g, op.selection(wanted)[1], has, rule, op) for g in op.branches)
+        branches = tuple(_reverse(g, op.selection(wanted)[1], has, rules, op) for g in op.branches)
         return e.emit("if", [*op.inputs, *cotangents], branches=branches).outputs
     if isinstance(op, Call) and not op.derivative:
-        body = _reverse(op.body, wanted, has, rule, op)
+        body = _reverse(op.body, wanted, has, rules, op)
         return e.emit("call", [*op.inputs, *cotangents], body=body).outputs
-    template = rule(op, wanted, has)
+    template = rules.leaf(op, wanted, has)
     mapping = dict(zip(template.inputs, [*op.inputs, *op.outputs, *cotangents], strict=True))
 
     def adopt(new: Op) -> None:
@@ -169,7 +168,8 @@ def _op_gradients(
             new.map_subgraphs(lambda graph: _placed(clone(graph), e.settings))
 
     e.copy_ops(template.ops, mapping, adopt)
-    return [mapping.get(x, x) for x in template.outputs]
+    zeros = zero_tensors(template)
+    return [None if x in zeros else mapping.get(x, x) for x in template.outputs]
 
 
 def _placed(graph: Graph, settings: Settings) -> Graph:
@@ -178,10 +178,10 @@ def _placed(graph: Graph, settings: Settings) -> Graph:
     return graph
 
 
-def _reverse(graph: Graph, wanted: Sequence[bool], has: Mask, rule: LeafRule, site: Op) -> Graph:
+def _reverse(graph: Graph, wanted: Sequence[bool], has: Mask, rules: _Rules, site: Op) -> Graph:
     """A graph from a subgraph's inputs and its outputs' gradients to its inputs' gradients.
 
-    It computes the forward values that it needs again, so the forward op stays as it is.
+    It computes the forward values that it needs again, so the subgraph must have no effects.
     """
     reverse = clone(graph)
     reverse.name = f"{graph.name}_gradient"
@@ -192,41 +192,16 @@ def _reverse(graph: Graph, wanted: Sequence[bool], has: Mask, rule: LeafRule, si
     for y in _chosen(reverse.outputs, has):
         seed = e.parameter(y.spec)
         seeds[y] = e.op("add", seeds[y], seed) if y in seeds else seed
-    found = backward(e, forward, seeds, wrt, rule)
+    found = backward(e, forward, seeds, wrt, *rules)
     reverse.outputs = [found.get(x) or e.full(x.spec) for x in wrt]
-    _make_repeatable(reverse, forward)
+    for op in forward:
+        op.settings = dataclasses.replace(op.settings, **_BACKWARD)  # type: ignore[arg-type]
+    prune(reverse)
     return reverse
 
 
-def _make_repeatable(graph: Graph, forward: Sequence[Op]) -> None:
-    """Mark a second run of forward ops as such, and keep it from printing or storing again."""
-    for op in forward:
-        op.settings = dataclasses.replace(op.settings, **_BACKWARD)  # type: ignore[arg-type]
-    rewrite(graph, lambda _, op: [] if not op.outputs else None)
-    read = {x for op in graph.ops for x in op.inputs}
-    for op in forward:
-        if isinstance(op, HostLoad) and op.output in read:
-            raise GraphError(
-                f"Cannot differentiate through {op}, which would load twice. "
-                "Load outside the subgraph, and pass the value in."
-            )
-    rewrite(graph, lambda _, op: op.outputs if isinstance(op, HostLoad) else None)
-    prune(graph)
-
-
-def _loop_activity(loop: Loop, mask: Mask) -> Mask:
-    """Which inputs of the body vary on any trip."""
-    while True:
-        carried, scanned, captured = loop.parts(mask)
-        varies = loop.result_parts(_varying_outputs(loop.body, mask)).carried
-        wider = (*map(bool.__or__, carried, varies), *scanned, *captured)
-        if wider == mask:
-            return mask
-        mask = wider
-
-
 def _loop_gradients(
-    e: Emitter, loop: Loop, wanted: Mask, given: Sequence[Tensor | None], rule: LeafRule
+    e: Emitter, loop: Loop, wanted: Mask, given: Sequence[Tensor | None], rules: _Rules
 ) -> list[Tensor]:
     """Runs the trips backwards. Each starts from the carried values that the forward loop is
     made to stack, and adds into the gradients of the operands that all trips share."""
@@ -235,17 +210,24 @@ def _loop_gradients(
             f"Cannot differentiate {loop}: its trip count is unknown. Use a counted loop, such as "
             "lax.scan, or put stop_gradient on its results."
         )
-    active = _loop_activity(loop, wanted)
-    varies, operands = loop.parts(active), loop.operands
     of_finals, of_stacks = loop.result_parts(given)
+    needed = reaching(loop, [dy is not None for dy in given])
+    active = tuple(map(bool.__and__, varying_parameters(loop, wanted), needed))
+    varies, original = loop.parts(active), loop
+    if loop.resources:
+        loop = cast(Loop, replay_of(loop))
+    operands = loop.operands
+    unvarying = [False] * (len(operands.scanned) - len(varies.scanned))
+    mask = [*varies.carried, *varies.scanned, *unvarying, *varies.captured]
     has = (*varies.carried, *(x is not None for x in of_stacks))
-    reverse = _reverse(loop.body, active, has, rule, loop)
+    reverse = _reverse(loop.body, mask, has, rules, loop)
 
     finals = zip(operands.carried, of_finals, varies.carried, strict=True)
     state = [dy or e.full(y.spec) for y, dy, keep in finals if keep]
-    totals = [e.full(x.spec) for x in _chosen(operands.captured, varies.captured)]
-    loop.body = clone(loop.body)
-    saved = [*map(loop.add_stack, loop.parameters.carried), *operands.scanned]
+    summed = _chosen(operands.captured, varies.captured)
+    totals = [e.full(Spec(x.shape, sum_type(x.dtype, rules.sums))) for x in summed]
+    original.body = clone(original.body)
+    saved = [*map(original.add_stack, original.parameters.carried), *operands.scanned]
     cotangents = [x for x in of_stacks if x]
 
     step = Emitter(Graph(reverse.name))
@@ -257,12 +239,17 @@ def _loop_gradients(
     shared = [step.parameter(x.spec) for x in operands.captured]
     results = step.inline(reverse, [*own_saved, *shared, *own_state, *own_cotangents])
     earlier, rows, terms = _grouped(results, len(state), sum(varies.scanned))
-    sums = [step.op("add", a, b) for a, b in zip(own_totals, terms, strict=True)]
+    sums = [
+        step.op("add", a, step.cast(b, a.dtype)) for a, b in zip(own_totals, terms, strict=True)
+    ]
     step.graph.outputs = [*earlier, *sums, *rows]
 
     parts = Parts([*state, *totals], [*saved, *cotangents], operands.captured)
     back = e.loop(step.graph, parts, count=loop.count, reverse=not loop.reverse, unroll=loop.unroll)
     of_carried, of_captured, of_scanned = _grouped(back.outputs, len(state), len(totals))
+    for total in of_captured:
+        total.purpose = Purpose.ACCUMULATOR
+    of_captured = [e.cast(total, x.dtype) for total, x in zip(of_captured, summed, strict=True)]
     is_wanted = (keep for keep, on in zip(wanted, active, strict=True) if on)
     return _chosen([*of_carried, *of_scanned, *of_captured], is_wanted)
 

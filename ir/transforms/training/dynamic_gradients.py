@@ -11,11 +11,13 @@ from ipusim.ir.dependencies import constrained
 from ipusim.ir.editing import Emitter, rewrite
 from ipusim.ir.graph import Graph, Op, Section, Tensor
 from ipusim.ir.ops.control import Loop
+from ipusim.ir.ops.elementwise import Cast
 from ipusim.ir.ops.lookups import Scatter
 from ipusim.ir.ops.movement import DynamicUpdate, Transpose
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
 from ipusim.ir.transforms.simplify.prune import prune
+from ipusim.ir.transforms.training.sums import sum_type
 from ipusim.ir.views import zero_tensors
 
 
@@ -97,6 +99,12 @@ def _patches(graph: Graph) -> dict[Tensor, Op]:
 
 
 def _accumulate(graph: Graph, patches: dict[Tensor, Op]) -> None:
+    reads = graph.reads()
+    for op in graph.ops:  # on its way into a wider total
+        is_private = isinstance(op, Cast) and op.inputs[0] in patches and reads[op.output] == 1
+        if is_private and op.output.dtype == sum_type(op.inputs[0].dtype):
+            patches[op.output] = patches[op.inputs[0]]
+
     def rule(emitter: Emitter, op: Op) -> list[Tensor] | None:
         if op.kind != "add" or op.inputs[0].shape != op.inputs[1].shape:
             return None
@@ -106,10 +114,13 @@ def _accumulate(graph: Graph, patches: dict[Tensor, Op]) -> None:
             return None
         emitter.origin = source.origin
         if isinstance(source, Scatter):
-            return [emitter.op("scatter", total, *source.inputs[1:], **source.attrs)]
+            _, indices, updates = source.inputs
+            updates = emitter.cast(updates, total.dtype)
+            return [emitter.op("scatter", total, indices, updates, **source.attrs)]
         patch, *starts = source.inputs[1:]
         old = emitter.op("dynamic_slice", total, *starts, sizes=patch.shape)
-        return [emitter.op("dynamic_update", total, emitter.op("add", old, patch), *starts)]
+        new = emitter.op("add", old, emitter.cast(patch, total.dtype))
+        return [emitter.op("dynamic_update", total, new, *starts)]
 
     if rewrite(graph, rule):
         prune(graph)

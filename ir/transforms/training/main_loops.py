@@ -24,6 +24,7 @@ from ipusim.ir.passes import Pass
 from ipusim.ir.ports import Anchor, Buffer
 from ipusim.ir.program import Program
 from ipusim.ir.transforms.simplify.prune import prune
+from ipusim.ir.transforms.training.sums import as_term, sum_type
 
 MICRO_BATCHES = "micro_batches"  # the roles of the two loops
 STEPS = "steps"
@@ -75,7 +76,7 @@ class _Loop:
         return after
 
     def total(self, x: Tensor) -> Tensor:
-        after = Tensor(*x.spec)
+        after = Tensor(x.shape, sum_type(x.dtype))
         self.sums[after] = x
         return after
 
@@ -107,12 +108,14 @@ class _Nest:
             variable: outer.carry(variable, self._left.get(new, new))
             for variable, new in graph.updates.items()
         }
-        self._return_outputs()
+        types = self._return_outputs()
         step = Emitter(Graph(STEPS))
         _emit_loop(step, inner)
         outer.ops = [*step.graph.ops, *self._update]
         graph.ops = []
-        _emit_loop(Emitter(graph), outer)
+        e = Emitter(graph)
+        _emit_loop(e, outer)
+        graph.outputs = list(map(e.cast, graph.outputs, types))
         rewrite(graph, lambda _, op: op.inputs if op.kind == "identity" else None)
         for each in graph.graphs():
             prune(each)
@@ -156,7 +159,8 @@ class _Nest:
             self._left[x] = self._inner.final(x)
         return self._left[x]
 
-    def _return_outputs(self) -> None:
+    def _return_outputs(self) -> list[np.dtype]:
+        """Returns the type that each output has to have, which its sum may not."""
         program, graph = self._program, self._graph
         returned = {}
         for name, x in zip(program.output_names, graph.outputs, strict=True):
@@ -167,7 +171,9 @@ class _Nest:
                 returned[name] = self._outer.total(x if x in self._late else self._inner.total(x))
             else:
                 self._store(name, x, anchor.period)
+        types = {name: x.dtype for name, x in zip(program.output_names, graph.outputs, strict=True)}
         program.output_names, graph.outputs = list(returned), list(returned.values())
+        return [types[name] for name in returned]
 
     def _store(self, name: str, x: Tensor, period: int) -> None:
         once_a_step = x in self._late
@@ -212,7 +218,7 @@ def _emit_loop(e: Emitter, loop: _Loop) -> None:
         state.append(value)
         for partial in gradient_terms(x, makers, uses) if after in loop.sums else ():
             with inside.like(makers.get(partial), recomputed=False):
-                value = inside.op("add", value, inside.cast(partial, after.dtype))
+                value = inside.op("add", value, as_term(inside, partial, after.dtype, makers))
             value.purpose = after.purpose
         results.append(value if after in loop.sums else x)
 

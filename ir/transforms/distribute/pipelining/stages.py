@@ -8,7 +8,7 @@ from ipusim.ir.editing import Emitter, rewrite
 from ipusim.ir.errors import GraphError
 from ipusim.ir.graph import Graph, Op, Section, Tensor, Trait
 from ipusim.ir.ops.control import Call, Loop
-from ipusim.ir.ops.exchange import HostLoad, RemoteLoad, Transfer
+from ipusim.ir.ops.exchange import HostLoad, RemoteLoad, RemoteStore, Transfer
 from ipusim.ir.transforms.distribute.pipelining.schedule import Cell, Label, Unit
 from ipusim.ir.transforms.distribute.placement.places import Place, move, ops_inside
 from ipusim.ir.transforms.distribute.repeat import is_free, repeat_for_readers
@@ -78,6 +78,11 @@ class Stages:
             times[op] = stage if is_forward else max(ready, 2 * self._last - stage)
             if op.settings.section is Section.FORWARD and stage < ready <= self._last:
                 times[op] = ready
+        # A total is loaded only when its term is ready, and so at the time of its store.
+        stored = {op.buffer for op in ops if isinstance(op, RemoteStore)}
+        for op in ops:
+            if isinstance(op, RemoteLoad) and op.buffer in stored and op.output in readers:
+                times[op] = min(times[reader] for reader in readers[op.output])
 
     def _repeat_cheap_ops(self) -> None:
         """Views, and what is made of weights alone, are made again instead of being stashed."""

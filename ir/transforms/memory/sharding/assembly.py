@@ -10,11 +10,12 @@ import numpy as np
 from ipusim.ir.axes import Reduce
 from ipusim.ir.dependencies import sorted_ops
 from ipusim.ir.editing import Emitter, redirect
-from ipusim.ir.graph import Graph, Op, Section, Settings, Tensor, constant
+from ipusim.ir.graph import Graph, Op, Section, Settings, Spec, Tensor, constant
 from ipusim.ir.ops.control import Parts
 from ipusim.ir.transforms.memory.sharding import pieces
 from ipusim.ir.transforms.memory.sharding.forms import Cut, Form, Method, Split, shard_spec
 from ipusim.ir.transforms.memory.sharding.shard import Shard
+from ipusim.ir.transforms.training.sums import FLOAT, sum_type
 from ipusim.ir.views import zero_tensors
 
 Changes = Mapping[str, Any]  # fields of `Settings`
@@ -27,9 +28,15 @@ class Scheme:
     count: int
     method: Method
     role: str = "sharding"
+    gradient_sums: np.dtype = FLOAT  # what gradients of narrow floats add up in
     each: Sequence[Changes] = ()
     before: Changes = dataclasses.field(default_factory=dict)
     after: Changes = dataclasses.field(default_factory=dict)
+
+    def total_type(self, op: Op, dtype: np.dtype, reduce: Reduce) -> np.dtype:
+        is_gradient = op.settings.section is Section.BACKWARD
+        wide = sum_type(dtype, self.gradient_sums if is_gradient else FLOAT)
+        return wide if reduce.op in ("add", "mean") else dtype
 
     def changes(self, shard: int) -> Changes:
         return self.each[shard % len(self.each)] if self.each else {}
@@ -104,6 +111,7 @@ class _Region:
                 part = shard.value(tensor, form)
                 with outer.like(op, **self.scheme.after):
                     if isinstance(form, Reduce):
+                        part = outer.cast(part, self.scheme.total_type(op, part.dtype, form))
                         totals[tensor] = pieces.folded(outer, totals.get(tensor), part, form)
                     elif isinstance(form, Split) and not is_static:
                         rows = totals.get(tensor) or pieces.blank(
@@ -164,14 +172,15 @@ class _Region:
             if not isinstance(form, Split):
                 with outer.like(op, **self.scheme.before):
                     if isinstance(form, Reduce):
-                        start = pieces.empty_total(outer, tensor.spec, form)
+                        dtype = self.scheme.total_type(op, tensor.dtype, form)
+                        start = pieces.empty_total(outer, Spec(tensor.shape, dtype), form)
                     else:  # every trip gives the same value, and the last one is kept
                         start = outer.full(tensor.spec)
                 total = Tensor(*start.spec)
                 carried[total] = start
                 if isinstance(form, Reduce):
                     with inner.like(op, **self.scheme.changes(0)):
-                        part = pieces.folded(inner, total, part, form)
+                        part = pieces.folded(inner, total, inner.cast(part, total.dtype), form)
             inner.graph.outputs.append(part)
         if any(index in op.inputs for op in inner.graph.ops):
             sliced[index] = constant(np.arange(self.count), index.dtype)

@@ -7,7 +7,7 @@ import numpy as np
 
 from ipusim.ir.axes import Reduce
 from ipusim.ir.editing import Emitter, with_entry
-from ipusim.ir.graph import Section, Shape, Spec, Tensor, constant, is_float
+from ipusim.ir.graph import Purpose, Shape, Spec, Tensor, constant
 from ipusim.ir.transforms.memory.sharding.forms import Form, Offset, Split, shard_spec
 
 INDEX = Spec((), np.dtype(np.int32))
@@ -75,12 +75,11 @@ def inserted(emitter: Emitter, rows: Tensor, part: Tensor, split: Split, index: 
 
 def empty_total(emitter: Emitter, spec: Spec, reduce: Reduce) -> Tensor:
     """What a reduction starts from."""
-    dtype = _total_type(emitter, spec.dtype, reduce)
-    return emitter.full(Spec(spec.shape, dtype), _neutral(reduce.op, dtype))
+    return emitter.full(spec, _neutral(reduce.op, spec.dtype))
 
 
 def folded(emitter: Emitter, total: Tensor | None, part: Tensor, reduce: Reduce) -> Tensor:
-    part = emitter.cast(part, _total_type(emitter, part.dtype, reduce))
+
     if reduce.scale != 1:
         part = emitter.op("mul", part, constant(reduce.scale, part.dtype))
     kind = "add" if reduce.op == "mean" else reduce.op
@@ -90,17 +89,8 @@ def folded(emitter: Emitter, total: Tensor | None, part: Tensor, reduce: Reduce)
 def finished(emitter: Emitter, total: Tensor, reduce: Reduce, spec: Spec, count: int) -> Tensor:
     if reduce.op == "mean":
         total = emitter.op("div", total, constant(count, total.dtype))
+    total.purpose = Purpose.ACCUMULATOR
     return emitter.cast(total, spec.dtype)
-
-
-def _total_type(emitter: Emitter, dtype: np.dtype, reduce: Reduce) -> np.dtype:
-    """Narrow floats add up in float32, so that the error does not grow with the shards.
-
-    Gradients in float16 stay so, as over micro-batches: wider totals would outweigh the weights.
-    """
-    is_half_gradient = dtype == np.float16 and emitter.settings.section is Section.BACKWARD
-    is_narrow = is_float(dtype) and dtype.itemsize < 4 and not is_half_gradient
-    return np.dtype(np.float32) if is_narrow and reduce.op in ("add", "mean") else dtype
 
 
 def _neutral(op: str, dtype: np.dtype) -> Any:
