@@ -28,7 +28,7 @@ goldens: $(VENV)/.has-test
 	git --no-pager diff HEAD --stat -- tests/golden/expected tests/golden/versions.txt
 
 fuzz: $(VENV)/.has-test
-	IPUSIM_FUZZ_SCALE=25 $(BIN)/python -m pytest -q -n 2 -m "slow or not slow" -k fuzz
+	IPUSIM_FUZZ_SCALE=25 $(BIN)/python -m pytest -q -n 2 --dist worksteal -m "slow or not slow" -k fuzz $(ONLY)
 
 lint: $(VENV)/.has-lint $(VENV)/.has-test
 	$(BIN)/ruff check .

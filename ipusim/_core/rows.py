@@ -19,7 +19,8 @@ class Verdict(NamedTuple):
 
     is_read: bool
     reaches_rows: bool  # a result has the axis, where its rows are
-    obstacle: Op | None  # an op that mixes its entries, or is not known to keep them apart
+    # An op that mixes its entries, or is not known to keep them apart. A loop tells the most.
+    obstacle: Op | None
 
     @property
     def is_by_rows(self) -> bool:
@@ -33,9 +34,8 @@ def follow(graph: Graph, x: Tensor, axis: int, rows: int | None) -> Verdict:
     )
     stuck = set(trail.stuck)
     summed = {y for y, form in trail.forms.items() if isinstance(form, Reduce)}
-    obstacle = next(
-        (op for op in graph.ops if op in stuck or not summed.isdisjoint(op.outputs)), None
-    )
+    obstacles = [op for op in graph.ops if op in stuck or not summed.isdisjoint(op.outputs)]
+    obstacle = min(obstacles, key=lambda op: not isinstance(op, Loop), default=None)
     forms = [form for y in graph.outputs if isinstance(form := trail.forms.get(y), Split)]
     reaches = any(form.groups == 1 and rows in (None, form.axis) for form in forms)
     return Verdict(graph.reads()[x] > 0, reaches, obstacle)

@@ -68,10 +68,8 @@ class Replicas:
 
     def _all_reduce(self, op: GroupReduction, x: Array) -> Array:
         groups, combine = op.groups, op.op
-        dtype, x = (
-            x.dtype,
-            x.astype(sum_type(x.dtype)),
-        )  # narrow floats are rounded once, at the end
+        dtype = x.dtype
+        x = x.astype(sum_type(dtype))  # narrow floats are rounded once, at the end
         if combine == "square_add":
             x = lax.square(x)
         total = self._reduce(x, "add" if combine in ("mean", "square_add") else combine, groups)

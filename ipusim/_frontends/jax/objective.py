@@ -39,6 +39,7 @@ class Objective:
     has_aux: bool
     frozen: Sequence[str] | Callable[[str], bool]
     micro_batch_weight: Callable[[Any], Any] | None
+    batch_axes: tuple[tuple[str, int | None], ...] = ()  # by key of the batch, where it is not 0
 
     @property
     def scaling(self) -> Any:

@@ -1,8 +1,7 @@
 """A `Trainer`'s step for one signature, with the glue that runs its program on pytrees."""
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,21 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipusim._core.batches import BatchSplit
-from ipusim._core.draws import draws, shared_draws, shared_keys, take_shares
 from ipusim._core.limits import check_replicas
 from ipusim._core.options import Options
 from ipusim._core.prepared import Prepared
 from ipusim._core.runner import Runner
 from ipusim._core.training_step import TrainingStep
+from ipusim._frontends.jax import micro_batches
 from ipusim._frontends.jax.objective import Objective, TrainState, exact_across_replicas
 from ipusim._tracing.arguments import Arguments
 from ipusim._tracing.collectives import REPLICA_AXIS, ReplicaAxis
 from ipusim._tracing.importer import distinguish_names, trace
 from ipusim._tracing.values import abstract, from_ir, leaf_names, to_ir
-from ipusim.ir.dependencies import sorted_ops
 from ipusim.ir.editing import Emitter, replace_input
 from ipusim.ir.errors import Error, suggest
-from ipusim.ir.graph import Graph, Residence, Spec, Tensor, constant, is_differentiable
+from ipusim.ir.graph import Residence, Spec, Tensor, constant, is_differentiable
 from ipusim.ir.ops.exchange import all_replicas
 from ipusim.ir.ports import Anchor, Port, Role
 from ipusim.ir.program import Program
@@ -71,9 +69,11 @@ class TracedStep:
         objective.require_own(self._state)
         leaves, tree = jax.tree.flatten(batch)
         streams = dict(zip(leaf_names(batch, "batch"), leaves, strict=True))
-        self._batch = jax.tree.unflatten(tree, map(self._split.micro_shape, streams, leaves))
-        self._trace_forward(streams, trains)
-        self._program.samples = _sample_count(streams, self._split)
+        self._axes = micro_batches.sample_axes(objective, batch)
+        shapes = map(self._split.micro_shape, streams, leaves, self._axes.values())
+        self._batch = jax.tree.unflatten(tree, shapes)
+        self._trace_forward(batch, trains)
+        self._program.samples = micro_batches.sample_count(streams, self._axes, self._split)
         step = TrainingStep(self._program, options, self._loss, self._share())
         loss = step.weighted_loss()
         self._return(_LOSS, loss, Anchor("sum"))
@@ -90,7 +90,7 @@ class TracedStep:
 
         self._runner = Runner(self.prepared)
 
-    def _trace_forward(self, streams: Mapping[str, Any], trains: bool) -> None:
+    def _trace_forward(self, whole: Any, trains: bool) -> None:
         split, state = self._split, self._state
 
         def forward(state: TrainState, batch: Any, micro_batch: Any) -> Any:
@@ -110,19 +110,21 @@ class TracedStep:
         self._program = Program(graph)
         micro_batch = graph.inputs[-1]
         replace_input(graph, micro_batch, "micro_batch_index")
-        if (parts := split.micro_batches * split.replicas) > 1:
-            whole = jax.tree.map(
-                lambda x: x.update(shape=x.shape and (parts * len(x), *x.shape[1:])), self._batch
-            )
-            _separate_draws(
+        if split.micro_batches * split.replicas > 1:
+            leaves, tree = jax.tree.flatten(whole)
+            one_step = BatchSplit(split.steps, 1, 1).micro_shape
+            batch = jax.tree.unflatten(tree, map(one_step, self._axes, leaves, self._axes.values()))
+            micro_batches.separate_draws(
                 graph,
                 micro_batch,
                 split,
-                lambda: trace(forward, state, whole, index, axis=axis).graph,
+                lambda: trace(forward, state, batch, index, axis=axis).graph,
             )
         tree = jax.tree.structure((state, self._batch))
         self._variables, self._batch_inputs = jax.tree.unflatten(tree, graph.inputs)
-        self._declare_ports(streams, trains)
+        self._declare_ports(trains)
+        if split.micro_batches * split.replicas > 1:
+            micro_batches.note_split_time(self._program)
 
         tree = jax.tree.structure(results)
         self._loss, self._scale, model_state, aux = jax.tree.unflatten(tree, graph.outputs)
@@ -139,13 +141,11 @@ class TracedStep:
         for name, tensor in zip(self._aux_names, jax.tree.leaves(aux), strict=True):
             self._return(name, tensor, Anchor("all"))
 
-    def _declare_ports(self, streams: Mapping[str, Any], trains: bool) -> None:
+    def _declare_ports(self, trains: bool) -> None:
         program = self._program
-        for x, (name, whole) in zip(
-            jax.tree.leaves(self._batch_inputs), streams.items(), strict=True
-        ):
-            port = Port(Role.BATCH, 0 if whole.shape else None, per_replica=True)
-            program.declare(x, name, Residence.HOST, port)
+        inputs = jax.tree.leaves(self._batch_inputs)
+        for x, (name, axis) in zip(inputs, self._axes.items(), strict=True):
+            program.declare(x, name, Residence.HOST, Port(Role.BATCH, axis, per_replica=True))
         for field in dataclasses.fields(self._state):
             tree, role = getattr(self._variables, field.name), _ROLES.get(field.name)
             if role is Role.SEED and not trains:  # the step then stays as it is
@@ -222,9 +222,12 @@ class TracedStep:
     def run(self, leaves: Sequence[Any]) -> Any:
         split, source = self._split, self._program
         given = dict(zip(self._names, map(to_ir, leaves), strict=True))
+        for name, _ in self._objective.batch_axes:
+            if (name := f"batch/{name}") in given and np.ndim(given[name]):
+                given[name] = micro_batches.dealt(split, given[name], self._axes[name])
         if self._objective.micro_batch_weight:
             batch = self.arguments.call(*leaves)[1]
-            shares = micro_batch_shares(self._objective, split, batch)
+            shares = micro_batches.micro_batch_shares(self._objective, split, batch)
             given[_SHARE] = shares.astype(self._runner.streams[_SHARE].dtype)
         outputs, written, fault = self._runner.apply(given)
         tensors = dict(zip(source.output_names, source.main.outputs, strict=True))
@@ -249,56 +252,3 @@ class TracedStep:
             {name: fetch(name) for name in self._anchors},
         )
         return checked(result, fault)
-
-
-def _separate_draws(
-    graph: Graph, micro_batch: Tensor, split: BatchSplit, trace_whole: Callable[[], Graph]
-) -> None:
-    """For draws from a key that the micro-batches share, such as one in the model state."""
-    shared = shared_keys(graph, {micro_batch})
-    if not shared:
-        return
-    twins = None
-    with contextlib.suppress(Exception):  # the loss may take nothing but a micro-batch
-        twins = draws(trace_whole())
-    shares = {op: twin for op, twin in shared_draws(draws(graph), twins).items() if op in shared}
-    if shares:
-        e = Emitter(graph)
-        earlier = e.op("mul", micro_batch, constant(split.replicas, np.int32))
-        take_shares(graph, shares, e.op("add", earlier, e.op("replica_index")))
-        graph.ops = sorted_ops(graph)
-
-
-def in_parts(batch: Any, split: BatchSplit) -> Any:
-    """A global batch with a leading axis of micro-batches."""
-    return jax.tree.map(
-        lambda x: (
-            jnp.reshape(x, (split.parts, -1, *x.shape[1:]))
-            if jnp.ndim(x)
-            else jnp.broadcast_to(x, (split.parts,))
-        ),
-        batch,
-    )
-
-
-def micro_batch_shares(objective: Objective, split: BatchSplit, batch: Any) -> jax.Array:
-    """Each micro-batch's weight in its step. The host works these out, since a replica needs
-    the total before it has seen the other micro-batches."""
-    weigh = objective.micro_batch_weight or (lambda _: 1)
-    weights: Any = jax.vmap(weigh, axis_size=split.parts)(in_parts(batch, split))
-    if jnp.shape(weights) != (split.parts,):
-        raise Error("micro_batch_weight must return one number, such as the sum of a mask.")
-    by_step = weights.astype(float).reshape(split.steps, -1)
-    totals = by_step.sum(1, keepdims=True)
-    return (by_step / jnp.where(totals == 0, 1, totals)).ravel()
-
-
-def _sample_count(streams: Mapping[str, Any], split: BatchSplit) -> int | None:
-    sizes = {name: x.shape[0] for name, x in streams.items() if x.shape}
-    if split.parts > 1 and len(set(sizes.values())) != 1:
-        listing = ", ".join(f"{name} has {size}" for name, size in sizes.items()) or "it has none"
-        raise Error(
-            f"To be split into {split.parts} micro-batches, the batch needs arrays that are all "
-            f"equally long, but {listing}. Close over what all samples share."
-        )
-    return next(iter(sizes.values()), None)

@@ -78,7 +78,9 @@ class Trainer:
         if isinstance(frozen, Mapping):
             raise Error("`frozen` takes the names of weights or a test of a name, not a mask.")
         optimizer = _checked_optimizer(optimizer)
-        self._objective = Objective(loss_fn, optimizer, has_aux, frozen, micro_batch_weight)
+        declared = () if self._model is None else self._model._batch_axes.items()
+        axes = tuple((name, axis) for name, axis in declared if axis != 0)
+        self._objective = Objective(loss_fn, optimizer, has_aux, frozen, micro_batch_weight, axes)
         self._donate = donate
         self._steps: dict[Any, CompiledFunction] = {}
 

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipusim._core.batches import BatchSplit
+from ipusim._frontends.jax.micro_batches import in_parts, micro_batch_shares
 from ipusim._frontends.jax.objective import Objective, TrainState, exact_across_replicas
-from ipusim._frontends.jax.step import STEP_GRADIENTS, StepResult, in_parts, micro_batch_shares
+from ipusim._frontends.jax.step import STEP_GRADIENTS, StepResult
 from ipusim._tracing.collectives import REPLICA_AXIS
 from ipusim._tracing.values import leaf_names, to_ir
 from ipusim.ir.errors import Error
@@ -53,7 +54,7 @@ def compare(
     result = jax.device_get(result._replace(state=jax.tree.map(to_ir, result.state)))
     weights = jax.tree.leaves(objective.trainable(state.params))
     names = gradient_anchors(objective, state.params)
-    parts = (in_parts(batch, split), micro_batch_shares(objective, split, batch))
+    parts = (in_parts(objective, split, batch), micro_batch_shares(objective, split, batch))
     axes = (split.steps, split.micro_batches, split.replicas)
     parts = jax.tree.map(lambda x: x.reshape(*axes, *x.shape[1:]), parts)
     micro_batch = jax.jit(functools.partial(_micro_batch, objective, split.replicas))

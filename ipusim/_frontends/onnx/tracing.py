@@ -104,7 +104,6 @@ class ModelFunction:
         self._problems = [problem for problem, _ in evaluator.checks or ()]
         if evaluator.checks:
             self.checks_key = _unused("checks", results)
-
             with scopes.annotate(node="run-time checks"):
                 holds = jnp.stack([holds for _, holds in evaluator.checks])
                 results[self.checks_key] = holds[None]
