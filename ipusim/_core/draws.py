@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 from jax.extend.random import threefry2x32_p
 
+from ipusim._core.rows import integer_sources
 from ipusim.ir.editing import Emitter, rewrite
 from ipusim.ir.graph import Graph, Op, Shape, Spec, Tensor, Trait, constant
 from ipusim.ir.ops.control import Call, Control
@@ -32,6 +33,11 @@ def draws(graph: Graph) -> list[Op]:
 
 def counts(graph: Graph) -> list[Op]:
     return [op for each in graph.graphs() for op in each.ops if isinstance(op, Iota)]
+
+
+def feeding_keys(graph: Graph) -> set[Tensor]:
+    """The integers from which the keys of draws are made, as `fold_in` makes one."""
+    return integer_sources(graph, (op.inputs[0] for op in graph.ops if op.has(Trait.RANDOM)))
 
 
 def shared_keys(graph: Graph, own: Collection[Tensor]) -> set[Op]:

@@ -1,6 +1,5 @@
 """A JAX function of named arrays as a program, for the front ends that trace one."""
 
-import contextlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,14 +7,15 @@ import jax
 import numpy as np
 
 from ipusim._core.batches import BatchSplit
-from ipusim._core.draws import counts, draws, row_counts, shared_draws, take_shares
-from ipusim._core.rows import BatchAxes, choices
+from ipusim._core.draws import counts, draws, feeding_keys, row_counts, shared_draws, take_shares
+from ipusim._core.rows import BatchAxes, Doubt, choices, integer_sources
 from ipusim._tracing.collectives import ReplicaAxis
 from ipusim._tracing.importer import distinguish_names, trace
 from ipusim._tracing.values import leaf_names
 from ipusim.ir.editing import Emitter, with_entry
 from ipusim.ir.errors import Error
-from ipusim.ir.graph import Graph, Op, Residence, Spec, is_float
+from ipusim.ir.graph import Graph, Op, Residence, Spec, Tensor
+from ipusim.ir.ops.lookups import Gather, Scatter
 from ipusim.ir.ports import Anchor, Port, Role
 from ipusim.ir.program import Program
 
@@ -24,6 +24,8 @@ _ADVICE = (
     "micro-batch and its results are joined. To train use ipusim.Trainer, and to "
     "combine replicas yourself use ipusim.pmap."
 )
+_COUNTS = "the function computes with the number of samples"
+_LARGEST_COMPARED = 2**16  # elements; a larger constant is a weight
 Shapes = Mapping[str, jax.ShapeDtypeStruct]
 
 
@@ -103,12 +105,29 @@ def trace_by_rows(
         return traced(batch.axes)
     whole = trace_function(function, shapes, name, (), {})
     whole.program.remove_outputs(is_check)
-    *likelier, (axes, doubt) = choices(whole.program.main, batch.axes, batch.others or {})
-    for other, its_doubt in likelier if batch.stated_by else ():
-        # A function's own errors are for the last choice to raise, which the user would expect.
-        with contextlib.suppress(Exception):
-            return _finished(traced(other), whole, its_doubt, batch.stated_by)
-    return _finished(traced(axes), whole, doubt, batch.stated_by)
+    failure, doubtful, its_axes = None, None, None  # a split of a function that counts samples
+    for axes, doubt in choices(whole.program.main, batch.axes, batch.others or {}):
+        if axes == its_axes:
+            break
+        # Only the guess overrules such a split, or what the user has stated.
+        if (doubtful or not batch.stated_by) and axes != batch.axes:
+            continue
+        try:
+            part = traced(axes)
+        except Exception as error:  # the user would expect to hear why the guess failed
+            failure = error if axes == batch.axes else failure
+            continue
+        if doubt or not _counts_samples(part.program.main, whole.program.main):
+            return _finished(part, whole, _reason(doubt), batch.stated_by)
+        doubtful, its_axes = part, axes
+    if doubtful:
+        return _finished(doubtful, whole, _COUNTS, batch.stated_by)
+    if isinstance(failure, Error) or not batch.stated_by:
+        raise failure or AssertionError("the guess is among the choices")
+    raise Error(
+        f"{name} fails on a micro-batch of {', '.join(batch.axes)}: {failure} If that is not "
+        f"the batch, state it with {batch.stated_by}."
+    ) from failure
 
 
 def _joinable(part: Function, whole: Function, split: BatchSplit) -> Function:
@@ -124,22 +143,30 @@ def _joinable(part: Function, whole: Function, split: BatchSplit) -> Function:
     return part._replace(split=split, result_axes=axes)
 
 
-def _finished(part: Function, whole: Function, doubt: Op | str | None, stated_by: str) -> Function:
+def _reason(doubt: Doubt) -> str:
+    if isinstance(doubt, Op):
+        return f"{doubt} mixes samples, or is not known to keep them apart"
+    return f"no result has a row for each of {doubt}" if doubt else ""
+
+
+def _finished(part: Function, whole: Function, reason: str, stated_by: str) -> Function:
     """With each micro-batch's own draws, and a note if the results may not be the whole batch's."""
     program, graph, twin = part.program, part.program.main, whole.program.main
-    names = ", ".join(x.name for x in program.batch_inputs())
-    if stated_by and (doubt or not _scalars(twin) <= _scalars(graph)):
-        why = "the function computes with the number of samples"
-        if isinstance(doubt, Op):
-            why = f"{doubt} mixes samples, or is not known to keep them apart"
-        elif doubt:
-            why = f"no result has a row for each of {doubt}"
+    if stated_by and (why := reason or _COUNTS * _counts_samples(graph, twin)):
+        names = ", ".join(x.name for x in program.batch_inputs())
         program.note(
             f"The batch was taken to be {names}, but {why}. Each micro-batch sees only its own, so "
             f"the results may differ from the whole batch's. State the batch with {stated_by}."
         )
     shares = shared_draws(draws(graph), draws(twin))
-    shares |= {} if doubt else row_counts(counts(graph), counts(twin))
+    counters = row_counts(counts(graph), counts(twin))
+    # Where samples mix, or rows are looked up, a count may be a place in the micro-batch.
+    keys, indices = feeding_keys(graph), _indices(graph, program.batch_inputs())
+    shares |= {
+        op: other
+        for op, other in counters.items()
+        if op.output in keys or (reason in ("", _COUNTS) and op.output not in indices)
+    }
     if not shares:
         return part
     number = Emitter(graph).parameter(Spec((), np.dtype(np.int32)))
@@ -148,11 +175,29 @@ def _finished(part: Function, whole: Function, doubt: Op | str | None, stated_by
     return part._replace(captured=[*part.captured, np.arange(part.split.parts, dtype=np.int32)])
 
 
-def _scalars(graph: Graph) -> set[bytes]:
-    """The floats that are written into a graph."""
-    operands = (x for each in graph.graphs() for op in each.ops for x in op.inputs)
+def _indices(graph: Graph, batch: Collection[Tensor]) -> set[Tensor]:
+    """The integers that make up the indices into what is computed from `batch`."""
+    varying, indices = set(batch), []
+    for op in graph.ops:
+        if isinstance(op, Gather | Scatter) and op.inputs[0] in varying:
+            indices.append(op.inputs[1])
+        if not varying.isdisjoint(op.inputs):
+            varying.update(op.outputs)
+    return integer_sources(graph, indices)
+
+
+def _counts_samples(micro: Graph, whole: Graph) -> bool:
+    """Whether numbers are written into the whole trace that a micro-batch's lacks."""
+    if len(counts(micro)) != len(counts(whole)):
+        return True
+    return not _constants(whole, _indices(whole, whole.inputs)) <= _constants(micro, ())
+
+
+def _constants(graph: Graph, skipped: Collection[Tensor]) -> set[bytes]:
+    """The sets of distinct values, so that a tiled constant equals a longer one."""
+    operands = {x for each in graph.graphs() for op in each.ops for x in op.inputs}
     return {
-        x.data.tobytes()
+        np.unique(x.data).tobytes()
         for x in operands
-        if x.data is not None and not x.shape and is_float(x.dtype)
+        if x.data is not None and x not in skipped and x.size <= _LARGEST_COMPARED
     }

@@ -17,10 +17,12 @@ from ipusim.ir.editing import clone_program
 from ipusim.ir.errors import Error, suggest
 from ipusim.ir.formats.graphviz import to_dot
 from ipusim.ir.formats.json_format import to_json
+from ipusim.ir.ops.markers import Accumulate
 from ipusim.ir.ops.tile_programs import OnTiles
 from ipusim.ir.passes import Checkpoint, Pass, PassManager
 from ipusim.ir.ports import Role
 from ipusim.ir.program import Program
+from ipusim.ir.transforms.training.sums import sum_type
 from ipusim.ir.verifier import verify_groups
 from ipusim.lowering.tiles.rules.tile_programs import check_tiles
 from ipusim.lowering.tiles.targets import Target
@@ -100,6 +102,18 @@ class Prepared:
         stored = cache.cached_report(self.options.cache_dir, key, lambda: build_report(*setting))
         fixes = functools.partial(find_fixes, self.options, report_with)
         return dataclasses.replace(stored, _find_fixes=fixes)
+
+    def overflow_message(self) -> str:
+        """The report's, and the way to narrower accumulators if those were widened."""
+        message, options = self.report.overflow_message(), self.options
+        sums = (op for op in self.source.ops() if isinstance(op, Accumulate) and not op.dtype)
+        is_narrow = any(sum_type(op.output.dtype) != op.output.dtype for op in sums)
+        if is_narrow and options.accumulation > 1 and options.accumulator_dtype == "float32":
+            message += (
+                '\nGradients are summed in float32. Options(accumulator_dtype="float16") halves '
+                "their memory."
+            )
+        return message
 
     def under(self, options: Options) -> "Prepared":
         """The same call under other options."""

@@ -1,17 +1,22 @@
 """Which inputs of a function hold its samples, by following each one's axis through the graph."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
+
+import numpy as np
 
 from ipusim.ir.axes import Reduce
 from ipusim.ir.editing import clone, rewrite
-from ipusim.ir.graph import Graph, Op, Tensor
+from ipusim.ir.graph import Graph, Op, Tensor, Trait
 from ipusim.ir.ops.control import Loop
+from ipusim.ir.ops.lookups import Gather, Scatter
+from ipusim.ir.ops.movement import Iota
 from ipusim.ir.transforms.memory.sharding.following import Follower
 from ipusim.ir.transforms.memory.sharding.forms import Split
 from ipusim.ir.transforms.simplify.prune import prune
 
 BatchAxes = dict[str, int | None]  # the batch's inputs with their axes; a scalar has none
+Doubt = Op | str | None  # an obstacle, or an input that reaches no result's rows
 
 
 class Verdict(NamedTuple):
@@ -29,10 +34,15 @@ class Verdict(NamedTuple):
 
 def follow(graph: Graph, x: Tensor, axis: int, rows: int | None) -> Verdict:
     """`rows` is the axis of the results that has to continue it, or None for any."""
-    trail = Follower(x.shape[axis], lambda follower, call, cut: call.derivative).follow(
-        graph, {x: Split(axis)}
-    )
+    length = x.shape[axis]
+    follower = Follower(length, lambda follower, call, cut: call.derivative)
+    trail = follower.follow(graph, {x: Split(axis)})
     stuck = set(trail.stuck)
+    picks = {op for op in stuck if _picks_from_each_row(graph, op, length)}
+    if picks:
+        own_rows = {op.output: Split(0) for op in picks}
+        trail = follower.follow(graph, {x: Split(axis), **own_rows}, whole=picks)
+        stuck = set(trail.stuck) - picks
     summed = {y for y, form in trail.forms.items() if isinstance(form, Reduce)}
     obstacles = [op for op in graph.ops if op in stuck or not summed.isdisjoint(op.outputs)]
     obstacle = min(obstacles, key=lambda op: not isinstance(op, Loop), default=None)
@@ -41,12 +51,36 @@ def follow(graph: Graph, x: Tensor, axis: int, rows: int | None) -> Verdict:
     return Verdict(graph.reads()[x] > 0, reaches, obstacle)
 
 
-def choices(
-    whole: Graph, guess: BatchAxes, others: BatchAxes
-) -> Iterator[tuple[BatchAxes, Op | str | None]]:
+def integer_sources(graph: Graph, tensors: Iterable[Tensor]) -> set[Tensor]:
+    """`tensors`, and the integers from which they are computed."""
+    found = set(tensors)
+    for op in reversed(graph.ops):
+        if not found.isdisjoint(op.outputs):
+            found.update(x for x in op.inputs if x.dtype.kind in "iu")
+    return found
+
+
+def _picks_from_each_row(graph: Graph, op: Op, length: int) -> bool:
+    """As `x[arange(len(x)), labels]` does."""
+    if not isinstance(op, Gather | Scatter):
+        return False
+    if {x.shape[:1] for x in (op.inputs[0], op.inputs[1], op.output)} != {(length,)}:
+        return False
+    makers, numbers = graph.producers(), np.arange(length)
+    for x in integer_sources(graph, [op.inputs[1]]):
+        if x.size == length and isinstance(makers.get(x), Iota):
+            return True
+        if x.data is not None and x.shape[:1] == (length,):
+            first_column = x.data.reshape(length, -1)[:, 0]
+            if np.array_equal(first_column, numbers):
+                return True
+    return False
+
+
+def choices(whole: Graph, guess: BatchAxes, others: BatchAxes) -> Iterator[tuple[BatchAxes, Doubt]]:
     """Ways to split the batch, the likeliest first, each with what speaks against it.
 
-    `others` are further inputs that may hold samples.
+    `guess` is among them. `others` are further inputs that may hold samples.
     """
     graph = clone(whole)
     for each in graph.graphs():  # an effect, such as a print, moves no data between samples
@@ -55,27 +89,10 @@ def choices(
     inputs = {x.name: x for x in graph.inputs}
     scalars = {name: None for name, axis in guess.items() if axis is None}
     axes = {name: axis for name, axis in (others | guess).items() if axis is not None}
+    candidates = {name: inputs[name] for name in axes}
     axes = {name: axis for name, axis in axes.items() if inputs[name].shape[axis] > 1}
     rows = None if any(axes.values()) else 0
     verdicts = {name: follow(graph, inputs[name], axis, rows) for name, axis in axes.items()}
-    if not any(verdict.is_by_rows for verdict in verdicts.values()):
-        # What a loop steps along is time, and the samples then lie along the next axis.
-        timed = [
-            name
-            for name, v in verdicts.items()
-            if isinstance(v.obstacle, Loop) and inputs[name].rank > 1
-        ]
-        later = {
-            name: follow(graph, inputs[name], 1, None)
-            for name in timed
-            if inputs[name].shape[1] > 1
-        }
-        for name in (name for name, verdict in later.items() if verdict.is_by_rows):
-            axes[name], verdicts[name] = 1, later[name]
-            states = (
-                x for x in axes if x not in timed and inputs[x].shape[0] == inputs[name].shape[1]
-            )
-            verdicts.update((x, follow(graph, inputs[x], 0, None)) for x in states)
 
     def chosen(is_wanted: Callable[[Verdict], bool]) -> BatchAxes:
         wanted = {name: axes[name] for name, verdict in verdicts.items() if is_wanted(verdict)}
@@ -85,15 +102,37 @@ def choices(
         fitting = (
             name for name in unread if not lengths or inputs[name].shape[axes[name]] in lengths
         )
-        return {**wanted, **{name: axes[name] for name in fitting}, **scalars}
+        return {**wanted, **{name: axes[name] for name in fitting}}
 
-    def doubt(names: Iterable[str]) -> Op | str | None:
+    def doubt(names: Collection[str]) -> Doubt:
         doubted = [name for name in names if name in verdicts and verdicts[name].is_read]
         doubted = [name for name in doubted if not verdicts[name].is_by_rows]
         return (verdicts[doubted[0]].obstacle or doubted[0]) if doubted else None
 
-    plain, likely = chosen(lambda v: v.is_by_rows), chosen(lambda v: v.reaches_rows)
-    for batch in (plain, likely):
-        if batch.keys() - scalars.keys():
-            yield batch, doubt(batch)
-    yield guess, doubt(guess)
+    if plain := chosen(lambda v: v.is_by_rows):
+        yield plain | scalars, None
+    # What a loop steps along is time, and the samples then lie along the next axis.
+    for name, verdict in verdicts.items():
+        x = inputs[name]
+        is_timed = isinstance(verdict.obstacle, Loop) and x.rank > 1 and x.shape[1] > 1
+        if is_timed and follow(graph, x, 1, None).is_by_rows:
+            yield _along(graph, candidates, x.shape[1]) | {name: 1} | scalars, None
+    # The guess goes before a doubtful choice, unless that only leaves out weights.
+    likely = chosen(lambda v: v.reaches_rows)
+    left_out = [verdicts[name].obstacle for name in verdicts if name in guess.keys() - likely]
+    is_first = all(op and op.has(Trait.PRODUCT) for op in left_out)
+    singles: list[BatchAxes] = [{name: axes[name]} for name in reversed(verdicts) if name in guess]
+    batches: list[BatchAxes] = [likely, guess] if is_first else [guess, likely]
+    for batch in batches + singles:
+        if batch or batch is guess:
+            yield batch | scalars, doubt(batch)
+
+
+def _along(graph: Graph, inputs: dict[str, Tensor], length: int) -> BatchAxes:
+    """Each input's first axis of that length which is treated row by row."""
+    return {
+        name: axis
+        for name, x in inputs.items()
+        for axis in reversed(range(x.rank))
+        if x.shape[axis] == length and follow(graph, x, axis, None).is_by_rows
+    }

@@ -86,8 +86,8 @@ class Runner:
             warnings.warn(note, IpusimWarning, stacklevel=2)
         if policy != "ignore" and not prepared.report.fits:
             if policy == "raise":
-                raise OutOfMemoryError(prepared.report.overflow_message())
-            warnings.warn(prepared.report.overflow_message(), IpusimWarning, stacklevel=2)
+                raise OutOfMemoryError(prepared.overflow_message())
+            warnings.warn(prepared.overflow_message(), IpusimWarning, stacklevel=2)
         self._is_announced = True
 
     def apply(self, values: Values) -> Results:

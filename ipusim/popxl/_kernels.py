@@ -20,7 +20,7 @@ from ipusim._tracing.importer import trace_flat
 from ipusim.ir.errors import Error
 from ipusim.ir.graph import Spec
 from ipusim.ir.transforms.simplify.prune import prune
-from ipusim.ir.transforms.training.activity import Mask
+from ipusim.ir.transforms.training.activity import Mask, dependents
 from ipusim.ir.transforms.training.autodiff import backward
 from ipusim.popxl import dtypes
 from ipusim.popxl._checks import check_operands
@@ -167,6 +167,9 @@ def _gradient_body(
     ops = list(e.graph.ops)
     flowing = {y: e.cast(dy, y.dtype) for y, dy in zip(compress(results, has), seeds, strict=True)}
     gradients = backward(e, ops, flowing, list(compress(operands, wanted)), vjp_rule)
+    for x in compress(operands, wanted):  # such as `floor`'s, whose gradient is zero
+        if x not in gradients and not dependents(ops, [x]).isdisjoint(flowing):
+            gradients[x] = e.full(x.spec)
     found = tuple(keep and x in gradients for x, keep in zip(operands, wanted, strict=True))
     pairs = compress(zip(operands, specs, strict=True), found)
     e.graph.outputs = [e.cast(gradients[x], spec.dtype) for x, spec in pairs]

@@ -13,6 +13,7 @@ from ipusim.ir.ops.registry import Combining, define, require
 from ipusim.ir.ports import Buffer
 
 COLLECTIVE_REDUCTIONS = ("add", "mean", "mul", "min", "max", "and", "or", "square_add")
+ROUNDED_MEAN = "rounded_mean"  # of integers, half to even, and exact if they are all equal
 Groups = tuple[tuple[int, ...], ...]  # the replicas of each group, in order of rank
 
 
@@ -114,7 +115,8 @@ class GroupReduction(Grouped, Combining):
     op: str = "add"
 
     def _checked_size(self) -> int:
-        require(self.op in COLLECTIVE_REDUCTIONS, f"op must be one of {COLLECTIVE_REDUCTIONS}")
+        known = (*COLLECTIVE_REDUCTIONS, ROUNDED_MEAN)
+        require(self.op in known, f"op must be one of {known}")
         return self.group_size
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ipusim.ir.ops.exchange import Grouped, GroupReduction, Groups, Permute
+from ipusim.ir.ops.exchange import ROUNDED_MEAN, Grouped, GroupReduction, Groups, Permute
 from ipusim.ir.transforms.training.sums import sum_type
 from ipusim.lowering.xla.rules import REDUCERS, Rule
 
@@ -68,6 +68,8 @@ class Replicas:
 
     def _all_reduce(self, op: GroupReduction, x: Array) -> Array:
         groups, combine = op.groups, op.op
+        if combine == ROUNDED_MEAN:
+            return self._rounded_mean(x, groups)
         dtype = x.dtype
         x = x.astype(sum_type(dtype))  # narrow floats are rounded once, at the end
         if combine == "square_add":
@@ -76,6 +78,13 @@ class Replicas:
         if combine == "mean":
             total = lax.div(total, jnp.asarray(len(groups[0]), x.dtype))
         return total.astype(dtype)
+
+    def _rounded_mean(self, x: Array, groups: Groups) -> Array:
+        """Quotients and remainders are summed apart, so that nothing overflows."""
+        count, wide = len(groups[0]), x.astype(np.int32) if x.dtype.itemsize < 4 else x
+        whole, left = (self._reduce(part, "add", groups) for part in jnp.divmod(wide, count))
+        mean, left = whole + left // count, left % count
+        return (mean + (2 * left + mean % 2 > count)).astype(x.dtype)
 
     def _reduce(self, x: Array, combine: str, groups: Groups) -> Array:
         if x.dtype == bool:

@@ -21,6 +21,10 @@ def split(function, batch_argnums=None, **options):
     return ipusim.jit(function, options=options, batch_argnums=batch_argnums)
 
 
+def from_a_state(w, h, x):
+    return jax.lax.scan(lambda h, row: (jnp.tanh(h @ w + row),) * 2, h, x)
+
+
 def recurrent(w, x):
     return jax.lax.scan(lambda h, row: (jnp.tanh(h @ w + row),) * 2, x[0] * 0, x)[1]
 
@@ -37,14 +41,36 @@ def recurrent(w, x):
         (lambda x, y: x * y, (ROWS, SQUARE)),
         (lambda x: x + jnp.arange(len(x))[:, None], (ROWS,)),
         (recurrent, (SQUARE / 3, normal(8, 4, 8))),
+        (from_a_state, (SQUARE / 3, ROWS, normal(8, 8, 8))),
+        (lambda x, labels: x[np.arange(len(x)), labels], (ROWS, np.arange(8)[::-1])),
+        (lambda x, labels: x.at[jnp.arange(len(x)), labels].set(0), (ROWS, np.arange(8)[::-1])),
     ],
-    ids=["memory", "last", "bias", "table", "layers", "both", "positions", "time_major"],
+    ids=[
+        "memory",
+        "last",
+        "bias",
+        "table",
+        "layers",
+        "both",
+        "positions",
+        "time_major",
+        "state",
+        "picked",
+        "replaced",
+    ],
 )
 def test_only_what_is_treated_row_by_row_is_split(function, arguments, options):
     assert_trees_close(split(function, **options)(*arguments), jax.jit(function)(*arguments))
 
 
-@pytest.mark.parametrize("function", [lambda x: x - x.mean(0), lambda x: x / len(x)])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x - x.mean(0),
+        lambda x: x / len(x),
+        lambda x: x * np.arange(len(x), dtype="float32")[:, None],
+    ],
+)
 def test_a_function_of_the_whole_batch_warns_until_the_batch_is_stated(function):
     expected = np.concatenate([function(ROWS[:4]), function(ROWS[4:])])
     with pytest.warns(ipusim.IpusimWarning, match="batch_argnums"):
@@ -58,6 +84,20 @@ def test_a_trainer_warns_if_it_splits_time():
     )
     with pytest.warns(ipusim.IpusimWarning, match="If that axis is time"):
         trainer.step(trainer.init(SQUARE), normal(6, 4, 8))
+
+
+def test_a_trainer_warns_if_it_splits_a_table():
+    def loss(w, batch):
+        return (batch["class_weights"][batch["y"]] * w).mean()
+
+    trainer = ipusim.Trainer(loss, optax.sgd(0.1), options={"accumulation": 2})
+    with pytest.warns(ipusim.IpusimWarning, match="looks up rows of batch/class_weights"):
+        trainer.step(trainer.init(1.0), {"class_weights": normal(8), "y": np.arange(8)})
+
+
+def test_a_function_that_fails_on_its_guessed_batch_names_the_way_out():
+    with pytest.raises(ipusim.Error, match="batch_argnums"):
+        split(lambda x: x.reshape(64).reshape(8, 8))(ROWS)
 
 
 def rnn(time, batch):

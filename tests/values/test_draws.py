@@ -73,6 +73,18 @@ def test_nnx_dropout_differs_by_replica_and_micro_batch(options):
     assert len(np.unique(np.reshape([first, second], (8, 64)), axis=0)) == 8
 
 
+def test_keys_that_are_folded_with_the_number_of_a_sample_differ():
+    def loss(w, x, state):
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(state, jnp.arange(len(x)))
+        return (w * x).mean(), state, jax.vmap(jax.random.uniform)(keys)
+
+    options = {"replicas": 2, "accumulation": 2}
+    trainer = ipusim.Trainer(loss, optax.sgd(0.1), has_aux=True, options=options)
+    _, (_, drawn) = trainer.step(trainer.init(1.0, jax.random.key(0)), jnp.ones(8))
+    assert_trees_close(drawn.ravel(), loss(1.0, jnp.ones(8), jax.random.key(0))[2])
+    trainer.verify(1.0, jnp.ones(8), jax.random.key(0))
+
+
 @pytest.mark.parametrize(
     ("values", "combined"),
     [
@@ -88,3 +100,4 @@ def test_integer_state_is_averaged_and_a_boolean_is_true_if_any_is(values, combi
     trainer = ipusim.Trainer(lambda w, x, state: (w, x[0]), optax.sgd(0.1), options={"replicas": 4})
     state, _ = trainer.step(trainer.init(1.0, values[0]), values)
     assert (state.model_state, state.model_state.dtype) == (combined, values.dtype)
+    trainer.verify(1.0, values, values[0])

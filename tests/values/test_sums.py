@@ -1,5 +1,7 @@
 """Long sums of 16-bit terms. The mean gradient of mean(x @ w) for x = 1 is exactly 1."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -80,11 +82,26 @@ def test_an_overflow_names_the_accumulators_type():
             x = x @ w
         return x.astype("float32").mean()
 
-    weights = [jax.ShapeDtypeStruct((4096, 4096), "float16")] * 9
+    weights = [jax.ShapeDtypeStruct((4096, 4096), "float16")] * 8
     trainer = ipusim.Trainer(loss, optax.sgd(1.0), options=ipusim.Options(accumulation=4))
     report = trainer.report(weights, jax.ShapeDtypeStruct((16, 4096), "float16"))
     assert not report.fits
-    assert "accumulator_dtype" in report.overflow_message()
+    assert {"accumulator_dtype": "float16"} in [fix.changes for fix in report.fixes if fix.fits]
+
+
+def test_the_error_for_an_overflow_does_too():
+    small = dataclasses.replace(ipusim.target("gc200"), bytes_per_tile=1024)
+    options = ipusim.Options(accumulation=2, when_out_of_memory="raise")
+    trainer = ipusim.Trainer(linear, optax.sgd(1.0), target=small, options=options)
+    with pytest.raises(ipusim.Error, match='accumulator_dtype="float16"'):
+        trainer.step(trainer.init(jnp.zeros(2, "bfloat16")), jnp.ones((2, 2), "bfloat16"))
+
+
+@pytest.mark.parametrize("option", ["accumulation", "device_iterations"])
+def test_jaxs_gradient_of_a_split_function_does_not_stall(option):
+    f, x = ipusim.jit(lambda w, x: x @ w, options={option: 1024}), jnp.ones((1024, 2), "bfloat16")
+    slope = jax.grad(lambda w: f(w, x).astype("float32").mean())(jnp.zeros(2, "bfloat16"))
+    assert slope.tolist() == [1, 1]
 
 
 def test_the_option_says_when_it_has_no_effect():

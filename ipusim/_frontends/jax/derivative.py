@@ -10,6 +10,7 @@ from jax.custom_derivatives import SymbolicZero
 from ipusim._core.prepared import Prepared
 from ipusim.ir.ops.numerics import Pow2Scale
 from ipusim.ir.transforms.training.activity import has_own_derivative
+from ipusim.ir.transforms.training.sums import sum_type
 from ipusim.lowering.xla import compat
 
 Run = Callable[..., tuple[list[Any], Any]]  # arrays to outputs and a fault
@@ -25,7 +26,10 @@ def differentiable(run: Run, as_imported: Callable[..., list[Any]], prepared: Pr
         options.changed().keys() & _CHANGE_VALUES
     )
     has_rules = any(op.kind == "stop_gradient" or has_own_derivative(op) for op in ops)
-    if not changes_values and not has_rules:
+    # JAX would sum a shared argument's gradient over the micro-batches in its own type.
+    is_narrow = any(sum_type(x.dtype) != x.dtype for x in prepared.source.main.inputs)
+    would_stall = is_narrow and options.accumulation * options.device_iterations > 1
+    if not (changes_values or has_rules or would_stall):
         return run
     function = jax.custom_jvp(run)
 

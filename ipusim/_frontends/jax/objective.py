@@ -8,12 +8,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
-from jax import lax
 
 from ipusim._core.training_step import apply_optimizer, conformed
-from ipusim._tracing.collectives import REPLICA_AXIS
 from ipusim._tracing.values import leaf_names
 from ipusim.ir.errors import Error
 from ipusim.optimizers._values import select_weights
@@ -153,20 +150,6 @@ class Objective:
         return TrainState(
             params, optimizer_state, state.model_state, scale, state.step + 1, state.seed
         )
-
-
-def exact_across_replicas(x: jax.Array) -> jax.Array:
-    """Of integers the mean, rounded half to even, and of booleans whether any is true."""
-    if x.dtype == bool:
-        return lax.pmax(x, REPLICA_AXIS)
-    if not jnp.issubdtype(x.dtype, jnp.integer):
-        return x
-    # Quotients and remainders are summed apart, so that nothing overflows.
-    count = lax.axis_size(REPLICA_AXIS)
-    wide = x.astype(np.int32) if x.dtype.itemsize < 4 else x
-    whole, left = lax.psum(jnp.divmod(wide, count), REPLICA_AXIS)
-    mean, left = whole + left // count, left % count
-    return (mean + (2 * left + mean % 2 > count)).astype(x.dtype)
 
 
 def _taken_by(optimizer: Any, **extras: Any) -> dict[str, Any]:

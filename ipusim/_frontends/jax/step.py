@@ -15,14 +15,13 @@ from ipusim._core.prepared import Prepared
 from ipusim._core.runner import Runner
 from ipusim._core.training_step import TrainingStep
 from ipusim._frontends.jax import micro_batches
-from ipusim._frontends.jax.objective import Objective, TrainState, exact_across_replicas
+from ipusim._frontends.jax.objective import Objective, TrainState
 from ipusim._tracing.arguments import Arguments
-from ipusim._tracing.collectives import REPLICA_AXIS, ReplicaAxis
-from ipusim._tracing.importer import distinguish_names, trace
+from ipusim._tracing.importer import distinguish_names
 from ipusim._tracing.values import abstract, from_ir, leaf_names, to_ir
 from ipusim.ir.editing import Emitter, replace_input
 from ipusim.ir.errors import Error, suggest
-from ipusim.ir.graph import Residence, Spec, Tensor, constant, is_differentiable
+from ipusim.ir.graph import Residence, Spec, Tensor, constant
 from ipusim.ir.ops.exchange import all_replicas
 from ipusim.ir.ports import Anchor, Port, Role
 from ipusim.ir.program import Program
@@ -32,6 +31,7 @@ from ipusim.lowering.xla.numerics.faults import checked
 
 STEP_GRADIENTS = "step_gradients/"  # anchors the gradient that the optimizer gets for a weight
 _LOSS, _SHARE = "step/loss", "step/share"
+_COMBINED_BY = {"b": "or", "i": "rounded_mean", "u": "rounded_mean"}  # model state, by its kind
 _ROLES = {
     "params": Role.WEIGHTS,
     "optimizer_state": Role.OPTIMIZER_STATE,
@@ -92,51 +92,29 @@ class TracedStep:
 
     def _trace_forward(self, whole: Any, trains: bool) -> None:
         split, state = self._split, self._state
-
-        def forward(state: TrainState, batch: Any, micro_batch: Any) -> Any:
-            part = micro_batch * split.replicas + jax.lax.axis_index(REPLICA_AXIS)
-            loss, model_state, aux = self._objective.forward(state, batch, part)
-            if split.replicas > 1:
-                model_state = jax.tree.map(exact_across_replicas, model_state)
-            return loss, self._objective.scale(state), model_state, aux
-
-        axis, index = ReplicaAxis(REPLICA_AXIS, split.replicas), jax.ShapeDtypeStruct((), np.int32)
-        graph, results, captured = trace(
-            forward, state, self._batch, index, name="train_step", axis=axis
-        )
-        if captured:
-            raise Error("The loss function closes over a traced value. Pass it in the batch.")
-        self._loss_type, _, _, self._aux = results
+        forward = micro_batches.trace_forward(self._objective, split, state, whole)
+        graph, results = forward.graph, forward.results
+        self._loss_type, _, state_types, self._aux = results
         self._program = Program(graph)
-        micro_batch = graph.inputs[-1]
-        replace_input(graph, micro_batch, "micro_batch_index")
-        if split.micro_batches * split.replicas > 1:
-            leaves, tree = jax.tree.flatten(whole)
-            one_step = BatchSplit(split.steps, 1, 1).micro_shape
-            batch = jax.tree.unflatten(tree, map(one_step, self._axes, leaves, self._axes.values()))
-            micro_batches.separate_draws(
-                graph,
-                micro_batch,
-                split,
-                lambda: trace(forward, state, batch, index, axis=axis).graph,
-            )
+        replace_input(graph, graph.inputs[-1], "micro_batch_index")
         tree = jax.tree.structure((state, self._batch))
         self._variables, self._batch_inputs = jax.tree.unflatten(tree, graph.inputs)
         self._declare_ports(trains)
         if split.micro_batches * split.replicas > 1:
-            micro_batches.note_split_time(self._program)
+            micro_batches.note_doubtful_split(self._program, forward)
 
         tree = jax.tree.structure(results)
         self._loss, self._scale, model_state, aux = jax.tree.unflatten(tree, graph.outputs)
         graph.outputs = []
         e, makers = Emitter(graph), graph.producers()
         olds, news = jax.tree.leaves(self._variables.model_state), jax.tree.leaves(model_state)
-        for variable, new in zip(olds, news, strict=True):
+        for variable, new, own in zip(olds, news, jax.tree.leaves(state_types), strict=True):
             graph.updates[variable] = new
-            if split.replicas > 1 and is_differentiable(new.dtype):
+            if split.replicas > 1 and not jnp.issubdtype(own.dtype, jax.dtypes.prng_key):
+                combine = _COMBINED_BY.get(new.dtype.kind, "mean")
                 with e.like(makers.get(new)):
                     groups = all_replicas(split.replicas)
-                    graph.updates[variable] = e.op("all_reduce", new, groups=groups, op="mean")
+                    graph.updates[variable] = e.op("all_reduce", new, groups=groups, op=combine)
         self._aux_names = leaf_names(self._aux, "step/aux")
         for name, tensor in zip(self._aux_names, jax.tree.leaves(aux), strict=True):
             self._return(name, tensor, Anchor("all"))

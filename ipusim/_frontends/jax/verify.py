@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipusim._core.batches import BatchSplit
-from ipusim._frontends.jax.micro_batches import in_parts, micro_batch_shares
-from ipusim._frontends.jax.objective import Objective, TrainState, exact_across_replicas
+from ipusim._frontends.jax.micro_batches import Forward, in_parts, micro_batch_shares, trace_forward
+from ipusim._frontends.jax.objective import Objective, TrainState
 from ipusim._frontends.jax.step import STEP_GRADIENTS, StepResult
 from ipusim._tracing.collectives import REPLICA_AXIS
-from ipusim._tracing.values import leaf_names, to_ir
+from ipusim._tracing.values import from_ir, leaf_names, to_ir
 from ipusim.ir.errors import Error
+from ipusim.lowering.xla.collectives import FOLD_AXIS, Replicas
+from ipusim.lowering.xla.evaluate import Evaluator
 
 
 class VerificationError(Error):
@@ -57,7 +60,12 @@ def compare(
     parts = (in_parts(objective, split, batch), micro_batch_shares(objective, split, batch))
     axes = (split.steps, split.micro_batches, split.replicas)
     parts = jax.tree.map(lambda x: x.reshape(*axes, *x.shape[1:]), parts)
-    micro_batch = jax.jit(functools.partial(_micro_batch, objective, split.replicas))
+    forward = jax.vmap(objective.forward, (None, 0, 0), axis_name=REPLICA_AXIS)
+    traced = trace_forward(objective, split, *jax.eval_shape(lambda *xs: xs, state, batch))
+    if traced.has_own_draws:  # which the loss function alone would not make
+        as_traced = functools.partial(_as_traced, traced, split.replicas)
+        forward = jax.vmap(as_traced, (None, 0, 0), axis_name=FOLD_AXIS)
+    micro_batch = jax.jit(functools.partial(_micro_batch, objective, forward, split.replicas))
 
     losses, gradients = [], []
     for step in range(split.steps):
@@ -89,13 +97,36 @@ def compare(
     return Verification(len(checks), max(_difference(*check, tolerance) for check in checks))
 
 
+def _as_traced(traced: Forward, replicas: int, state: TrainState, data: Any, part: Any) -> Any:
+    values = [*map(to_ir, jax.tree.leaves((state, data))), part // replicas]
+    outputs = Evaluator(Replicas(folded=replicas).rules()).run(traced.graph, values)
+    types, tree = jax.tree.flatten(traced.results)
+    loss, _, model_state, aux = jax.tree.unflatten(tree, map(from_ir, outputs, types))
+    return loss, model_state, aux
+
+
+def _combined(x: jax.Array) -> jax.Array:
+    """One value of the model state from those of all replicas."""
+    if jnp.issubdtype(x.dtype, jnp.integer):
+        even = x.min(0) & ~jnp.ones((), x.dtype)  # so that ties round the same way above it
+        return even + jnp.round((x - even).mean(0)).astype(x.dtype)
+    if x.dtype == bool:
+        return x.any(0)
+    return x.mean(0) if jnp.issubdtype(x.dtype, jnp.inexact) else x[0]
+
+
 def _micro_batch(
-    objective: Objective, replicas: int, state: TrainState, data: Any, shares: Any, index: Any
+    objective: Objective,
+    forward: Callable[..., Any],
+    replicas: int,
+    state: TrainState,
+    data: Any,
+    shares: Any,
+    index: Any,
 ) -> tuple[Any, list[Any], TrainState]:
     def total_loss(weights: Any) -> Any:
         moved = dataclasses.replace(state, params=objective.with_trained(state.params, weights))
         numbers = index * replicas + jnp.arange(replicas)
-        forward = jax.vmap(objective.forward, (None, 0, 0), axis_name=REPLICA_AXIS)
         # A micro-batch of no weight may give 0 / 0, so it borrows the heaviest one's data.
         rows = jnp.where(shares == 0, shares.argmax(), jnp.arange(replicas))
         losses, model_state, _ = forward(moved, jax.tree.map(lambda x: x[rows], data), numbers)
@@ -106,13 +137,7 @@ def _micro_batch(
         objective.trainable(state.params)
     )
     loss, gradients = jax.tree.map(lambda x: jnp.where(shares.any(), x, 0), (loss, gradients))
-    combined = jax.vmap(
-        lambda tree: jax.tree.map(exact_across_replicas, tree), axis_name=REPLICA_AXIS
-    )
-    model_state = jax.tree.map(
-        lambda x: x.mean(0) if jnp.issubdtype(x.dtype, jnp.inexact) else x[0],
-        combined(model_state) if jax.tree.leaves(model_state) else model_state,
-    )
+    model_state = jax.tree.map(_combined, model_state)
     return loss, jax.tree.leaves(gradients), dataclasses.replace(state, model_state=model_state)
 
 

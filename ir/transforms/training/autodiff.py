@@ -61,7 +61,9 @@ class Autodiff(Pass):
             loss, seed, *wrt = op.inputs
             found = backward(e, list(graph.ops), {loss: seed}, wrt, self.rule, self.sums)
             for position in op.required:
-                if wrt[position] not in found:
+                if wrt[position] not in found and loss not in dependents(
+                    graph.ops, [wrt[position]]
+                ):
                     raise GraphError(
                         f"{wrt[position].name!r} exists, but its gradient is never computed: the "
                         "loss does not depend on it through anything differentiable. Anchor the "
