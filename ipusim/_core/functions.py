@@ -8,14 +8,13 @@ import numpy as np
 
 from ipusim._core.batches import BatchSplit
 from ipusim._core.draws import counts, draws, feeding_keys, row_counts, shared_draws, take_shares
-from ipusim._core.rows import BatchAxes, Doubt, choices, integer_sources
+from ipusim._core.rows import BatchAxes, Doubt, choices, integer_sources, looks_up_rows
 from ipusim._tracing.collectives import ReplicaAxis
 from ipusim._tracing.importer import distinguish_names, trace
 from ipusim._tracing.values import leaf_names
 from ipusim.ir.editing import Emitter, with_entry
 from ipusim.ir.errors import Error
 from ipusim.ir.graph import Graph, Op, Residence, Spec, Tensor
-from ipusim.ir.ops.lookups import Gather, Scatter
 from ipusim.ir.ports import Anchor, Port, Role
 from ipusim.ir.program import Program
 
@@ -176,10 +175,10 @@ def _finished(part: Function, whole: Function, reason: str, stated_by: str) -> F
 
 
 def _indices(graph: Graph, batch: Collection[Tensor]) -> set[Tensor]:
-    """The integers that make up the indices into what is computed from `batch`."""
+    """The integers that make up the indices of rows of what is computed from `batch`."""
     varying, indices = set(batch), []
     for op in graph.ops:
-        if isinstance(op, Gather | Scatter) and op.inputs[0] in varying:
+        if looks_up_rows(op) and op.inputs[0] in varying:
             indices.append(op.inputs[1])
         if not varying.isdisjoint(op.inputs):
             varying.update(op.outputs)

@@ -9,8 +9,9 @@ from ipusim.ir.axes import Reduce
 from ipusim.ir.editing import clone, rewrite
 from ipusim.ir.graph import Graph, Op, Tensor, Trait
 from ipusim.ir.ops.control import Loop
+from ipusim.ir.ops.elementwise import Cast
 from ipusim.ir.ops.lookups import Gather, Scatter
-from ipusim.ir.ops.movement import Iota
+from ipusim.ir.ops.movement import Broadcast, Concat, Iota, Reshape
 from ipusim.ir.transforms.memory.sharding.following import Follower
 from ipusim.ir.transforms.memory.sharding.forms import Split
 from ipusim.ir.transforms.simplify.prune import prune
@@ -60,21 +61,30 @@ def integer_sources(graph: Graph, tensors: Iterable[Tensor]) -> set[Tensor]:
     return found
 
 
+def looks_up_rows(op: Op) -> bool:
+    """Whether the first entry of each index is a place along the table's leading axis."""
+    if isinstance(op, Gather):
+        return op.start_index_map[:1] == (0,)
+    return isinstance(op, Scatter) and op.scatter_dims_to_operand_dims[:1] == (0,)
+
+
 def _picks_from_each_row(graph: Graph, op: Op, length: int) -> bool:
     """As `x[arange(len(x)), labels]` does."""
-    if not isinstance(op, Gather | Scatter):
+    if not looks_up_rows(op) or any(x.shape[:1] != (length,) for x in (*op.inputs[:2], op.output)):
         return False
-    if {x.shape[:1] for x in (op.inputs[0], op.inputs[1], op.output)} != {(length,)}:
+    makers, x = graph.producers(), op.inputs[1]
+    while maker := makers.get(x):
+        if isinstance(maker, Iota):
+            return x.size == length
+        if isinstance(maker, Broadcast | Cast | Concat | Reshape):
+            x = maker.inputs[0]
+        elif maker.kind == "select":  # JAX wraps negative indices
+            x = maker.inputs[1]
+        else:
+            return False
+    if x.data is None or x.shape[:1] != (length,):
         return False
-    makers, numbers = graph.producers(), np.arange(length)
-    for x in integer_sources(graph, [op.inputs[1]]):
-        if x.size == length and isinstance(makers.get(x), Iota):
-            return True
-        if x.data is not None and x.shape[:1] == (length,):
-            first_column = x.data.reshape(length, -1)[:, 0]
-            if np.array_equal(first_column, numbers):
-                return True
-    return False
+    return np.array_equal(x.data.reshape(length, -1)[:, 0], np.arange(length))
 
 
 def choices(whole: Graph, guess: BatchAxes, others: BatchAxes) -> Iterator[tuple[BatchAxes, Doubt]]:

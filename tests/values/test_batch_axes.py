@@ -14,6 +14,7 @@ from tests.checks import assert_trees_close, normal
 pytestmark = pytest.mark.filterwarnings("error::ipusim.IpusimWarning")
 SPLITS = [{"accumulation": 2}, {"replicas": 4}, {"device_iterations": 2, "replicas": 2}]
 SQUARE, ROWS = normal(8, 8), normal(8, 8, seed=1)
+contrastive = optax.softmax_cross_entropy_with_integer_labels
 
 
 def split(function, batch_argnums=None, **options):
@@ -39,6 +40,7 @@ def recurrent(w, x):
         (lambda table, ids: table[ids], (SQUARE, np.arange(8)[::-1])),
         (lambda ws, x: jax.lax.scan(lambda h, w: (h * w, None), x, ws)[0], (SQUARE, ROWS)),
         (lambda x, y: x * y, (ROWS, SQUARE)),
+        (lambda a, b: contrastive(a @ b.T, jnp.arange(len(a))), (ROWS, SQUARE)),
         (lambda x: x + jnp.arange(len(x))[:, None], (ROWS,)),
         (recurrent, (SQUARE / 3, normal(8, 4, 8))),
         (from_a_state, (SQUARE / 3, ROWS, normal(8, 8, 8))),
@@ -68,6 +70,7 @@ def test_only_what_is_treated_row_by_row_is_split(function, arguments, options):
     [
         lambda x: x - x.mean(0),
         lambda x: x / len(x),
+        lambda x: x[(jnp.arange(len(x)) + 1) % len(x)],
         lambda x: x * np.arange(len(x), dtype="float32")[:, None],
     ],
 )
