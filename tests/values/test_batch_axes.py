@@ -47,19 +47,6 @@ def recurrent(w, x):
         (lambda x, labels: x[np.arange(len(x)), labels], (ROWS, np.arange(8)[::-1])),
         (lambda x, labels: x.at[jnp.arange(len(x)), labels].set(0), (ROWS, np.arange(8)[::-1])),
     ],
-    ids=[
-        "memory",
-        "last",
-        "bias",
-        "table",
-        "layers",
-        "both",
-        "positions",
-        "time_major",
-        "state",
-        "picked",
-        "replaced",
-    ],
 )
 def test_only_what_is_treated_row_by_row_is_split(function, arguments, options):
     assert_trees_close(split(function, **options)(*arguments), jax.jit(function)(*arguments))

@@ -21,7 +21,8 @@ KEEP_GRADIENTS = optax.trace(0.0, accumulator_dtype=np.float32)
 
 @functools.lru_cache(1)
 def reference(program):
-    jax.clear_caches()  # thousands of compiled programs would exhaust the memory maps
+    if program.seed % 5 == 4:
+        jax.clear_caches()  # thousands of compiled programs would exhaust the memory maps
     function = jax.value_and_grad(program.loss) if program.trains else program.forward
     widened = jax.tree.map(lambda x: x.astype(np.float32), program.arguments())
     return jax.block_until_ready(jax.jit(function)(*widened))
