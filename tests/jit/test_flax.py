@@ -2,7 +2,6 @@ import jax
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import ipusim
 from benchmarks.models import workloads
@@ -30,7 +29,7 @@ def test_linen_training_steps(name):
     assert_trees_close((state.params, state.optimizer_state, loss), expected)
 
 
-def test_an_nnx_step_with_dropout_and_batch_norm():
+def test_an_nnx_step_with_dropout_and_batch_norm(nnx):
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(
         nnx.Linear(3, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)

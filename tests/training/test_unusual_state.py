@@ -6,7 +6,6 @@ import numpy as np
 import onnx.parser
 import optax
 import pytest
-from flax import nnx
 from jax import lax
 
 import ipusim
@@ -19,7 +18,7 @@ def loss(params, x):
     return jnp.tanh(x @ params["dense"]["w"] + params["dense"]["b"]).mean()
 
 
-def test_an_nnx_model_keeps_its_keys_in_the_model_state(tmp_path):
+def test_an_nnx_model_keeps_its_keys_in_the_model_state(tmp_path, nnx):
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(nnx.Linear(3, 2, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
     definition, params, rest = nnx.split(model, nnx.Param, ...)

@@ -58,8 +58,7 @@ def test_a_pmap_that_is_given_one_key_draws_the_same():
 
 
 @pytest.mark.parametrize("options", [{"replicas": 4}, {"replicas": 2, "accumulation": 2}], ids=str)
-def test_nnx_dropout_differs_by_replica_and_micro_batch(options):
-    nnx = pytest.importorskip("flax.nnx")
+def test_nnx_dropout_differs_by_replica_and_micro_batch(options, nnx):
     definition, rngs = nnx.split(nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
 
     def loss(w, x, state):
