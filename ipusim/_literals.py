@@ -8,6 +8,8 @@ import weakref
 from collections.abc import Collection
 
 BY_MODEL: weakref.WeakKeyDictionary[object, Collection[str]] = weakref.WeakKeyDictionary()
+# The parameters that it lacked instead, since the exporter had merged them with a setting.
+UNMERGED: weakref.WeakKeyDictionary[object, Collection[str]] = weakref.WeakKeyDictionary()
 
 
 def beside(names: Collection[str]) -> list[str]:

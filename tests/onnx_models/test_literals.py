@@ -74,6 +74,29 @@ def test_a_checkpoint_with_literals_restores_whole(takes_model, tmp_path):
         assert trainer.restore(tmp_path / "next", model.weights).step == 2
 
 
+def test_a_checkpoint_without_a_parameter_that_was_merged_with_an_exponent_restores(tmp_path):
+    proto = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 18]>
+        g (float[1] x) => (float[1] loss) <float w = {3}, float gain = {2}> {
+            h = Mul(x, w)
+            square = Pow(h, gain)
+            loss = Mul(square, gain)
+        }""")
+    gain = proto.graph.value_info.add(name="gain")
+    gain.metadata_props.add(key="pkg.torch.onnx.original_node_name", value="p_gain")
+    gain.metadata_props.add(
+        key="pkg.torch.export.graph_signature.InputSpec.kind", value="PARAMETER"
+    )
+    proto.graph.node[1].metadata_props.add(key="pkg.torch.onnx.fx_node", value="(args = (%h, 2)")
+    model = ipusim.load(proto)
+    assert sorted(model.weights) == ["gain", "w"]
+    trainer = ipusim.Trainer(model, SGD)
+    trainer.save(trainer.init({"w": model.weights["w"]}), tmp_path / "old")
+    with pytest.warns(ipusim.IpusimWarning, match="lacks the parameters gain"):
+        state = trainer.restore(tmp_path / "old")
+    state, loss = trainer.step(state, {"x": np.ones(1, np.float32)})
+    assert (loss, state.params) == (18, {"w": 3 - 0.125 * 12})
+
+
 def test_a_nested_checkpoint_with_frozen_literals_restores(tmp_path, recwarn):
     model, frozen = ipusim.load(exported()), [f"0/body/{name}" for name in LITERALS]
     trainer = ipusim.Trainer(lambda w, x: 0.0, SGD, frozen=frozen)

@@ -15,9 +15,12 @@ from ipusim.ir.errors import IpusimWarning
 
 
 def with_stored_literals(path: PathLike, like: TrainState, objective: Objective) -> TrainState:
-    """The shapes of a state that has a place for each literal in the file."""
+    """The shapes of a state that has a place for each literal in the file, and none for the
+    parameters that were taken for settings when it was written."""
     stored = checkpoint.read_types(path)
     literals = {literal for own in _literals.BY_MODEL.values() for literal in own}
+
+    unmerged = {name for own in _literals.UNMERGED.values() for name in own}
 
     def completed(keys: Any, node: Any) -> Any:
         if type(node) is not dict:
@@ -28,6 +31,9 @@ def with_stored_literals(path: PathLike, like: TrainState, objective: Objective)
             if name in stored:
                 shape, dtype = stored[name]
                 node[literal] = jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
+        for parameter in unmerged & node.keys():
+            if jax.tree_util.keystr((*keys, parameter), simple=True, separator="/") not in stored:
+                del node[parameter]
         return node
 
     def walk(tree: Any, above: Any) -> Any:
@@ -39,8 +45,16 @@ def with_stored_literals(path: PathLike, like: TrainState, objective: Objective)
 
     params = walk(like.params, ("params",))
     added = set(leaf_names(params)) - set(leaf_names(like.params))
-    if not added:
+    lacking = sorted(set(leaf_names(like.params)) - set(leaf_names(params)))
+    if not added and not lacking:
         return like
+    if lacking:
+        warnings.warn(
+            f"The checkpoint lacks the parameters {', '.join(lacking)}, so they keep the model's "
+            "values. To train them too, start from `trainer.init(model.weights | state.params)`.",
+            IpusimWarning,
+            stacklevel=3,
+        )
     if trained := sorted(added.intersection(leaf_names(objective.trainable(params)))):
         warnings.warn(
             f"The checkpoint holds literals of the ONNX model as weights, so they go on being "

@@ -9,6 +9,7 @@ import onnx
 
 from ipusim._frontends.onnx.weights import Weight
 
+SEPARATED = "/literal"  # after a parameter's name, for the literal that was merged with it
 _RECORD = "ipusim.literal"
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 _KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
@@ -65,7 +66,7 @@ def separate(
     for node in copy.node:
         for position, name in enumerate(node.input):
             if name in placeholders and _is_written(node, placeholders[name], weights[name]):
-                constants[name] = node.input[position] = f"{name}/literal"
+                constants[name] = node.input[position] = name + SEPARATED
     for name, own in constants.items():
         value = onnx.numpy_helper.from_array(weights[name].read())
         copy.node.insert(0, onnx.helper.make_node("Constant", [], [own], value=value))

@@ -26,6 +26,7 @@ class Trainable:
             if is_float(array.dtype) and array.dtype.itemsize > 1 and name not in fixed
         }
         constants = _literals.BY_MODEL[self] = floats.keys() & literals.recorded(model)
+        _literals.UNMERGED[self] = {name for name in floats if name + literals.SEPARATED in fixed}
         self.weights = {name: array for name, array in floats.items() if name not in constants}
         opset = protos.opsets_of(model).get("", 1)
         self._updates = {
