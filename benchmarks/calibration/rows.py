@@ -2,8 +2,12 @@
 
 import csv
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
 
 import ipusim
 
@@ -42,6 +46,52 @@ class Row:
     def held_out(self) -> bool:
         """Half of the shapes are kept from the fit, on every target and with every option."""
         return hashlib.sha256(f"{self['workload']} {self['shapes']}".encode()).digest()[0] % 2 == 1
+
+
+@dataclass(frozen=True)
+class Configuration:
+    """A line of whole_programs.csv, whose network and settings are `key=value` pairs.
+
+    Lines that differ only in their figure are equal.
+    """
+
+    pairs: tuple[tuple[str, str], ...]
+    cells: dict[str, str] = field(compare=False)
+
+    @classmethod
+    def of(cls, row: Row) -> "Configuration":
+        text = f"target={row['target']};model={row['model']};{row['model_shape']};{row['config']}"
+        pairs = (part.partition("=") for part in text.split(";"))
+        return cls(tuple((key, value) for key, equals, value in pairs if equals), row.cells)
+
+    def __getitem__(self, column: str) -> str:
+        return self.cells[column]
+
+    def get(self, key: str) -> str:
+        return dict(self.pairs).get(key, "")
+
+    def count(self, key: str, default: int = 1) -> int:
+        return int(self.get(key) or default)
+
+    def share(self, key: str) -> float:
+        return float(self.get(key) or 0)
+
+    def flag(self, key: str) -> bool:
+        return self.get(key) == "1"
+
+    def each(self, key: str, kind: Callable[[str], Any]) -> list[Any]:
+        return [kind(part) for part in self.get(key).split("/") if part]
+
+    def changed(self, **values: object) -> "Configuration":
+        return replace(self, pairs=(*self.pairs, *((k, str(v)) for k, v in values.items())))
+
+    @property
+    def trains(self) -> bool:
+        return self.get("task") == "train"
+
+    @property
+    def dtype(self) -> Any:
+        return jnp.float16 if self.get("dtype") == "half" else jnp.float32
 
 
 def read_rows(path: Path) -> list[Row]:

@@ -24,6 +24,8 @@ _GROWTH = {"max_slowdown": "seconds", "max_memory_growth": "peak_tile_bytes"}
 def add_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("budgets, which exit with status 1 when missed")
     group.add_argument("--require-fit", action="store_true", help="no tile may overflow")
+    hint = 'the worst verdict that passes: "fits", or "tight" too'
+    group.add_argument("--require-verdict", choices=("fits", "tight"), help=hint)
     for name, (field, units) in _LIMITS.items():
         hint = f"a limit on {field}" + (f", which may end in {', '.join(units)}" if units else "")
         group.add_argument(flag(name), type=_quantity(units), metavar="N", help=hint)
@@ -41,6 +43,8 @@ def missed(report: Report, arguments: argparse.Namespace) -> Iterator[str]:
         yield "the program does not fit"
     if arguments.require_fit and not report.fits_streaming_memory:
         yield "the program overflows streaming memory"
+    if arguments.require_verdict and report.verdict not in ("fits", arguments.require_verdict):
+        yield f'the verdict is "{report.verdict}"'
     for name, (field, _) in _LIMITS.items():
         limit, value = getattr(arguments, name), getattr(report, field)
         if limit is not None and value is None:

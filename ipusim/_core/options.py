@@ -128,6 +128,8 @@ def planning_choices(options: Options) -> Choices:
         partials=options.partials,
         available_memory_proportion=options.available_memory_proportion,
         input_layout=options.input_layout,
+        as_written=options.patterns == "none",
+        outline=options.outline,
     )
 
 

@@ -15,10 +15,11 @@ from ipusim._core.idle_options import (
 from ipusim._core.options import Options, planning_choices
 from ipusim._tracing.gradients import vjp_rule
 from ipusim._tracing.sharded_derivatives import sharded_derivative
+from ipusim._tracing.stand_ins import UseStandIns, has_body
 from ipusim.ir.graph import Op
 from ipusim.ir.ops.numerics import Pow2Scale
 from ipusim.ir.ops.tile_programs import TileClock
-from ipusim.ir.passes import Checkpoint, Custom, Pass
+from ipusim.ir.passes import Checkpoint, Custom, Pass, PassManager
 from ipusim.ir.program import Program
 from ipusim.ir.transforms.distribute.io_tiles import UseIoTiles
 from ipusim.ir.transforms.distribute.ipu_copies import InsertIpuCopies
@@ -35,6 +36,7 @@ from ipusim.ir.transforms.memory.recompute import Recompute
 from ipusim.ir.transforms.memory.schedule import Schedule
 from ipusim.ir.transforms.memory.streaming import Offload, RequireStreamingMemory
 from ipusim.ir.transforms.memory.streaming.phases import NumberPhases
+from ipusim.ir.transforms.simplify.composites import OpenComposites, Recognise, RecogniseGradients
 from ipusim.ir.transforms.simplify.fold_constants import FoldConstants
 from ipusim.ir.transforms.simplify.fp8_support import RequireFp8
 from ipusim.ir.transforms.simplify.fuse_reductions import FuseReductions
@@ -69,8 +71,8 @@ from ipusim.lowering.xla.host_passes.rounding import RoundResults, SeedRounding
 Table = list[tuple[object, Pass]]
 
 
-def passes_for(options: Options, target: Target) -> list[Pass]:
-    """The passes whose result is costed."""
+def passes_for(options: Options, target: Target, spelt_out: bool = False) -> list[Pass]:
+    """The passes whose result is costed or, if `spelt_out`, the same without composite ops."""
     refuse_conflicts(options, target)
     o = options
     ipus, phases, accumulates = o.ipus_per_replica, o.execution_phases, o.accumulation > 1
@@ -90,13 +92,16 @@ def passes_for(options: Options, target: Target) -> list[Pass]:
     threshold = o.merge_updates if isinstance(o.merge_updates, int) else None
 
     table: Table = [
+        (spelt_out, OpenComposites()),
         *_checkpoint("imported", o),
+        (not spelt_out and o.patterns != "none", RecogniseGradients()),
         (True, Prune()),
         (True, RequireFp8(target.name, target.fp8)),
         (o.numerics == "ipu", Narrow()),
         (for_halves, NoteIdleNumerics(for_halves)),
         (sums != np.float32, NoteIdleAccumulators()),
         (True, VectoriseIndices()),
+        (not spelt_out, Recognise(named_only=o.patterns == "none")),
         (not target.streaming_bytes, RequireStreamingMemory(target.name)),
         (True, PlaceOps(ipus, _costs(o, target), o.pipeline, o.stage_cuts, phases)),
         (serializes == "forward", serialize_batch),
@@ -105,11 +110,7 @@ def passes_for(options: Options, target: Target) -> list[Pass]:
         *_checkpoint("forward", o),
         (True, Autodiff(vjp_rule, sums)),
         (True, DropDerivatives()),
-        (True, FoldConstants()),
-        (True, ApplyPatterns(patterns_at(o.patterns, dict(o.pattern_switches)))),
-        (True, MergeDuplicates()),
-        (True, Prune()),
-        (True, FuseReductions()),
+        *_simplification(o),
         *_checkpoint("backward", o),
         (True, Recompute(o.recompute)),
         (True, TrimLoops()),
@@ -138,6 +139,35 @@ def passes_for(options: Options, target: Target) -> list[Pass]:
         (o.outline, Outline()),
         (o.in_place, InPlace()),
         *_checkpoint("final", o),
+    ]
+    return _chosen(table)
+
+
+def _simplification(o: Options) -> Table:
+    return [
+        (True, FoldConstants()),
+        (True, ApplyPatterns(patterns_at(o.patterns, dict(o.pattern_switches)))),
+        (True, MergeDuplicates()),
+        (True, Prune()),
+        (True, FuseReductions()),
+    ]
+
+
+def costing_passes_for(program: Program, options: Options) -> list[Pass]:
+    """The passes for the copy of a prepared program that is costed, if it needs any."""
+    finds = options.patterns != "none"
+    inside: Table = [
+        (finds, RecogniseGradients()),
+        (True, Prune()),
+        (finds, Recognise()),
+        (True, DropDerivatives()),
+        *_simplification(options),
+        (True, Schedule()),
+    ]
+    has_bodies = any(map(has_body, program.ops()))
+    table: Table = [
+        (has_bodies, UseStandIns(PassManager(_chosen(inside)))),
+        (has_bodies and options.in_place, InPlace()),
     ]
     return _chosen(table)
 

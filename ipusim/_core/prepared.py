@@ -9,7 +9,7 @@ from pathlib import Path
 from ipusim._core import cache, limits
 from ipusim._core.collector import paused_collector
 from ipusim._core.options import CHECKPOINTS, Options
-from ipusim._core.passes import host_passes_for, numerics_passes_for, passes_for
+from ipusim._core.passes import costing_passes_for, host_passes_for, numerics_passes_for, passes_for
 from ipusim._files import PathLike, write_text
 from ipusim._report import Report, build_report
 from ipusim._report.fixes import find_fixes
@@ -17,11 +17,13 @@ from ipusim.ir.editing import clone_program
 from ipusim.ir.errors import Error, suggest
 from ipusim.ir.formats.graphviz import to_dot
 from ipusim.ir.formats.json_format import to_json
+from ipusim.ir.ops.composites import Composite
 from ipusim.ir.ops.markers import Accumulate
 from ipusim.ir.ops.tile_programs import OnTiles
 from ipusim.ir.passes import Checkpoint, Pass, PassManager
 from ipusim.ir.ports import Role
 from ipusim.ir.program import Program
+from ipusim.ir.transforms.simplify.composites import OpenComposites
 from ipusim.ir.transforms.training.sums import sum_type
 from ipusim.ir.verifier import verify_groups
 from ipusim.lowering.tiles.rules.tile_programs import check_tiles
@@ -91,15 +93,18 @@ class Prepared:
     @functools.cached_property
     @paused_collector()
     def report(self) -> Report:
-        setting = self.program, self.target, self.options
-
         def report_with(options: Options) -> Report:
             return self.under(options).report
 
+        def build(with_fixes: Callable[[Options], Report] | None = None) -> Report:
+            passes = PassManager(costing_passes_for(self.program, self.options))
+            costed = _copy_after(passes, self.program)
+            return build_report(costed, self.target, self.options, with_fixes)
+
         if not self.options.cache_dir:
-            return build_report(*setting, report_with)
-        key = cache.stable_hash(*setting, origins=True)
-        stored = cache.cached_report(self.options.cache_dir, key, lambda: build_report(*setting))
+            return build(report_with)
+        key = cache.stable_hash(self.program, self.target, self.options, origins=True)
+        stored = cache.cached_report(self.options.cache_dir, key, build)
         fixes = functools.partial(find_fixes, self.options, report_with)
         return dataclasses.replace(stored, _find_fixes=fixes)
 
@@ -124,18 +129,25 @@ class Prepared:
         )
 
     @functools.cached_property
-    def with_checks(self) -> Program:
-        """The prepared program, if need be with the outputs that only the host's checks read."""
-        if not any(map(self._is_check, self.source.output_names)):
-            return self.program
-        program = self._start(with_checks=True)
-        self.passes.run(program)
-        return program
+    @paused_collector()
+    def for_host(self) -> Program:
+        """The prepared program with its composite ops opened, and with the outputs that only the
+        host's checks read. docs/architecture.md says when that takes a second run of the passes."""
+        options = self.options
+        composites = [op for op in self.program.ops() if isinstance(op, Composite)]
+        needs_own_ops = options.passes or options.floating_point_checks
+        if any(map(self._is_check, self.source.output_names)) or any(
+            op.gradient or needs_own_ops for op in composites
+        ):
+            program = self._start(with_checks=True)
+            self._manager(passes_for(options, self.target, spelt_out=True)).run(program)
+            return program
+        return _copy_after(self._manager([OpenComposites()] if composites else []), self.program)
 
     @functools.cached_property
     def host_passes(self) -> PassManager:
         """What is done, for XLA's sake alone, to the copy of the program that runs."""
-        return self._manager(host_passes_for(self.with_checks, self.options, self.target))
+        return self._manager(host_passes_for(self.for_host, self.options, self.target))
 
     @functools.cached_property
     @paused_collector()
@@ -143,7 +155,7 @@ class Prepared:
         for op in self.program.ops():
             if isinstance(op, OnTiles):
                 check_tiles(op, self.target)
-        return _copy_after(self.host_passes, self.with_checks)
+        return _copy_after(self.host_passes, self.for_host)
 
     def _manager(self, passes: list[Pass]) -> PassManager:
         dump = self._dump if self.options.dump_dir else None

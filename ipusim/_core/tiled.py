@@ -34,7 +34,7 @@ def rules_for(prepared: Prepared) -> dict[str, Rule]:
     free = program.replicas == 1 and jax.sharding.get_abstract_mesh().empty
     devices = jax.local_devices() if free else []
     return tiled_rules(
-        _plans(program, prepared.with_checks, options, prepared.target), devices, to_half
+        _plans(program, prepared.for_host, options, prepared.target), devices, to_half
     )
 
 

@@ -5,12 +5,15 @@ from dataclasses import dataclass
 
 from ipusim._core.options import Options
 from ipusim._report import Report
+from ipusim._report.prediction import TIGHT
 from ipusim._report.units import format_bytes, format_number, format_seconds, format_table
 from ipusim.ir.errors import Error
 
 _MOST_PLANS = 10
 # A slower plan is listed only if it saves IPUs, or at least this share of the fullest tile.
 _WORTHWHILE_SAVING = 0.05
+# A tight fit comes before a safe one only if it is this many times as fast.
+_WORTH_A_RISK = 1.05
 
 
 class NoPlanError(Error):
@@ -39,7 +42,8 @@ class Plan:
     def rank(self) -> tuple[float, int, int, int]:
         """A key that sorts the fastest first, and of those the smallest and simplest."""
         report = self.report
-        return report.seconds, self.ipus, len(self.options.changed()), report.peak_tile_bytes
+        seconds = report.seconds * (_WORTH_A_RISK if report.margin < TIGHT else 1)
+        return seconds, self.ipus, len(self.options.changed()), report.peak_tile_bytes
 
     def __repr__(self) -> str:
         time, memory = format_seconds(self.report.seconds), self.report.peak_tile_bytes
@@ -61,13 +65,14 @@ class Plans(list[Plan]):
         return kept
 
     def table(self, spell: Callable[[Options], str] = repr) -> str:
-        rows = [("modelled time", "samples/s", "fullest tile", "IPUs", "options")]
+        rows = [("modelled time", "samples/s", "fullest tile", "verdict", "IPUs", "options")]
         for plan in self:
             report = plan.report
             rate = format_number(report.samples_per_second or 0)
             figures = format_seconds(report.seconds), rate, format_bytes(report.peak_tile_bytes)
-            rows.append((*figures, str(plan.ipus), spell(plan.options) or "(defaults)"))
-        return "\n".join(format_table(rows, ">>>><"))
+            options = spell(plan.options) or "(defaults)"
+            rows.append((*figures, report.verdict, str(plan.ipus), options))
+        return "\n".join(format_table(rows, ">>><><"))
 
     def __repr__(self) -> str:
         return self.table()

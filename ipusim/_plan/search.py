@@ -15,6 +15,7 @@ from ipusim._plan.estimate import Floats, Guesses, Probe
 from ipusim._plan.results import NoPlanError, Plan, Plans
 from ipusim._plan.space import SEARCHED, SETTINGS, Problem, Space, divisors
 from ipusim._report import Report
+from ipusim._report.prediction import TIGHT
 from ipusim._report.units import format_bytes, format_seconds
 from ipusim.ir.errors import Error
 
@@ -56,6 +57,8 @@ class Search:
             self._try(self.problem.base)  # so that no plan is worse than doing nothing
         self._explore(room, budget - budget // 4)
         self._rescue()
+        if (leader := self._leader(room)) and leader.report.margin < TIGHT:
+            self._explore((1 - TIGHT) * room, len(self._tried) + max(1, budget // 8))
         self._move_cuts(min(budget - len(self._tried), max(1, budget // 12)))
         self._simplify(min(budget - len(self._tried), budget // 12))
         # What is left of the budget goes to slower plans that need less memory.
@@ -89,8 +92,8 @@ class Search:
                 verdict = (
                     f"{format_seconds(report.seconds)}, {format_bytes(report.peak_tile_bytes)}"
                 )
-                if not report.fits:
-                    verdict += " (does not fit)"
+                if report.verdict != "fits":
+                    verdict += f" ({report.verdict})" if report.fits else " (does not fit)"
             except (Error, TypeError, ValueError) as error:
                 # JAX raises the last two for a function that takes only one batch size.
                 outcome, verdict = error, "refused"

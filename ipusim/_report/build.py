@@ -8,19 +8,16 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ipusim._core.options import Options, planning_choices
-from ipusim._report import timeline
+from ipusim._report import caveats, timeline
 from ipusim._report.fixes import find_fixes
 from ipusim._report.ipus import describe_ipus
 from ipusim._report.parts import OpCost, StageCost
 from ipusim._report.report import Report
-from ipusim._report.units import format_bytes
 from ipusim.ir.graph import Origin
-from ipusim.ir.ops.control import Loop
+from ipusim.ir.ops.composites import Composite
 from ipusim.ir.program import Program
-from ipusim.lowering.tiles.coverage import runs_whole
 from ipusim.lowering.tiles.targets import Target
-from ipusim.lowering.tiles.walk import TileProgram, plan_program
-from ipusim.lowering.tiles.walk.graphs import WHILE_TRIPS
+from ipusim.lowering.tiles.walk import plan_program
 from ipusim.lowering.tiles.walk.routine import Place, Routine, Step, seen_from
 from ipusim.lowering.tiles.walk.timing import Schedule, count_runs, schedule
 
@@ -68,6 +65,8 @@ def build_report(
         streaming_bytes=int(total("streaming_bytes")),
         remote_bytes=sum(buffer.slots * buffer.slot_bytes for buffer in remote),
         notes=tuple(program.notes),
+        unmodelled=caveats.unmodelled(runs),
+        library_ops=tuple(sorted({op.title for op in program.ops() if isinstance(op, Composite)})),
         ipus=ipus,
         stages=_stage_costs(runs),
         ops=ops,
@@ -75,7 +74,8 @@ def build_report(
         timeline=timeline.spans(routines, whole),
         _find_fixes=report_with and functools.partial(find_fixes, options, report_with),
     )
-    return dataclasses.replace(report, notes=(*report.notes, *_own_notes(report, tiles, options)))
+    notes = caveats.notes(report, tiles, options)
+    return dataclasses.replace(report, notes=(*report.notes, *notes))
 
 
 def changed_options(options: Options) -> dict[str, str]:
@@ -145,24 +145,3 @@ def _stage_costs(runs: dict[Routine, int]) -> tuple[StageCost, ...]:
                     callers[callee][stage] += times * trips
     costs = (StageCost(stage, *work[stage].most_common(1)[0]) for stage in sorted(work))
     return tuple(cost for cost in costs if cost.cycles)
-
-
-def _own_notes(report: Report, tiles: TileProgram, options: Options) -> list[str]:
-    notes: list[str] = []
-    steps = [step for routine in tiles.routines for step in routine.steps]
-    if options.execution == "tiled":
-        whole = (str(step.op) for step in steps if step.op and runs_whole(step.op, step.plan))
-        if listed := "; ".join(dict.fromkeys(whole)):
-            notes.append(f"Tiled execution runs these ops whole, not tile by tile: {listed}.")
-    for op in (step.op for step in steps):
-        if isinstance(op, Loop) and op.count is None:
-            notes.append(
-                f"The trips of the while {op} are not known. It is costed as making {WHILE_TRIPS}."
-            )
-    if not report.fits_streaming_memory:
-        room = format_bytes(report.target.streaming_bytes * len(report.ipus))
-        notes.append(
-            f"The program keeps {format_bytes(report.remote_bytes)} in streaming memory, "
-            f"of which a replica on {report.target.name} has {room}."
-        )
-    return list(dict.fromkeys(notes))

@@ -32,6 +32,7 @@ _MOST_CHANGES = 5
 def compare(before: Report, after: Report) -> str:
     rows: list[tuple[str, ...]] = [("", "before", "after", "change")]
     rows.append(("fits", *("yes" if report.fits else "no" for report in (before, after)), ""))
+    rows.append(("verdict", before.verdict, after.verdict, ""))
     for name, shown in _FIGURES.items():
         old, new = getattr(before, name) or 0, getattr(after, name) or 0
         if old or new:

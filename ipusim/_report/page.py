@@ -31,7 +31,7 @@ def render(report: Prediction) -> str:
     plain = {
         "title": text.title(report),
         "options": changed or "default options",
-        "state": "fits" if report.fits else "overflows",
+        "state": report.verdict,
         "verdict": f"It {text.verdict(report)}.",
         "bottleneck": text.bottleneck(report),
         "fullest": f"Tile {ipu.fullest_tile} of IPU {ipu.index}",
@@ -75,11 +75,12 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]], align: str) 
 
 def _figures(report: Prediction) -> str:
     room, peak = report.target.bytes_per_tile, report.peak_tile_bytes
+    filled = f"{format_share(peak, room)} of {format_bytes(room)}"
     waiting = f"{format_share(report.host_seconds, report.seconds)} of it host transfers"
     arithmetic = f"{format_number(report.flops_per_second / 1e12)} TFLOP/s"
     figures = [
-        ("Fullest tile", format_bytes(peak), f"{format_share(peak, room)} of {format_bytes(room)}"),
-        ("Modelled time", format_seconds(report.seconds), waiting),
+        ("Fullest tile", format_bytes(peak), f"{filled}; {text.margin(report)}"),
+        ("Modelled time", format_seconds(report.seconds), f"{waiting}; {text.time_range(report)}"),
         ("Device cycles", f"{report.cycles:,}", text.phases(report)),
         ("Arithmetic", arithmetic, "of one replica, without host transfers"),
     ]
@@ -137,6 +138,8 @@ def _ipus(report: Prediction) -> str:
 
 def _notes(report: Prediction) -> list[str]:
     notes = [f"Traffic: {'; '.join(text.traffic(report))}", text.roughness(report), *report.notes]
+    notes += [f"Not known: {part}" for part in report.unmodelled]
+    notes += [f"Costed as library ops: {text.library_ops(report)}"] if report.library_ops else []
     if len(report.ipus) > 1:
         overlap = "Cycles by op, module and line leave out work that overlaps a slower IPU's"
         notes[:0] = [f"Pipeline: {text.pipeline(report)}", overlap]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,6 +13,12 @@ from ipusim._report.parts import Fix, IpuReport, OpCost, Span, StageCost, StepRo
 from ipusim.ir.errors import Error, suggest
 from ipusim.ir.graph import Origin
 from ipusim.lowering.tiles.targets import Target
+
+Verdict = Literal["fits", "tight", "overflows", "unknown"]
+
+# docs/accuracy.md derives these from the model's errors.
+TIGHT = 0.1  # of a tile, on either side of its size
+_TIME_ERROR, _ROUGH_ERROR = 1.2, 2.0
 
 _GROUPS: dict[str, Callable[[OpCost], str]] = {
     "op": lambda op: op.kind,
@@ -45,6 +52,8 @@ class Prediction:
     remote_bytes: int  # kept there
 
     notes: tuple[str, ...]
+    unmodelled: tuple[str, ...] = ()  # the parts whose work is not known, and could matter
+    library_ops: tuple[str, ...] = ()  # that were recognised, and costed as the library runs them
     ipus: tuple[IpuReport, ...]
     stages: tuple[StageCost, ...]
     ops: tuple[OpCost, ...]  # costliest first
@@ -57,6 +66,33 @@ class Prediction:
     def fits(self) -> bool:
         """No tile of any IPU overflows."""
         return self.peak_tile_bytes <= self.target.bytes_per_tile
+
+    @property
+    def margin_bytes(self) -> int:
+        """What the fullest tile has to spare, which is negative if it overflows."""
+        return self.target.bytes_per_tile - self.peak_tile_bytes
+
+    @property
+    def margin(self) -> float:
+        """`margin_bytes`, as a share of a tile."""
+        return self.margin_bytes / self.target.bytes_per_tile
+
+    @property
+    def verdict(self) -> Verdict:
+        """`fits`, allowing for the model's error and for what it does not know."""
+        if self.margin < -TIGHT or not self.fits_streaming_memory:
+            return "overflows"
+        if self.unmodelled:
+            return "unknown"
+        return "fits" if self.margin >= TIGHT else "tight"
+
+    @property
+    def seconds_range(self) -> tuple[float, float]:
+        """Where the time on hardware should lie. With an unmodelled part it has no upper end."""
+        rough = self.rough_cycles / self.target.clock_hz
+        rest = self.seconds - rough
+        most = math.inf if self.unmodelled else rest * _TIME_ERROR + rough * _ROUGH_ERROR
+        return rest / _TIME_ERROR + rough / _ROUGH_ERROR, most
 
     @property
     def peak_tile_bytes(self) -> int:
@@ -89,9 +125,9 @@ class Prediction:
 
     @property
     def code_bytes(self) -> int:
-        """Control, vertex and exchange code, summed over all tiles."""
+        """Control, vertex and exchange code, and the stack, summed over all tiles."""
         uses = (use for ipu in self.ipus for use in ipu.memory)
-        return sum(use.total for use in uses if use.category.endswith("_code"))
+        return sum(use.total for use in uses if use.category.endswith(("_code", "stack")))
 
     @property
     def stash_bytes(self) -> int:

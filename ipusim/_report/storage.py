@@ -24,7 +24,10 @@ FORMAT = "ipusim-report"
 VERSION = 1
 # Written for scripts that read the file. Loading works them out again, and checks these four.
 _HEADLINES = ("fits", "peak_tile_bytes", "cycles", "seconds")
-_DERIVED = (*_HEADLINES, "samples_per_second", "total_bytes", "rough_share", "bubble")
+_DERIVED = (
+    *(*_HEADLINES, "verdict", "margin_bytes", "samples_per_second"),
+    *("total_bytes", "rough_share", "bubble"),
+)
 _MOST_DIGITS = 100  # so that no product of a file's numbers overflows a float
 _LARGEST_NUMBER = 10.0**_MOST_DIGITS
 _NUMBERS = {
@@ -35,6 +38,7 @@ _NUMBERS = {
 
 def to_json(report: Prediction) -> str:
     derived = {name: getattr(report, name) for name in _DERIVED}
+    derived["seconds_range"] = [x if math.isfinite(x) else None for x in report.seconds_range]
     entries = {"format": FORMAT, "version": VERSION, **derived, **_encoded(report)}
     lines = (f" {json.dumps(name)}: {json.dumps(value)}" for name, value in entries.items())
     return "{\n" + ",\n".join(lines) + "\n}\n"

@@ -1,10 +1,11 @@
 """A report in words."""
 
+import math
 import os
 import re
 
 from ipusim._report.parts import Fix
-from ipusim._report.prediction import Prediction
+from ipusim._report.prediction import TIGHT, Prediction
 from ipusim._report.units import (
     format_bytes,
     format_number,
@@ -20,10 +21,13 @@ _SHOWN_IPUS = 6
 
 
 def summary(report: Prediction) -> str:
-    rows = [("Memory", line) for line in _memory(report)]
+    rows = [("Verdict", f"{report.verdict}: {margin(report)} on a tile; {time_range(report)}")]
+    rows += [("Unknown", part) for part in report.unmodelled]
+    rows += [("Memory", line) for line in _memory(report)]
     rows += [("Time", line) for line in _time(report)]
     rows += [("Traffic", line) for line in traffic(report)]
     rows += [("IPUs", line) for line in _ipus(report)]
+    rows += [("Library", names)] if (names := library_ops(report)) else []
     rows += [("Rough", roughness(report)), *(("Note", note) for note in report.notes)]
     lines = [f"{title(report)}: {verdict(report)}"]
     for index, (heading, line) in enumerate(rows):
@@ -42,9 +46,29 @@ def title(report: Prediction) -> str:
 
 
 def verdict(report: Prediction) -> str:
-    if report.fits:
-        return f"fits, and takes a modelled {format_seconds(report.seconds)}"
-    return f"does not fit, by {format_bytes(report.peak_tile_bytes - report.target.bytes_per_tile)}"
+    margin, time = format_bytes(abs(report.margin_bytes)), format_seconds(report.seconds)
+    if not report.fits:
+        doubt = ", which is tight: hardware may have room" if report.verdict == "tight" else ""
+        return f"does not fit, by {margin}{doubt}"
+    if not report.fits_streaming_memory:
+        return "overflows streaming memory"
+    if report.verdict == "unknown":
+        return f"has an unknown verdict: what could be modelled fits, and takes {time}"
+    if report.verdict == "tight":
+        return f"is tight: it fits by only {margin}, and takes a modelled {time}"
+    return f"fits, and takes a modelled {time}"
+
+
+def time_range(report: Prediction) -> str:
+    least, most = report.seconds_range
+    if math.isinf(most):
+        return f"at least {format_seconds(least)} on hardware"
+    return f"{format_seconds(least)} to {format_seconds(most)} on hardware"
+
+
+def margin(report: Prediction) -> str:
+    side = "to spare" if report.fits else "too much"
+    return f"{format_bytes(abs(report.margin_bytes))} {side}"
 
 
 def bottleneck(report: Prediction) -> str:
@@ -97,12 +121,14 @@ def fixes(report: Prediction) -> str:
 
 
 def fix_rows(report: Prediction) -> list[tuple[str, ...]]:
+    safe = (1 - TIGHT) * report.target.bytes_per_tile
+
     def row(fix: Fix) -> tuple[str, ...]:
         memory = fix.peak_tile_bytes / report.peak_tile_bytes - 1
         time = fix.seconds / report.seconds - 1 if report.seconds else 0.0
         return (
             str(fix),
-            "fits" if fix.fits else "does not fit",
+            "does not fit" if not fix.fits else "fits" if fix.peak_tile_bytes <= safe else "tight",
             f"{format_bytes(fix.peak_tile_bytes)} ({memory:+.0%})",
             f"{format_seconds(fix.seconds)} ({time:+.0%})",
         )
@@ -206,6 +232,10 @@ def _ipus(report: Prediction) -> list[str]:
     if len(shown) < len(report.ipus):
         lines.append(f"and {len(report.ipus) - len(shown)} more, none fuller or busier")
     return [*lines, pipeline(report)]
+
+
+def library_ops(report: Prediction) -> str:
+    return ", ".join(dict.fromkeys(name.removesuffix("_grad") for name in report.library_ops))
 
 
 def roughness(report: Prediction) -> str:

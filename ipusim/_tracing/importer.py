@@ -45,7 +45,7 @@ def trace(
         next(extra) if _is_live(x) else _constant(x, var.aval)
         for x, var in zip(consts, jaxpr.constvars, strict=True)
     ]
-    emitter.graph.outputs = _Importer(emitter, axis).inline(closed, inputs, constants)
+    emitter.graph.outputs = Importer(emitter, axis).inline(closed, inputs, constants)
     distinguish_names(emitter.graph)
     return Traced(emitter.graph, results, captured)
 
@@ -77,32 +77,40 @@ def _constant(value: Any, aval: Any) -> Tensor:
     return constant(value, aval.dtype)
 
 
-class _Equation:
+class Equation:
     """An equation as a function of the IR's values. Equal equations give equal functions."""
 
     def __init__(self, eqn: JaxprEqn) -> None:
-        self._primitive, self._params, self._context = eqn.primitive, eqn.params, eqn.ctx
+        self.eqn = eqn
         self._avals = tuple(var.aval for var in eqn.invars)
         self._key = (eqn.primitive, self._avals, tuple(eqn.params.items()))
 
     def __call__(self, *operands: Any) -> list[Any]:
         typed = [from_ir(x, aval) for x, aval in zip(operands, self._avals, strict=True)]
-        return [to_ir(x) for x in compat.bind(self._primitive, self._params, self._context, typed)]
+        eqn = self.eqn
+        return [to_ir(x) for x in compat.bind(eqn.primitive, eqn.params, eqn.ctx, typed)]
 
     @property
     def description(self) -> str:
         """The same in every process, and so fit for a hash."""
-        text = re.sub(r" at 0x[0-9a-f]+", "", str(sorted(self._params.items())))
-        return f"{self._primitive.name} {zlib.crc32(text.encode()):08x}"
+        text = re.sub(r" at 0x[0-9a-f]+", "", str(sorted(self.eqn.params.items())))
+        return f"{self.eqn.primitive.name} {zlib.crc32(text.encode()):08x}"
 
     def __hash__(self) -> int:
         return hash(self._key[:2])
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Equation) and self._key == other._key
+        return isinstance(other, Equation) and self._key == other._key
 
 
-class _Importer:
+class _While(NamedTuple):
+    inputs: list[Tensor]
+    body: Graph
+    condition: Graph
+    carried: int
+
+
+class Importer:
     def __init__(self, emitter: Emitter, axis: ReplicaAxis | None) -> None:
         self._emitter = emitter
         self._axis = axis
@@ -133,13 +141,13 @@ class _Importer:
             return self.inline(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], operands)
         if name in ("random_wrap", "random_unwrap", "random_clone"):
             return operands
-        if self._policy and name not in _STRUCTURED and compat.policy_saves(self._policy, eqn):
+        if self._policy and name not in STRUCTURED and compat.policy_saves(self._policy, eqn):
             e.settings = dataclasses.replace(e.settings, recompute="keep")
         if self._axis and self._axis.is_used_by(eqn.params):
             return collectives.translate(e, name, operands, eqn.params, self._axis)
         results: Sequence[Tensor] | None
-        if name in _STRUCTURED and not _uses_references(eqn):
-            results = _STRUCTURED[name](self, eqn, operands)
+        if name in STRUCTURED and not _uses_references(eqn):
+            results = STRUCTURED[name](self, eqn, operands)
         else:
             results = self._translate(eqn, operands)
         return self._opaque(eqn, operands) if results is None else results
@@ -164,7 +172,7 @@ class _Importer:
             return None
         return results
 
-    def _opaque(self, eqn: JaxprEqn, operands: list[Tensor]) -> list[Tensor]:
+    def _opaque(self, eqn: JaxprEqn, operands: list[Tensor]) -> Sequence[Tensor]:
         plain = tuple(
             (key, value)
             for key, value in eqn.params.items()
@@ -175,7 +183,7 @@ class _Importer:
             "opaque",
             operands,
             name=eqn.primitive.name,
-            function=_Equation(eqn),
+            function=Equation(eqn),
             results=tuple(spec_of(var.aval) for var in eqn.outvars),
             params=plain,
             effects=compat.has_effects(eqn) or _uses_references(eqn),
@@ -193,7 +201,7 @@ class _Importer:
         emitter.origin = self._emitter.origin
         inputs = [emitter.parameter(spec) for spec in specs]
         arguments = [inputs[position] for position in positions]
-        emitter.graph.outputs = _Importer(emitter, self._axis).inline(closed, arguments)
+        emitter.graph.outputs = type(self)(emitter, self._axis).inline(closed, arguments)
         distinguish_names(emitter.graph)
         return emitter.graph
 
@@ -216,18 +224,24 @@ class _Importer:
         ).outputs
 
     def _while(self, eqn: JaxprEqn, operands: list[Tensor]) -> list[Tensor] | None:
+        loop = self._while_graphs(eqn, operands)
+        # vmap may have given each element its own trip count.
+        return None if loop.condition.outputs[0].shape else self._emit_while(loop)
+
+    def _while_graphs(self, eqn: JaxprEqn, operands: list[Tensor]) -> _While:
         params = eqn.params
         tested, whole = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
         inputs, carried = [*operands[whole:], *operands[:whole]], len(operands) - whole
         specs = [tensor.spec for tensor in inputs]
         positions = [*range(carried, carried + tested), *range(carried)]
         condition = self._subgraph("until", params["cond_jaxpr"], specs, positions)
-        if condition.outputs[0].shape:  # vmap gave each element its own trip count
-            return None
         positions = [*range(carried + tested, len(inputs)), *range(carried)]
         body = self._subgraph("while", params["body_jaxpr"], specs, positions)
+        return _While(inputs, body, condition, carried)
+
+    def _emit_while(self, loop: _While) -> list[Tensor]:
         return self._emitter.emit(
-            "loop", inputs, body=body, condition=condition, carried=carried
+            "loop", loop.inputs, body=loop.body, condition=loop.condition, carried=loop.carried
         ).outputs
 
     def _cond(self, eqn: JaxprEqn, operands: list[Tensor]) -> list[Tensor] | None:
@@ -243,7 +257,7 @@ class _Importer:
     def _custom_derivative(self, eqn: JaxprEqn, operands: list[Tensor]) -> list[Tensor]:
         specs = [tensor.spec for tensor in operands]
         body = self._subgraph("custom", eqn.params["call_jaxpr"], specs, range(len(specs)))
-        return self._emitter.emit("call", operands, body=body, derivative=_Equation(eqn)).outputs
+        return self._emitter.emit("call", operands, body=body, derivative=Equation(eqn)).outputs
 
     def _checkpoint(self, eqn: JaxprEqn, operands: list[Tensor]) -> list[Tensor]:
         e = self._emitter
@@ -260,14 +274,14 @@ class _Importer:
         return results
 
 
-_STRUCTURED: dict[str, Callable[[_Importer, JaxprEqn, list[Tensor]], list[Tensor] | None]] = {
-    "scan": _Importer._scan,
-    "while": _Importer._while,
-    "cond": _Importer._cond,
-    "custom_jvp_call": _Importer._custom_derivative,
-    "custom_vjp_call": _Importer._custom_derivative,
-    "remat2": _Importer._checkpoint,
-    "checkpoint": _Importer._checkpoint,
+STRUCTURED: dict[str, Callable[[Importer, JaxprEqn, list[Tensor]], list[Tensor] | None]] = {
+    "scan": Importer._scan,
+    "while": Importer._while,
+    "cond": Importer._cond,
+    "custom_jvp_call": Importer._custom_derivative,
+    "custom_vjp_call": Importer._custom_derivative,
+    "remat2": Importer._checkpoint,
+    "checkpoint": Importer._checkpoint,
 }
 
 

@@ -17,8 +17,11 @@ import ipusim.ir as ir
 from ipusim._graphcore.errors import popart_exception
 from ipusim._tracing.gradients import vjp_rule
 from ipusim._tracing.importer import trace_flat
+from ipusim.ir.editing import clone
 from ipusim.ir.errors import Error
 from ipusim.ir.graph import Spec
+from ipusim.ir.transforms.simplify.composites import recognise
+from ipusim.ir.transforms.simplify.composites.regions import anonymous
 from ipusim.ir.transforms.simplify.prune import prune
 from ipusim.ir.transforms.training.activity import Mask, dependents
 from ipusim.ir.transforms.training.autodiff import backward
@@ -99,7 +102,8 @@ def compute_all(
             )
     del specs[len(specs) - hidden_results :]
     rule = gradient or functools.partial(_differentiate, kernel)
-    return add_node(Leaf(type, operands, lambda: body, rule, writes, is_view), specs, result_name)
+    leaf = Leaf(type, operands, lambda: _as_library_op(body), rule, writes, is_view)
+    return add_node(leaf, specs, result_name)
 
 
 def add_node(node: Leaf, specs: Sequence[TensorSpec], name: str | None = None) -> list[Tensor]:
@@ -112,6 +116,20 @@ def add_node(node: Leaf, specs: Sequence[TensorSpec], name: str | None = None) -
 @functools.lru_cache(maxsize=4096)
 def _imported(kernel: _Kernel, specs: tuple[Spec, ...]) -> ir.Graph:
     return trace_flat(lambda *operands: kernel(*operands), specs, kernel.type)
+
+
+@functools.lru_cache(maxsize=4096)
+def _as_library_op(body: ir.Graph, forward: ir.Graph | None = None) -> ir.Graph:
+    """A function's body, or that of the gradient of `forward`, as a composite op if it is one."""
+    recognised = clone(forward or body)
+    regions = recognise(recognised)
+    if not regions or forward is None:
+        return recognised if regions else body
+    e = ir.Emitter(ir.Graph(body.name))
+    operands = [e.parameter(x.spec) for x in body.inputs]
+    attrs = {"name": regions[0].name, "body": anonymous(clone(body)), "gradient": True}
+    e.graph.outputs = e.emit("composite", operands, **attrs).outputs
+    return e.graph
 
 
 def _frozen(value: Any) -> Any:
@@ -142,7 +160,11 @@ def _differentiate(kernel: _Kernel | ir.Graph, request: GradientRequest) -> list
         return [None] * len(found)
     forward = [*node.inputs, *node.outputs]
     operands = [*given, *(request.value_of(forward[position]) for position in needed)]
-    leaf = Leaf(body.name, operands, lambda: body, functools.partial(_differentiate, body))
+    original = None if isinstance(kernel, ir.Graph) else _imported(kernel, specs)
+    rule = functools.partial(_differentiate, body)
+    leaf = Leaf(
+        body.name, operands, lambda: _as_library_op(body, original) if original else body, rule
+    )
     results = iter(add_node(leaf, [x.spec for x in compress(node.inputs, found)]))
     return [next(results) if keep else None for keep in found]
 

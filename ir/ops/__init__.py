@@ -2,6 +2,7 @@
 
 from ipusim.ir.ops import (  # noqa: F401
     aliases,
+    composites,
     compute,
     control,
     elementwise,

@@ -8,7 +8,7 @@ from ipusim.ir.graph import Op, Spec, Trait
 from ipusim.ir.ops.registry import define, elementwise_axes, untouched_axes
 
 # These take operands of any shape, and treat all axes alike but for one at most.
-_ELEMENTWISE = (
+ELEMENTWISE_PRIMITIVES = (
     *("bitcast_convert_type", "clz", "population_count", "nextafter", "reduce_precision"),
     *("bessel_i0e", "bessel_i1e", "digamma", "igamma", "igammac", "lgamma", "polygamma", "zeta"),
     *("abs", "complex", "conj", "imag", "real", "threefry2x32"),
@@ -17,6 +17,7 @@ _ON_MATRICES = ("cholesky", "eigh", "householder_product", "lu", "qr", "svd", "t
 _ON_KEYS = ("random_bits", "random_fold_in", "random_split")  # a key's words are the last axis
 _ALONG_AN_AXIS = ("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum", "sort", "top_k")
 RANDOM_BITS = ("random_bits", "threefry2x32", "rng_bit_generator")
+CALLBACKS = ("pure_callback", "io_callback", "debug_callback", "debug_print")
 _TRAITS = {
     **dict.fromkeys(("cumsum", "cumprod"), Trait.ARITHMETIC),
     **dict.fromkeys((*RANDOM_BITS, "random_split", "random_gamma"), Trait.RANDOM),
@@ -55,7 +56,7 @@ class Opaque(Op):
 
     def split_axes(self) -> Iterable[Axis]:
         params = dict(self.params)
-        if self.primitive in _ELEMENTWISE and all(
+        if self.primitive in ELEMENTWISE_PRIMITIVES and all(
             x.rank in (0, self.outputs[0].rank) for x in self.inputs
         ):
             yield from elementwise_axes(self)

@@ -21,12 +21,24 @@ SCATTER_START_CYCLES = 1200.0
 GATHER_SECOND_STAGE_CYCLES = 3500.0
 # Moving one 64-bit word of a gather's result out of the planner's narrow columns.
 GATHER_WORD_CYCLES = 3.4
-# Preparing one 64-bit word of a scatter's table and writing it back.
+# Preparing one 64-bit word of a scatter's new table and writing it back.
 SCATTER_WORD_CYCLES = 13.0
 # Starting one set of reduction vertices.
 REDUCTION_START_CYCLES = 66.0
 # Starting on another element of a pooling window, in worker cycles.
 POOL_TAP_CYCLES = 37.0
+
+# Fitted by hand, to whole programs.
+
+# Unpacking one element into whole rows for a softmax, or into the layout of a dropout.
+UNPACK_CYCLES = 5.0
+# Control code that launches one set of vertices, and the code of one kernel that is no product.
+CONTROL_CODE_BYTES = 18
+SMALL_KERNEL_BYTES = 430
+# The share of a link's rate that a ring of collectives achieves, in each direction.
+RING_SHARE = 0.3
+# What a hop between racks adds to each step of such a ring.
+RACK_HOP_CYCLES = 22_000
 
 # Guessed.
 
@@ -40,13 +52,13 @@ MESSAGE_CODE_BYTES = 4
 # Beyond this many, pieces are taken to be gathered before they are sent, which bounds the code.
 MOST_CODED_MESSAGES = 256
 EXCHANGE_CODE_BYTES = 48
-# Control code that launches one set of vertices, and the state of one vertex.
-CONTROL_CODE_BYTES = 12
+# The state of one vertex.
 VERTEX_STATE_BYTES = 30
 # Elementwise ops that are compiled into one vertex, and so share its state and its exchange.
 FUSED_ELEMENTWISE_OPS = 4
-# Code of one kernel.
-SMALL_KERNEL_BYTES = 256
+# The stacks of a tile's workers and of its supervisor.
+STACK_BYTES = 768
+# The code of a kernel that multiplies matrices.
 LARGE_KERNEL_BYTES = 1024
 # Latency of one hop between IPUs, of a transfer from streaming memory and of one from the host.
 LINK_LATENCY_SECONDS = 0.5e-6

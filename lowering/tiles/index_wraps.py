@@ -1,6 +1,7 @@
 """JAX's wrapping of negative indices, which on an IPU is part of the gather or scatter itself."""
 
 from ipusim.ir.graph import Graph, Op, Tensor, Trait
+from ipusim.ir.ops.composites import Composite
 
 _PASSED_THROUGH = ("reshape", "broadcast", "concat", "cast")
 
@@ -11,6 +12,8 @@ def index_wraps(graph: Graph) -> set[Op]:
     A lookup's plan already pays for converting its indices, so these take no cycles of their own.
     """
     pending = [op.inputs[1] for op in graph.ops if op.has(Trait.LOOKUP)]
+    losses = (op for op in graph.ops if isinstance(op, Composite) and op.name == "cross_entropy")
+    pending += [x for op in losses for x in op.inputs if x.dtype.kind in "iu"]
     producers = graph.producers() if pending else {}
     found: set[Op] = set()
     seen: set[Tensor] = set()

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from ml_dtypes import bfloat16
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ipusim.ir.axes import other_axes
@@ -26,8 +27,10 @@ def ceil_div(numerator: Any, denominator: Any) -> Any:
 
 
 def stored_itemsize(dtype: DTypeLike) -> int:
-    """Bytes of one element on an IPU, which narrows 64-bit numbers to 32 bits."""
+    """Bytes of one element on an IPU, which has 32 bits for 64-bit numbers and for bfloat16."""
     dtype = np.dtype(dtype)
+    if dtype == bfloat16:
+        return 4
     return min(dtype.itemsize or 1, 8 if dtype.kind == "c" else 4)
 
 

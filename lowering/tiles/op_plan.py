@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,14 @@ from ipusim.lowering.tiles.mapping import Ints, Layout
 PerTile = Ints | int
 
 
+class KernelCode(NamedTuple):
+    """Always live, once on each tile that runs it, however many ops use it."""
+
+    name: str
+    nbytes: int
+    tiles: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Choices:
     """The user's options that steer the planners."""
@@ -19,6 +27,8 @@ class Choices:
     partials: str = "float32"
     available_memory_proportion: float = 0.6
     input_layout: str = "planned"
+    as_written: bool = False  # no op is costed as a cheaper one that gives the same
+    outline: bool = True  # any ops with one plan share their code, as products always do
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -31,17 +41,18 @@ class OpPlan:
     sync_cycles: int = 0
     flops: int = 0
     rough: bool = False
+    unmodelled: bool = False  # nothing is known of its work, so the cycles are a mere floor
 
     # Live only while the op runs, on top of its inputs and outputs.
     temporary_bytes: PerTile = 0
+    interleaved_bytes: int = 0  # the part of them that has to lie in interleaved memory
     # Always live, once for each place in the program where the op stands.
     code_bytes: PerTile = 0
     vertex_state_bytes: PerTile = 0
     exchange_code_bytes: PerTile = 0
     # Ops with this same plan call one function, so vertex state and exchange code exist once.
     shares_code: bool = False
-    # Always live, once a program however many ops use it: (kernel's name, its bytes on a tile).
-    kernels: tuple[tuple[str, int], ...] = ()
+    kernels: tuple[KernelCode, ...] = ()
 
     # The layout in which the op wants each input. None, or a missing entry, takes any. The cycles
     # above assume that wishes are met: `plan_rearrangement` prices an input that is elsewhere.
@@ -74,6 +85,7 @@ class OpPlan:
             temporary_bytes=np.maximum(self.temporary_bytes, later.temporary_bytes),
             kernels=tuple(dict.fromkeys(self.kernels + later.kernels)),
             rough=self.rough or later.rough,
+            unmodelled=self.unmodelled or later.unmodelled,
             output_layouts=later.output_layouts or self.output_layouts,
             is_view=False,
         )

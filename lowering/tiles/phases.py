@@ -5,7 +5,7 @@ from typing import Any
 
 from ipusim.lowering.tiles import constants
 from ipusim.lowering.tiles.mapping import VECTOR_BYTES, ceil_div, on_tiles
-from ipusim.lowering.tiles.op_plan import OpPlan
+from ipusim.lowering.tiles.op_plan import KernelCode, OpPlan
 from ipusim.lowering.tiles.targets import Target
 
 ATOM_BYTES = 4
@@ -25,7 +25,7 @@ def compute_phase(
         compute_cycles=math.ceil(cycles),
         code_bytes=constants.CONTROL_CODE_BYTES,
         vertex_state_bytes=on_tiles(tiles, vertices * constants.VERTEX_STATE_BYTES, target),
-        kernels=((kernel, kernel_bytes),),
+        kernels=(KernelCode(kernel, kernel_bytes, tiles),),
     )
 
 
@@ -67,7 +67,7 @@ def copy_phase(
     return compute_phase(kernel, copy_cycles(elements, itemsize, run), tiles, target)
 
 
-def loop_cycles(elements: Any, cycles: float, width: int, target: Target) -> Any:
+def loop_cycles(elements: Any, cycles: float, width: int, target: Target, start: int = 29) -> Any:
     """A vertex whose workers share `elements`, each taking `cycles` for every `width` of them."""
     steps = ceil_div(ceil_div(elements, target.workers), width)
-    return 11 + target.workers * (29 + cycles * steps)
+    return 11 + target.workers * (start + cycles * steps)

@@ -4,10 +4,12 @@ import dataclasses
 from collections.abc import Hashable, Sequence
 
 from ipusim.ir.graph import Op, Tensor, Trait
+from ipusim.ir.ops.composites import Composite
 from ipusim.ir.ops.tile_programs import TileMap
 from ipusim.lowering.tiles.coverage import Planned
 from ipusim.lowering.tiles.mapping import Layout, linear_layout
 from ipusim.lowering.tiles.op_plan import Choices, OpPlan
+from ipusim.lowering.tiles.rules.elementwise import constant_exponent
 from ipusim.lowering.tiles.rules.movement import plan_fill
 from ipusim.lowering.tiles.rules.opaque import plan_unknown
 from ipusim.lowering.tiles.rules.registry import PLANNERS, Layouts, planner
@@ -16,7 +18,7 @@ from ipusim.lowering.tiles.targets import Target
 
 _MOST_PLANS = 8192
 # Attributes that say what to compute with, and have no bearing on cost.
-_NOT_IN_SIGNATURE = ("function", "buffer")
+_NOT_IN_SIGNATURE = ("function", "buffer", "body")
 _plans: dict[Hashable, OpPlan] = {}
 
 
@@ -31,6 +33,7 @@ def plan_op(
     signature = (
         op.kind,
         tuple(item for item in op.attrs.items() if item[0] not in _NOT_IN_SIGNATURE),
+        _particulars(op),
         tuple((tensor.shape, tensor.dtype, tensor.is_constant) for tensor in op.inputs),
         tuple((tensor.shape, tensor.dtype) for tensor in op.outputs),
         tuple(input_layouts),
@@ -43,6 +46,13 @@ def plan_op(
             _plans.clear()
         plan = _plans[signature] = _plan(op, tuple(input_layouts), target, choices)
     return plan
+
+
+def _particulars(op: Op) -> Hashable:
+    """What a rule reads of an op beyond its attributes and its operands' types."""
+    if isinstance(op, Composite):
+        return op.rows, len(set(op.inputs))
+    return constant_exponent(op), bool(op.in_place)
 
 
 def _with_own_settings(op: Op, choices: Choices) -> Choices:
@@ -77,7 +87,7 @@ def _plan(op: Op, layouts: tuple[Layout | None, ...], target: Target, choices: C
         ),
         output_layouts=plan.output_layouts or outputs,
         # Poplar's frameworks keep a cache of the functions that they build for such ops.
-        shares_code=not op.traits.isdisjoint([Trait.COMPUTE, Trait.MOVEMENT, Trait.COLLECTIVE]),
+        shares_code=not op.traits.isdisjoint([Trait.PRODUCT, Trait.COLLECTIVE]),
     )
 
 

@@ -18,10 +18,6 @@ _SHORTEST_MESSAGE_BYTES = 16
 @functools.lru_cache(maxsize=8192)
 def plan_rearrangement(have: Layout, want: Layout, target: Target) -> OpPlan:
     """An exchange, a copy on each tile, or both. The new copy is the plan's output."""
-    return _plan(have, want, target).replace(shares_code=True)
-
-
-def _plan(have: Layout, want: Layout, target: Target) -> OpPlan:
     nothing = OpPlan(output_layouts=(want,))
     if have == want or not want.size:
         return nothing

@@ -1,5 +1,6 @@
 """Gather and scatter: looking rows up in a table, and combining updates into its rows."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -40,6 +41,9 @@ class Lookup:
     # None for a gather. For a scatter, how an update is combined: "set", "add", "max" and so on.
     combine: str | None = None
     sorted_indices: bool = False
+    # Adding to a table that exists, as an embedding's update does. It stays where it lies, and
+    # since a few rows take most updates, one worker is taken to get them all.
+    is_embedding_update: bool = False
 
 
 @dataclass(frozen=True)
@@ -82,13 +86,15 @@ class SlicePlan:
 def plan_lookup(problem: Lookup, target: Target, proportion: float) -> SlicePlan:
     """The fastest plan within the memory limit or, if there is none, the fastest of all."""
     grains = ceil_div(problem.features, vector_width(problem.itemsize))
-    # Copies of a table cannot be merged once rows have been overwritten.
-    lookups = 1 if problem.combine == "set" else problem.lookups
+    # Copies of a table cannot be merged once rows have been overwritten. An embedding is planned
+    # for least memory, and so not copied if it is larger than its updates.
+    is_large = problem.is_embedding_update and problem.rows > problem.lookups
+    lookups = 1 if problem.combine == "set" or is_large else problem.lookups
     sizes = (problem.groups, ceil_div(problem.rows, 2), grains, lookups)
     splits = candidate_splits(sizes, target.tiles, _MOST_CANDIDATES)
-    found = []
+    found, uniform = [], dataclasses.replace(problem, is_embedding_update=False)
     for steps in (steps for steps in _SERIAL_STEPS if steps <= problem.lookups):
-        work = _TileWork(problem, splits, steps, target)
+        work = _TileWork(uniform, splits, steps, target)
         cycles = steps * work.estimate()
         over = work.temporary_bytes > proportion * target.bytes_per_tile
         best = int(np.where(over, np.inf, cycles).argmin() if not over.all() else cycles.argmin())
@@ -173,7 +179,9 @@ class _TileWork:
         elements = self.table_bytes / itemsize
         self.first_cycles = self._update_cycles()
         if self.problem.combine != "set":
-            self.first_cycles += constants.SCATTER_WORD_CYCLES * self.table_bytes / VECTOR_BYTES
+            is_new = self.has_second_stage | (not self.problem.is_embedding_update)
+            new_bytes = self.table_bytes * is_new
+            self.first_cycles += constants.SCATTER_WORD_CYCLES * new_bytes / VECTOR_BYTES
         merged = np.ceil(elements / lookup_split)
         self.second_bytes = merged * lookup_split * itemsize
         self.second_cycles = reduction_cycles(merged, lookup_split, itemsize, target)
@@ -196,6 +204,8 @@ class _TileWork:
         """Workers share the rows, so each of them looks at every index."""
         problem = self.problem
         hits = np.ceil(self.lookups * ceil_div(self.rows, self.target.workers) / problem.rows)
+        if problem.is_embedding_update:
+            hits = self.lookups
         row_bytes = self.features * problem.itemsize
         words = 3 * (row_bytes // ATOM_BYTES - 1)
         row = np.where(row_bytes % ATOM_BYTES, 20 * self.features, words)

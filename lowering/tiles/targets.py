@@ -30,6 +30,7 @@ class Target:
     ipus: int | None = None
     workers: int = 6
     bytes_per_tile: int = 624 * KIB
+    interleaved_share: float = 2 / 3  # of a tile's memory, at its top. No code may lie there
     clock_hz: float = 1.325e9
 
     # Output channels that the matrix unit (AMP) makes in one pass, by input and partial type.
@@ -78,6 +79,11 @@ class Target:
         """Tile memory of one IPU."""
         return self.tiles * self.bytes_per_tile
 
+    @property
+    def plain_bytes(self) -> int:
+        """The part of a tile that lies below interleaved memory."""
+        return round(self.bytes_per_tile * (1 - self.interleaved_share))
+
     def amp_units(self, itemsize: int, partial_itemsize: int) -> int:
         if itemsize >= 4:
             return self.amp_units_float
@@ -102,6 +108,7 @@ _LIMITS: dict[str, tuple[float, float]] = {
     "ipus": (1, 65_536),
     "workers": (1, 64),
     "bytes_per_tile": (1, KIB**4),
+    "interleaved_share": (0.0, 1.0),
     "clock_hz": (1e6, 1e12),
     "amp_units_half": (4, 1024),
     "amp_units_half_float_partials": (4, 1024),
@@ -124,6 +131,7 @@ CHIPS: dict[str, Target] = {
         name="gc2",
         tiles=1216,
         bytes_per_tile=256 * KIB,
+        interleaved_share=0.5,
         clock_hz=1.6e9,
         amp_units_half=8,
         amp_units_float=8,

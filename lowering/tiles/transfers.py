@@ -1,7 +1,10 @@
 """Data that leaves the chip: collectives, copies between IPUs, streaming memory and the host.
 
-No measurement stands behind these costs. They follow from link rates and guessed latencies.
+Collectives are fitted to step times of whole programs. The rest follow from link rates and guessed
+latencies.
 """
+
+import functools
 
 from ipusim.lowering.tiles import constants
 from ipusim.lowering.tiles.mapping import Ints, Layout, ceil_div, on_tiles, vector_width
@@ -12,6 +15,7 @@ from ipusim.lowering.tiles.targets import Target
 # Data crosses a link or reaches the host in packets, each with a header stored on its tile.
 _PACKET_BYTES = 1024
 _HEADER_BYTES = 16
+_IPUS_OF_A_MACHINE = 4
 
 
 def plan_collective(
@@ -26,7 +30,7 @@ def plan_collective(
     if kind == "all_reduce":
         scatter = plan_collective("reduce_scatter", layout, group_size, target, stride)
         return scatter.then(plan_collective("all_gather", layout, group_size, target, stride))
-    rate = _ring_rate(group_size, stride, target)
+    rate, latency = _slowest_hop(group_size, stride, target)
 
     # Each IPU passes on one fragment a step. A ring that meets in the middle halves the steps,
     # while two opposed rings double the rate, which matters more to a large tensor.
@@ -37,7 +41,7 @@ def plan_collective(
     elif group_size > 2:
         rate *= 2
     sent, sent_by_tile = (ceil_div(part * (group_size - 1), steps) for part in (fragment, on_tile))
-    step = _link_transfer(sent, sent_by_tile, rate, stride, layout, target)
+    step = _link_transfer(sent, sent_by_tile, rate, latency, layout, target)
     if kind == "reduce_scatter":
         elements = ceil_div(sent_by_tile, layout.itemsize)
         cycles = loop_cycles(elements, 3, vector_width(layout.itemsize), target)
@@ -46,10 +50,18 @@ def plan_collective(
     return step.repeated(steps).replace(temporary_bytes=buffers)
 
 
+@functools.lru_cache(maxsize=1024)
+def in_turns(collective: OpPlan, ipus: int) -> OpPlan:
+    """A collective syncs all `ipus` of a replica, so each also waits for those of the others."""
+    return collective.replace(sync_cycles=collective.sync_cycles + (ipus - 1) * collective.cycles)
+
+
 def plan_ipu_copy(layout: Layout, target: Target, hops: int = 1) -> OpPlan:
     """A copy to the same tiles of an IPU that is `hops` away."""
-    rate = target.link_bytes_per_second
-    copy = _link_transfer(layout.nbytes, layout.max_bytes, rate, hops, layout, target)
+    rate, latency = target.link_bytes_per_second, max(1, hops) * constants.LINK_LATENCY_SECONDS
+    if hops >= target.ipus_per_rack:
+        rate, latency = min(rate, _gateway_rate(target)), _rack_latency(target)
+    copy = _link_transfer(layout.nbytes, layout.max_bytes, rate, latency, layout, target)
     return copy.replace(output_layouts=(layout.stored(),))
 
 
@@ -79,9 +91,9 @@ def plan_host_transfer(layout: Layout, target: Target) -> OpPlan:
 
 
 def _link_transfer(
-    nbytes: int, tile_bytes: int, rate: float, hops: int, layout: Layout, target: Target
+    nbytes: int, tile_bytes: int, rate: float, latency: float, layout: Layout, target: Target
 ) -> OpPlan:
-    seconds = nbytes / rate + max(1, hops) * constants.LINK_LATENCY_SECONDS
+    seconds = nbytes / rate + latency
     return OpPlan(
         exchange_cycles=_slower_of(seconds, tile_bytes, target),
         sync_cycles=target.ipu_sync_cycles,
@@ -95,14 +107,27 @@ def _slower_of(seconds: float, tile_bytes: int, target: Target) -> int:
     return max(target.cycles(seconds), ceil_div(tile_bytes, target.exchange_bytes_per_cycle))
 
 
-def _ring_rate(group_size: int, stride: int, target: Target) -> float:
+def _slowest_hop(group_size: int, stride: int, target: Target) -> tuple[float, float]:
+    """The rate and the latency of the hop that every step of a ring waits for."""
+    hops = min(stride, target.ipus_per_rack)
     # Interleaved rings share links. IPUs stand in pairs, so two rings run side by side.
-    rate = target.link_bytes_per_second / ceil_div(min(stride, target.ipus_per_rack), 2)
-    if group_size * stride > target.ipus_per_rack:
-        # Every IPU of a ring within a rack lends its share of the links between racks.
-        in_rack = max(1, target.ipus_per_rack // stride)
-        rate = min(rate, in_rack * target.rack_link_bytes_per_second)
-    return rate
+    rate = constants.RING_SHARE * target.link_bytes_per_second / ceil_div(hops, 2)
+    latency = hops * constants.LINK_LATENCY_SECONDS
+    if group_size * stride <= target.ipus_per_rack:
+        return rate, latency
+    # Rings leave the rack side by side, and those of one machine share its gateway.
+    crossing = _gateway_rate(target) / min(stride, _IPUS_OF_A_MACHINE)
+    if stride >= target.ipus_per_rack:
+        return crossing, _rack_latency(target)
+    return min(rate, crossing), latency + _rack_latency(target)
+
+
+def _rack_latency(target: Target) -> float:
+    return constants.RACK_HOP_CYCLES / target.clock_hz
+
+
+def _gateway_rate(target: Target) -> float:
+    return _IPUS_OF_A_MACHINE * target.rack_link_bytes_per_second
 
 
 def _opposed_rings_from(kind: str, group_size: int) -> int:

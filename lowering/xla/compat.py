@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from types import CodeType
 from typing import Any
 
@@ -88,6 +88,11 @@ def bind(
     with context.manager:
         results = primitive.bind(*operands, **primitive.get_bind_params(params))
     return results if primitive.multiple_results else [results]
+
+
+def mapped_axes(eqn: JaxprEqn) -> Iterable[Hashable]:
+    """The axes of its mesh that a `shard_map` maps over."""
+    return eqn.params.get("newly_manual_axes") or eqn.params.get("manual_axes", ())
 
 
 def has_effects(eqn: JaxprEqn) -> bool:

@@ -28,6 +28,7 @@ class Evaluator:
         self._rules: dict[str, Rule] = {
             **RULES,
             "call": self._call,
+            "composite": lambda op, *operands: self.run(op.body, operands),
             "loop": self._loop,
             "if": self._if,
             "host_load": self._host_load,

@@ -100,6 +100,9 @@ def test_budgets_and_diff_fail_by_exit_status(cli):
     assert "does not fit" in printed and "node dense" in printed
     assert "does not fit" in cli("report large.json --require-fit", status=1)
 
+    cli("report small.json --require-verdict fits")
+    assert '"overflows"' in cli("report large.json --require-verdict tight", status=1)
+
     cycles = ipusim.Report.load("small.json").cycles
     cli(f"report small.json --max-cycles {cycles} --max-tile-bytes 600KiB --max-seconds 5ms")
     assert "cycles is" in cli(f"report small.json --max-cycles {cycles - 1}", status=1)

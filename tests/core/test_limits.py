@@ -121,5 +121,5 @@ def test_the_largest_tensor_gives_no_negative_count(tiles):
     size = (2**63 - 1) // max(tiles, 1024)
     target = dataclasses.replace(ipusim.target("gc200"), tiles=tiles)
     made = report(jnp.sort, shaped(size), target=target)
-    assert not re.search(r"[ \[]-\d", made.to_json())
+    assert not re.search(r'(?<!"margin_bytes":)[ \[]-\d', made.to_json())
     assert sum(made.ipus[0].tile_bytes) >= 4 * size

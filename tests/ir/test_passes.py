@@ -38,7 +38,7 @@ def excluding(pattern):
         (lambda x: x + jnp.sqrt(jnp.asarray(np.arange(24.0).reshape(4, 6)) * 4)[::-1], {"add": 1}),
         (lambda x: lax.cond(jnp.float32(2) > 1, jnp.sin, jnp.cos, x), {"sin": 1}),
         (lambda x: [jnp.exp(x @ x.T), -x][1], {"neg": 1}),
-        (lambda x: jnp.tanh(x * 2) + jnp.tanh(x * 2), {"mul": 1, "tanh": 1, "add": 1}),
+        (lambda x: jnp.sin(x * 2) + jnp.sin(x * 2), {"mul": 1, "sin": 1, "add": 1}),
         (lambda x: x.T.T.reshape(2, 12).reshape(3, 8), {"reshape": 1}),
         (lambda x: (x.T @ x[:, :2]).T, {"transpose": 1, "slice": 1, "matmul": 1}),
         (lambda x: x[1:, 1:][1:, ::2][:, :], {"slice": 1}),

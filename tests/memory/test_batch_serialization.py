@@ -68,7 +68,7 @@ def test_an_op_that_mixes_samples_is_left_whole_and_named(name):
 @pytest.mark.parametrize("context", ["backward", "forward"])
 def test_batch_norm_uses_the_whole_batch_and_the_user_is_warned(context):
     loss, params, batch = network(["dense", "batch_norm", "dense"])
-    with pytest.warns(ipusim.IpusimWarning, match="left reduce .* whole, because it mixes samples"):
+    with pytest.warns(ipusim.IpusimWarning, match="left batch_norm .* whole, because it mixes"):
         actual, program = trained(
             loss, params, batch, batch_serialization=4, batch_serialization_context=context
         )

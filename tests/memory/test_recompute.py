@@ -83,7 +83,7 @@ def test_ops_marked_to_keep_are_the_checkpoints_of_a_policy():
 
 def test_jax_checkpoint_works_alone_and_with_a_policy():
     arguments = network(["checkpoint"] * 3)
-    alone = [op.kind for op in repeated(prepared(*arguments))]
+    alone = [op.title for op in repeated(prepared(*arguments))]
     assert sorted(alone) == ["matmul"] * 6 + ["tanh"] * 3  # each region's result is kept
     assert len(repeated(prepared(*arguments, recompute="auto"))) >= len(alone)
 

@@ -11,7 +11,7 @@ import pytest
 
 import ipusim
 from benchmarks import accuracy, models
-from benchmarks.calibration import fit, kernels
+from benchmarks.calibration import fit, kernels, networks
 from benchmarks.calibration.rows import Row
 from ipusim.lowering.tiles import constants
 
@@ -105,3 +105,26 @@ def test_the_sweep_example_plots_every_memory_size(tmp_path, monkeypatch, capsys
     assert smallest.endswith("*")
     assert float(largest) < float(smallest[:-1]) / 4
     assert "1024 KiB a tile" in page.read_text()
+
+
+TINY = "layers=2;width=32;heads=2;hidden=64;vocab=64;seq=17;classes=10;image=32;patch=8;blocks=1/1"
+STAGES = "ipus_per_replica=2;half_layers_per_stage=1/3;head_stage=2;recompute=layer;dropout=0.1"
+
+
+@pytest.mark.parametrize("model", networks.NETWORKS)
+def test_a_published_configuration_is_rebuilt(model, tmp_path, capsys):
+    stages = "recompute_after=1.1" if model.startswith("resne") else STAGES
+    train = f"task=train;dtype=half;micro_batch=2;replicas=2;masked=3;{stages};accumulation="
+    (tmp_path / "whole_programs.csv").write_text(
+        "id,target,ipus,model,model_shape,config,metric,value,unit\n"
+        f"a,bow,4,{model},{TINY},{train}12,step_time,1,s\n"
+        f"b,bow,4,{model},{TINY},{train}6,fits,1,bool\n"
+        "c,bow,4,all_reduce_and_update,,from=a/b,time,1,ms\n"
+    )
+    accuracy.main([str(tmp_path), "--only", "whole_programs"])
+    lines = capsys.readouterr().out.splitlines()
+    step, _, update = (
+        float(line.split("|")[5]) for line in lines if line[2:4] in ("a ", "b ", "c ")
+    )
+    assert 0 < update < 1000 * step
+    assert "Of 2 configurations that are known to fit, 2 do." in lines

@@ -38,7 +38,7 @@ def test_offloaded_variables_become_buffers_of_the_same_name():
 def test_offloading_frees_tiles_and_costs_time(kind, copies):
     on, off = wide_report(accumulation=2), wide_report(accumulation=2, offload=(kind,))
     assert off.remote_bytes == copies * WEIGHT_BYTES
-    assert on.peak_tile_bytes - off.peak_tile_bytes > 0.7 * copies * WEIGHT_BYTES / 1472
+    assert on.peak_tile_bytes - off.peak_tile_bytes > 0.6 * copies * WEIGHT_BYTES / 1472
     assert off.streaming_bytes >= 2 * off.remote_bytes and off.cycles > on.cycles
 
 

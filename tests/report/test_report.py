@@ -150,7 +150,7 @@ class LaterTarget(ipusim.Target):
 class LaterReport(ipusim.Report):
     target: LaterTarget
     stages: tuple[LaterStage, ...]
-    margin: float | None = 0.1
+    headroom: float | None = 0.1
     patterns: dict[str, int] = dataclasses.field(default_factory=dict)
 
 
@@ -158,10 +158,10 @@ def test_an_older_file_gets_the_defaults_of_added_fields(report, tmp_path):
     path = tmp_path / "report.json"
     dataclasses.replace(report, stages=(StageCost(0, 0, 5),)).save(path)
     later = LaterReport.load(path)
-    assert (later.margin, later.patterns, later.target.watts) == (0.1, {}, 150)
+    assert (later.headroom, later.patterns, later.target.watts) == (0.1, {}, 150)
     assert later.stages == (LaterStage(0, 0, 5, ()),) and later.ops == report.ops
 
-    later = dataclasses.replace(later, margin=None, stages=(LaterStage(0, 0, 5, ("a",)),))
+    later = dataclasses.replace(later, headroom=None, stages=(LaterStage(0, 0, 5, ("a",)),))
     later.save(path)
     assert LaterReport.load(path) == later
     assert ipusim.Report.load(path).stages == (StageCost(0, 0, 5),)

@@ -396,7 +396,7 @@ class TrainingSession(Session):
 
 def _streams_read(runner: Runner) -> tuple[dict[str, Spec], set[str]]:
     """The streams that the prepared program takes, and those of them that it never looks at."""
-    program = runner.prepared.with_checks
+    program = runner.prepared.for_host
     taken = {x.name for x in program.main.inputs} | {each.name for each in program.buffers()}
     reads = program.main.reads()
     unread = {x.name for x in program.main.inputs if not reads[x]}

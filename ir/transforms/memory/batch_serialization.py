@@ -9,6 +9,7 @@ from ipusim.ir.axes import SUM, Reduce
 from ipusim.ir.editing import Emitter, rewrite
 from ipusim.ir.errors import GraphError
 from ipusim.ir.graph import Graph, Kind, Op, Section, Tensor, Trait
+from ipusim.ir.ops.composites import Composite
 from ipusim.ir.ops.markers import Gradient
 from ipusim.ir.ops.movement import Broadcast
 from ipusim.ir.ops.opaque import Opaque
@@ -176,7 +177,7 @@ def _tell(program: Program, stuck: list[Op]) -> None:
     for op in stuck:
         by_line.setdefault((op.origin.file, op.origin.line, op.kind), []).append(op)
     for op, *others in by_line.values():
-        is_unknown = isinstance(op, Opaque) or op.subgraphs
+        is_unknown = isinstance(op, Opaque) or (op.subgraphs and not isinstance(op, Composite))
         why = "is not known to keep samples apart" if is_unknown else "mixes samples"
         more = f" The same goes for {len(others)} more like it." if others else ""
         program.note(

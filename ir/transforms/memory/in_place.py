@@ -1,12 +1,12 @@
 """Lets ops write their results over operands that nothing will read again."""
 
 from collections import Counter
-from collections.abc import Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ipusim.ir.dependencies import predecessors
 from ipusim.ir.graph import Graph, Kind, Op, Tensor
-from ipusim.ir.ops.control import Control
+from ipusim.ir.ops.control import Call, Control
 from ipusim.ir.ops.exchange import HostStore
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
@@ -24,32 +24,43 @@ class InPlace(Pass):
     follows = ("Schedule", "Outline")  # the order decides which reader of a buffer is its last
 
     def run(self, program: Program) -> None:
-        carried = carried_inputs(program)
-        for graph in program.graphs():
-            buffers = _Buffers(graph, carried.get(graph, []))
+        given: dict[Graph, _Rights] = {}
+        for graph in reversed(program.graphs()):
+            buffers = _Buffers(graph, given.get(graph) or _of_main(graph))
             _honour_priorities(graph, buffers)
             buffers.assign()
+            for op in (op for op in graph.ops if isinstance(op, Control)):
+                for callee in op.subgraphs:
+                    rights = buffers.granted(op, callee)
+                    given[callee] = rights.shared_with(given.get(callee, rights))
 
 
-def carried_inputs(program: Program) -> dict[Graph, list[Tensor]]:
-    """The inputs that belong to a graph, because every caller carries them."""
-    found: dict[Graph, list[Tensor]] = {}
-    for op in (op for op in program.ops() if isinstance(op, Control)):
-        for graph in op.subgraphs:
-            own = op.parts(graph.inputs).carried if graph in op.bodies else []
-            found[graph] = min(own, found.get(graph, own), key=len)
-    return found
+class _Rights(NamedTuple):
+    """What a graph may do with its inputs."""
+
+    owned: set[Tensor]  # any op may overwrite these
+    successors: dict[Tensor, Tensor]  # a result, and the input that it is the next value of
+
+    def shared_with(self, other: "_Rights") -> "_Rights":
+        successors = self.successors.items() & other.successors.items()
+        return _Rights(self.owned & other.owned, dict(successors))
+
+
+def _of_main(graph: Graph) -> _Rights:
+    streams = {x for x in graph.inputs if x.kind is Kind.STREAM}
+    return _Rights(streams, {new: variable for variable, new in graph.updates.items()})
 
 
 class _Buffers:
     """Which buffers of a graph may be overwritten, and by whom."""
 
-    def __init__(self, graph: Graph, carried: Collection[Tensor]) -> None:
+    def __init__(self, graph: Graph, rights: _Rights) -> None:
         self.graph = graph
         self._bases = view_bases(graph)
-        self._successors = {new: variable for variable, new in graph.updates.items()}
+        self._successors = rights.successors
         self._partial: set[Tensor] = set()  # views that repeat or skip elements of their buffer
-        self._owned = {*carried, *(x for x in graph.inputs if x.kind is Kind.STREAM)}
+        self._owned = set(rights.owned)
+        self._last: dict[Tensor, Op] = {}  # the last reader of each buffer
         self.readers: dict[Tensor, list[Op]] = {}
         anchored = list(graph.results)
         for op in graph.ops:
@@ -63,7 +74,6 @@ class _Buffers:
             if isinstance(op, HostStore):
                 anchored += op.inputs
         self._anchored = set(map(self.base, anchored))
-        self._preferred = dict(zip(graph.outputs, carried, strict=False)) | self._successors
 
     def base(self, tensor: Tensor) -> Tensor:
         return self._bases.get(tensor, tensor)
@@ -81,15 +91,35 @@ class _Buffers:
             is_shared = uses[base] > 1 or base in self._anchored
             if is_free and not is_shared and op.inputs[operand] not in self._partial:
                 found.append((result, operand))
-        return sorted(found, key=lambda p: self._preferred.get(op.outputs[p[0]]) is not bases[p[1]])
+        return sorted(
+            found, key=lambda p: self._successors.get(op.outputs[p[0]]) is not bases[p[1]]
+        )
+
+    def granted(self, op: Control, callee: Graph) -> _Rights:
+        """A body has what it carries, and a called graph also what its caller has done with."""
+        pairs = op.carries(callee) if callee in op.bodies else []
+        rights = _Rights({old for old, _ in pairs}, {new: old for old, new in pairs})
+        if isinstance(op, Call):
+            uses = Counter(map(self.base, op.inputs))
+            spent = {
+                base: inner
+                for inner, x in zip(callee.inputs, op.inputs, strict=True)
+                if self._last[base := self.base(x)] is op and uses[base] == 1
+                if base not in self._anchored and x not in self._partial
+            }
+            rights.owned.update(inner for base, inner in spent.items() if base in self._owned)
+            for inner, y in zip(callee.outputs, op.outputs, strict=True):
+                if (old := self._successors.get(y)) and old in spent:
+                    rights.successors[inner] = spent[old]
+        return rights
 
     def assign(self) -> None:
         position = {op: index for index, op in enumerate(self.graph.ops)}
-        last = {base: max(ops, key=position.__getitem__) for base, ops in self.readers.items()}
+        self._last = {x: max(ops, key=position.__getitem__) for x, ops in self.readers.items()}
         for op in self.graph.ops:
             chosen: dict[int, int] = {}
             for result, operand in self.candidates(op):
-                if last[self.base(op.inputs[operand])] is op:
+                if self._last[self.base(op.inputs[operand])] is op:
                     chosen.setdefault(result, operand)
             op.in_place = tuple(sorted(chosen.items()))
 

@@ -17,6 +17,7 @@ from ipusim.ir.editing import extract, redirect
 from ipusim.ir.graph import Graph, Op, Origin, Tensor, Trait
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
+from ipusim.ir.transforms.simplify.composites.regions import share_bodies
 from ipusim.ir.transforms.simplify.merge_duplicates import signature
 from ipusim.ir.transforms.simplify.prune import prune
 from ipusim.ir.views import is_view
@@ -34,6 +35,7 @@ class Outline(Pass):
     follows = ("Schedule", "MergeExchanges")
 
     def run(self, program: Program) -> None:
+        share_bodies(program.graphs())
         for graph in program.graphs():
             if groups := list(_repeats(graph.ops)):
                 _replace(graph, groups)

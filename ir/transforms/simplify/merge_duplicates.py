@@ -1,5 +1,6 @@
 """Computes once what a graph computes twice."""
 
+import itertools
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -24,8 +25,11 @@ class MergeDuplicates(Pass):
 
 def merge_duplicates(graph: Graph) -> None:
     constants: dict[Hashable, Tensor] = {}
-    seen: dict[Hashable, Op] = {}
+    seen: dict[Hashable, dict[str | None, Op]] = {}  # and by their marks for recomputation
     ordered = constrained(graph)
+    # Each stretch of recomputation makes its own values, so that it can free them again.
+    runs = itertools.groupby(graph.ops, lambda op: op.settings.recomputed)
+    stretch = {op: number for number, (again, ops) in enumerate(runs) if again for op in ops}
 
     def shared(tensor: Tensor) -> Tensor:
         if not tensor.is_constant or tensor.name:
@@ -38,7 +42,10 @@ def merge_duplicates(graph: Graph) -> None:
         op.inputs = [shared(tensor) for tensor in op.inputs]
         if op.after or op in ordered or op.resources:
             return None
-        first = seen.setdefault((signature(op), tuple(op.inputs), _place(op)), op)
+        equals = seen.setdefault((signature(op), tuple(op.inputs), _place(op), stretch.get(op)), {})
+        if equals and op.settings.section is not Section.FORWARD:
+            return equals.get("checkpoint", next(iter(equals.values()))).outputs
+        first = equals.setdefault(op.settings.recompute, op)
         return None if first is op else first.outputs
 
     rewrite(graph, merge)
@@ -54,4 +61,4 @@ def _place(op: Op) -> Hashable:
     """The settings that two ops must share for one to stand in for the other."""
     s = op.settings
     once_a_step = s.section is Section.UPDATE
-    return s.ipu, s.stage, s.phase, s.tile_set, s.recomputed, s.partials, once_a_step
+    return s.ipu, s.stage, s.phase, s.tile_set, s.partials, once_a_step

@@ -169,7 +169,7 @@ def merge_slices(e: Emitter, op: Slice, producers: Producers) -> Tensor | None:
     return e.op("slice", source.inputs[0], starts=starts, stops=stops, steps=op.steps)
 
 
-@pattern("default", *elementwise.BINARY, *elementwise.COMPARISONS)
+@pattern("default", *elementwise.BINARY, *elementwise.COMPARISONS, "pow")
 def scalar_operands(e: Emitter, op: Op, producers: Producers) -> Tensor | None:
     """Read a scalar itself, not its broadcast."""
     for position, x in enumerate(op.inputs):

@@ -7,19 +7,22 @@ op is handed in from outside as a graph; calls, loops, branches and collectives 
 import dataclasses
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, cast
 
 import numpy as np
 
-from ipusim.ir.editing import Emitter, clone, rewrite
+from ipusim.ir.editing import Emitter, clone, free_inputs, rewrite, unshared
 from ipusim.ir.errors import GraphError
 from ipusim.ir.graph import Graph, Op, Purpose, Section, Settings, Spec, Tensor, Trait
+from ipusim.ir.ops.composites import Composite
 from ipusim.ir.ops.control import Branch, Call, Control, Loop, Parts
 from ipusim.ir.ops.markers import Gradient
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
+from ipusim.ir.transforms.memory.recompute.policies import repeated_in_gradient
+from ipusim.ir.transforms.simplify.composites.kept import keeps_result, reading_result
 from ipusim.ir.transforms.simplify.prune import prune
 from ipusim.ir.transforms.training.activity import (
     Mask,
@@ -92,7 +95,7 @@ def backward(
 ) -> dict[Tensor, Tensor]:
     """Emit the backward pass of `forward`, which `e`'s graph already holds, from the gradients
     `seeds`. Returns the gradient of each tensor on a path from `wrt` to a seed."""
-    active, rules = dependents(forward, wrt), _Rules(rule, sums)
+    active, rules = dependents(forward, wrt), _Rules(rule, sums, {})
     gradients = {x: seed for x, seed in seeds.items() if x in active}
     unread = Counter(x for op in forward for x in op.inputs)
     long = {x for x in active if unread[x] > _MOST_NARROW_TERMS}
@@ -125,6 +128,7 @@ def backward(
 class _Rules(NamedTuple):
     leaf: LeafRule
     sums: np.dtype
+    bodies: dict[Hashable, tuple[Graph, list[int]]]  # of the gradients of composite ops
 
 
 _BACKWARD = {"section": Section.BACKWARD, "recompute": None, "recomputed": False}
@@ -158,7 +162,15 @@ def _op_gradients(
     if isinstance(op, Branch):
         branches = tuple(_reverse(g, op.selection(wanted)[1], has, rules, op) for g in op.branches)
         return e.emit("if", [*op.inputs, *cotangents], branches=branches).outputs
-    if isinstance(op, Call) and not op.derivative:
+    if isinstance(op, Composite) and not op.gradient and has[0]:
+        if (key := (op.body, wanted, has)) not in rules.bodies:
+            rules.bodies[key] = _library_gradient(op, wanted, has, rules)
+        body, read = rules.bodies[key]
+        values = [*op.inputs, *cotangents]
+        values[0] = op.outputs[0] if keeps_result(op.name) else values[0]
+        operands = [values[position] for position in read]
+        return e.emit("composite", operands, name=op.name, body=body, gradient=True).outputs
+    if isinstance(op, Composite) or (isinstance(op, Call) and not op.derivative):
         body = _reverse(op.body, wanted, has, rules, op)
         return e.emit("call", [*op.inputs, *cotangents], body=body).outputs
     template = rules.leaf(op, wanted, has)
@@ -174,6 +186,19 @@ def _op_gradients(
     return [None if x in zeros else mapping.get(x, x) for x in template.outputs]
 
 
+def _library_gradient(
+    op: Composite, wanted: Mask, has: Mask, rules: _Rules
+) -> tuple[Graph, list[int]]:
+    """Its body, and which of the op's operands and its results' gradients that reads."""
+    body = _reverse(op.body, wanted, has, rules, Op("identity", [], []))
+    if keeps_result(op.name):
+        body = reading_result(op.name, body, 0, op.outputs[0])
+    reads, first = body.reads(), len(op.inputs)
+    read = [first, *(n for n, x in enumerate(body.inputs) if reads[x] and n != first)]
+    body.inputs = [body.inputs[position] for position in read]
+    return body, read
+
+
 def _placed(graph: Graph, settings: Settings) -> Graph:
     for op in (op for each in graph.graphs() for op in each.ops):
         op.settings = settings
@@ -185,28 +210,58 @@ def _reverse(graph: Graph, wanted: Sequence[bool], has: Mask, rules: _Rules, sit
 
     It computes the forward values that it needs again, so the subgraph must have no effects.
     """
-    reverse = clone(graph)
-    reverse.name = f"{graph.name}_gradient"
-    e = Emitter(reverse)
-    e.settings, e.origin = dataclasses.replace(site.settings, **_BACKWARD), site.origin  # type: ignore[arg-type]
-    forward, wrt = list(reverse.ops), _chosen(reverse.inputs, wanted)
-    seeds: dict[Tensor, Tensor] = {}
-    for y in _chosen(reverse.outputs, has):
-        seed = e.parameter(y.spec)
-        seeds[y] = e.op("add", seeds[y], seed) if y in seeds else seed
-    found = backward(e, forward, seeds, wrt, *rules)
-    reverse.outputs = [found.get(x) or e.full(x.spec) for x in wrt]
+    reverse, forward = _both_passes(graph, wanted, has, rules, site)
+    return _repeating(reverse, forward.ops)
+
+
+def _repeating(reverse: Graph, forward: Iterable[Op]) -> Graph:
     for op in forward:
         op.settings = dataclasses.replace(op.settings, **_BACKWARD)  # type: ignore[arg-type]
     prune(reverse)
     return reverse
 
 
+def _both_passes(
+    graph: Graph, wanted: Sequence[bool], has: Mask, rules: _Rules, site: Op
+) -> tuple[Graph, Graph]:
+    """A copy of a graph that goes on to its gradients, and the forward part of that copy."""
+    reverse = clone(graph)
+    reverse.name = f"{graph.name}_gradient"
+    e = Emitter(reverse)
+    e.settings, e.origin = dataclasses.replace(site.settings, **_BACKWARD), site.origin  # type: ignore[arg-type]
+    forward = Graph(graph.name, list(reverse.inputs), reverse.outputs, list(reverse.ops))
+    wrt = _chosen(reverse.inputs, wanted)
+    seeds: dict[Tensor, Tensor] = {}
+    for y in _chosen(reverse.outputs, has):
+        seed = e.parameter(y.spec)
+        seeds[y] = e.op("add", seeds[y], seed) if y in seeds else seed
+    found = backward(e, forward.ops, seeds, wrt, rules.leaf, rules.sums)
+    reverse.outputs = [found.get(x) or e.full(x.spec) for x in wrt]
+    return reverse, forward
+
+
+def _keep_activations(loop: Loop, reverse: Graph, forward: Graph) -> list[Tensor]:
+    """Make a loop stack what its gradient's body reads, and that body take the rows first."""
+    repeated = repeated_in_gradient(forward, loop.parts(forward.inputs).captured)
+    once = set(forward.ops) - repeated
+    body = unshared(forward)
+    twins = dict(zip(forward.tensors(), body.tensors(), strict=True))
+    reverse.ops = [op for op in reverse.ops if op not in once]
+    for op in reverse.ops:
+        op.after = tuple(earlier for earlier in op.after if earlier not in once)
+    _repeating(reverse, repeated)
+    kept = [x for x in free_inputs(reverse.ops, reverse.outputs) if x not in reverse.inputs]
+    reverse.inputs[:0] = kept
+    loop.body = body
+    return [loop.add_stack(twins[x]) for x in kept]
+
+
 def _loop_gradients(
     e: Emitter, loop: Loop, wanted: Mask, given: Sequence[Tensor | None], rules: _Rules
 ) -> list[Tensor]:
-    """Runs the trips backwards. Each starts from the carried values that the forward loop is
-    made to stack, and adds into the gradients of the operands that all trips share."""
+    """Runs the trips backwards. Each reads what the forward loop is made to stack, and adds into
+    the gradients of the operands that all trips share. A loop that a pass made to save memory, or
+    one with effects, stacks only what it carries."""
     if loop.count is None:
         raise GraphError(
             f"Cannot differentiate {loop}: its trip count is unknown. Use a counted loop, such as "
@@ -222,14 +277,18 @@ def _loop_gradients(
     unvarying = [False] * (len(operands.scanned) - len(varies.scanned))
     mask = [*varies.carried, *varies.scanned, *unvarying, *varies.captured]
     has = (*varies.carried, *(x is not None for x in of_stacks))
-    reverse = _reverse(loop.body, mask, has, rules, loop)
+    reverse, forward = _both_passes(loop.body, mask, has, rules, loop)
+    if original.role or original.resources:
+        original.body, saved = clone(original.body), []
+        _repeating(reverse, forward.ops)
+    else:
+        saved = _keep_activations(original, reverse, forward)
 
     finals = zip(operands.carried, of_finals, varies.carried, strict=True)
     state = [dy or e.full(y.spec) for y, dy, keep in finals if keep]
     summed = _chosen(operands.captured, varies.captured)
     totals = [e.full(Spec(x.shape, sum_type(x.dtype, rules.sums))) for x in summed]
-    original.body = clone(original.body)
-    saved = [*map(original.add_stack, original.parameters.carried), *operands.scanned]
+    saved += [*map(original.add_stack, original.parameters.carried), *operands.scanned]
     cotangents = [x for x in of_stacks if x]
 
     step = Emitter(Graph(reverse.name))

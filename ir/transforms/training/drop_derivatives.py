@@ -8,6 +8,7 @@ from ipusim.ir.graph import Op, Tensor
 from ipusim.ir.ops.control import Call
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
+from ipusim.ir.transforms.simplify.composites.regions import share_bodies
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class DropDerivatives(Pass):
     def run(self, program: Program) -> None:
         for graph in program.graphs():
             rewrite(graph, _drop)
+        share_bodies(program.graphs())  # those that differed only in a derivative
 
 
 def _drop(e: Emitter, op: Op) -> Sequence[Tensor] | None:

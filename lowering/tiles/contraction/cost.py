@@ -6,7 +6,14 @@ from dataclasses import dataclass
 from ipusim.lowering.tiles import constants
 from ipusim.lowering.tiles.contraction import kernels
 from ipusim.lowering.tiles.contraction.problem import ContractionPlan
-from ipusim.lowering.tiles.mapping import Layout, Shape, ceil_div, linear_layout, on_tiles
+from ipusim.lowering.tiles.mapping import (
+    MIN_BYTES_PER_TILE,
+    Layout,
+    Shape,
+    ceil_div,
+    linear_layout,
+    on_tiles,
+)
 from ipusim.lowering.tiles.op_plan import OpPlan
 from ipusim.lowering.tiles.phases import (
     ATOM_BYTES,
@@ -63,6 +70,7 @@ def contraction_cost(
     return total.replace(
         flops=plan.problem.flops,
         temporary_bytes=temporary,
+        interleaved_bytes=plan.partial_block_bytes if plan.method == "amp" else 0,
         input_layouts=tuple(None if side.actual else side.wanted for side in (lhs, rhs)),
         output_layouts=(output,),
         detail=plan,
@@ -79,6 +87,9 @@ def _prepare(
     cost, held = OpPlan(), 0
     for operand in (lhs, rhs):
         even = linear_layout((operand.wanted.size,), f"V{itemsize}", target)
+        if problem.precision.of_integers:
+            cycles = loop_cycles(even.max_elements, 3, 1, target)
+            cost = cost.then(compute_phase("cast_bytes", cycles, even.tiles_used, target))
         copy = _regrouping(plan, operand, even, target)
         if copy is not None:
             busiest = max(even.max_elements, operand.layout.max_elements) * itemsize
@@ -108,7 +119,13 @@ def _regrouping(
         return compute_phase("unaligned_copy", cycles, tiles, target)
     if operand.needs_transpose:
         return copy_phase(elements, even.itemsize, tiles, target, run=1)
-    return copy_phase(elements, even.itemsize, tiles, target, run=depth) if padded else None
+    # A small matrix goes straight to the tiles that multiply it.
+    is_small = not plan.problem.windows and even.nbytes < MIN_BYTES_PER_TILE * target.tiles
+    if is_small and not padded:
+        return None
+    return copy_phase(
+        elements, even.itemsize, tiles, target, run=depth if padded else plan.depth_grain
+    )
 
 
 def _step(plan: ContractionPlan, lhs: Operand, rhs: Operand, target: Target) -> tuple[OpPlan, int]:

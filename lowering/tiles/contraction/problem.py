@@ -3,12 +3,17 @@
 import dataclasses
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
+from ipusim.lowering.tiles.absent_types import multiplies_as_half
 from ipusim.lowering.tiles.mapping import Shape, stored_itemsize
 from ipusim.lowering.tiles.op_plan import Choices
 from ipusim.lowering.tiles.targets import Target
+
+# How many times larger than the rest an operand has to be, and one whose copy would crowd a tile.
+_DWARFS, _DWARFS_IF_LARGE, _LARGE_ELEMENTS = 100, 8, 2**24
 
 
 @dataclass(frozen=True)
@@ -41,11 +46,14 @@ class Precision:
     partial: int
     result: int
     floating: bool = True
+    of_integers: bool = False  # which are cast to floats, to be multiplied
 
     @classmethod
     def of(cls, dtype: np.dtype, output: np.dtype, target: Target, choices: Choices) -> "Precision":
         operand, result = stored_itemsize(dtype), stored_itemsize(output)
-        if dtype.kind in "iubc":
+        if multiplies_as_half(dtype):
+            return cls(2, 4, result, of_integers=True)
+        if dtype.kind in "iuc":
             return cls(operand, max(4, operand), result, floating=False)
         if operand == 1 and target.fp8:
             return cls(1, 2, result)
@@ -86,6 +94,18 @@ class Contraction:
     def flops(self) -> int:
         products = math.prod(window.products for window in self.windows)
         return int(2 * self.groups * self.rows * self.depth * self.columns * products)
+
+    @property
+    def is_dwarfed_by(self) -> Literal["lhs", "rhs"] | None:
+        """The operand of a matmul, if any, that is far larger than the other and the result."""
+        result = self.groups * self.rows * self.columns
+        if self.windows:
+            return None
+        smaller, larger = sorted((self.lhs_size, self.rhs_size))
+        times = _DWARFS_IF_LARGE if larger >= _LARGE_ELEMENTS else _DWARFS
+        if larger <= times * (smaller + result):
+            return None
+        return "lhs" if larger == self.lhs_size else "rhs"
 
     def swapped(self) -> "Contraction":
         return dataclasses.replace(self, rows=self.columns, columns=self.rows)
@@ -141,7 +161,8 @@ class ContractionPlan:
     @property
     def partial_dtype(self) -> np.dtype:
         precision = self.problem.precision
-        return np.dtype(f"{'float' if precision.floating else 'int'}{8 * precision.partial}")
+        is_exact = precision.of_integers or not precision.floating
+        return np.dtype(f"{'int' if is_exact else 'float'}{8 * precision.partial}")
 
     @property
     def position_split(self) -> int:

@@ -172,8 +172,13 @@ class _Candidates:
         form, target, precision = self.form, self.target, self.form.work.precision
         # Two tiles on one bus receive the same rows at twice the rate.
         paired = np.where(self.column_split % 2 == 0, 0.5, 1.0)
-        step = exchange_cycles(self.streamed_bytes * paired + self.held_bytes, target)
-        step = step + self.kernel_cycles
+        streamed, held = self.streamed_bytes * paired, self.held_bytes
+        # A weight that dwarfs the rest is laid out for the plan: a block with one reader stays put.
+        if form.work.is_dwarfed_by == "lhs":
+            streamed = np.where(self.column_split == 1, 0, streamed)
+        elif form.work.is_dwarfed_by == "rhs":
+            held = np.where(self.row_split == 1, 0, held)
+        step = exchange_cycles(streamed + held, target) + self.kernel_cycles
 
         stages, fan_in = kernels.reduction_stages(self.depth_split * self.kernel_split)
         outputs = self.outputs

@@ -6,7 +6,7 @@ import numpy as np
 
 from ipusim.lowering.tiles import constants
 from ipusim.lowering.tiles.mapping import Ints, Layout
-from ipusim.lowering.tiles.op_plan import OpPlan
+from ipusim.lowering.tiles.op_plan import KernelCode, OpPlan
 from ipusim.lowering.tiles.phases import compute_phase, exchange_phase, loop_cycles
 from ipusim.lowering.tiles.reduction.operations import Kernel
 from ipusim.lowering.tiles.reduction.specialisations import GENERAL, Specialisation
@@ -54,13 +54,14 @@ def _compute(stage: Stage, target: Target) -> OpPlan:
         temporary_bytes=_on_tiles(stage, loads.scratch, target) * stage.kernel.partial.size,
         code_bytes=(state > 0) * (compute_sets * constants.CONTROL_CODE_BYTES),
         vertex_state_bytes=state,
-        kernels=tuple(dict(_code(*kernel) for kernel in kernels).items()),
+        kernels=tuple(_code(*kernel, int(np.count_nonzero(state))) for kernel in kernels),
     )
 
 
-def _code(kind: Specialisation, kernel: Kernel) -> tuple[str, int]:
+def _code(kind: Specialisation, kernel: Kernel, tiles: int) -> KernelCode:
     name = f"reduce_{kernel.op}_{kind}_{kernel.source.size}_{kernel.result.size}"
-    return name, constants.LARGE_KERNEL_BYTES if kind in GENERAL else constants.SMALL_KERNEL_BYTES
+    nbytes = constants.LARGE_KERNEL_BYTES if kind in GENERAL else constants.SMALL_KERNEL_BYTES
+    return KernelCode(name, nbytes, tiles)
 
 
 def _exchange(stage: ExchangeStage, sent: Ints, received: Ints, target: Target) -> OpPlan:

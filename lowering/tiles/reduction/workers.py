@@ -62,7 +62,8 @@ def deal_regions(regions: Sequence[Region], kernel: Kernel, workers: int) -> lis
 
 def fewest_row_splits(region: Region) -> int:
     """The pieces that a region must be cut into for its counts to fit a vertex's fields."""
-    return max(ceil_div(region.piece_count, MAX_LIST), ceil_div(region.factor, MAX_FIELD))
+    listed = 1 if region.regular else region.piece_count  # regular partials are one tensor
+    return max(ceil_div(listed, MAX_LIST), ceil_div(region.factor, MAX_FIELD))
 
 
 def choose_row_splits(regions: Sequence[Region], kernel: Kernel, workers: int) -> list[int]:

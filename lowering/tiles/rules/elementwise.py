@@ -1,5 +1,7 @@
 """Elementwise ops, which run where their first well-spread operand already is."""
 
+from collections import Counter
+
 import numpy as np
 
 from ipusim.ir.graph import Op, Tensor, is_float
@@ -28,6 +30,10 @@ _SOURCED: dict[str, Rates] = {
     "rsqrt": ((8, 2), (19, 4), (114, 1)),
     "erf": ((41, 1), (13, 1), (41, 1)),
     "sin": ((2304, 1), (25, 1), (25, 1)),
+    "reciprocal": ((6, 2), (15, 4), (277, 1)),
+    # An add, a subtraction or a product whose one operand is a scalar, a row or a column.
+    "broadcast_add": ((2, 2), (2, 4), (7, 1)),
+    "broadcast_add_in_place": ((1, 2), (1, 4), (7, 1)),
 }
 _GUESSED: dict[str, Rates] = {
     "select": ((5, 2), (6, 4), (5, 2)),
@@ -51,7 +57,10 @@ _ALIKE = {
 _RATES = _SOURCED | _GUESSED
 _RATES |= {kind: _RATES[like] for like, kinds in _ALIKE.items() for kind in kinds}
 _CODE = ("code_bytes", "vertex_state_bytes", "exchange_code_bytes")
-_KINDS = {*UNARY, *BINARY, *_RATES}
+_OWN_RATES = ("reciprocal", "broadcast_add", "broadcast_add_in_place")
+_KINDS = {*UNARY, *BINARY, *_RATES} - {*_OWN_RATES}
+_ROOTS = {0.5: "sqrt", -0.5: "rsqrt"}
+_LARGEST_MULTIPLIED_POWER = 64
 
 
 def plan_elementwise(kind: str, dtype: np.dtype, layout: Layout, target: Target) -> OpPlan:
@@ -60,7 +69,7 @@ def plan_elementwise(kind: str, dtype: np.dtype, layout: Layout, target: Target)
     if dtype.kind == "b":
         cycles, width = 3, 8
     elif is_float(dtype) or dtype.kind == "c":
-        cycles, width = rates[dtype.itemsize <= 2]
+        cycles, width = rates[stored_itemsize(dtype) <= 2]
     else:
         cycles, width = rates[2]
     if dtype.kind == "c":
@@ -89,9 +98,23 @@ def _elementwise(op: Op, layouts: Layouts, target: Target, choices: Choices) -> 
             fetch = _fetch(tensor, layout, beside, target)
             plan, fetched = plan.then(fetch), fetched + fetch.temporary_bytes
     dtype = op.inputs[-1 if op.kind == "select" else 0].dtype
+    sizes = {stored_itemsize(dtype), stored_itemsize(output.dtype)}
+    if op.kind == "cast" and is_float(dtype) and is_float(output.dtype) and sizes == {4}:
+        return OpPlan(output_layouts=(layouts[0] or home,), is_view=True)  # both are float32 there
     if op.kind == "cast" and not (is_float(dtype) and is_float(output.dtype)):
         dtype = np.dtype(np.int32)
-    plan = plan.then(plan_elementwise(op.kind, dtype, home, target).repeated(_passes(op)))
+    is_whole = [wish is not None for wish in wishes]
+    if op.kind == "div" and is_float(dtype) and not is_whole[1] and not choices.as_written:
+        # The library multiplies by the reciprocal of a divisor that it broadcasts.
+        if not op.inputs[1].is_constant:
+            count = (layouts[1] and layouts[1].view_of) or op.inputs[1].size
+            divisors = linear_layout((count,), dtype, target)
+            plan = plan_elementwise("reciprocal", dtype, divisors, target).then(plan)
+        kinds = [_cheapest("mul", op, is_whole)]
+    else:
+        kinds = [_cheapest(kind, op, is_whole) for kind in _passes(op, choices)]
+    for kind, count in Counter(kinds).items():
+        plan = plan.then(plan_elementwise(kind, dtype, home, target).repeated(count))
     return plan.replace(
         **{name: ceil_div(getattr(plan, name), constants.FUSED_ELEMENTWISE_OPS) for name in _CODE},
         temporary_bytes=fetched,
@@ -118,9 +141,36 @@ def _fetch(tensor: Tensor, layout: Layout | None, beside: Layout, target: Target
     return plan_fetch((layout and layout.view_of) or tensor.size, beside, target)
 
 
-def _passes(op: Op) -> int:
+def constant_exponent(op: Op) -> float | None:
     if isinstance(op, IntegerPow):
-        exponent = op.exponent
-        multiplications = abs(exponent).bit_length() + abs(exponent).bit_count() - 2
-        return max(1, multiplications + 3 * (exponent < 0))
-    return max(1, len(op.inputs) - 2) if op.kind == "select" else 1
+        return op.exponent
+    data = op.inputs[1].data if op.kind == "pow" and op.inputs[1].is_constant else None
+    is_real = data is not None and data.size == 1 and data.dtype.kind != "c"
+    return float(data.item()) if data is not None and is_real else None
+
+
+def _passes(op: Op, choices: Choices) -> list[str]:
+    """The kinds of op that are run for this one."""
+    exponent = constant_exponent(op)
+    if op.kind == "select":
+        return ["select"] * max(1, len(op.inputs) - 2)
+    if op.kind == "div" and op.inputs[0].size == 1 and is_float(op.output.dtype):
+        return ["div" if choices.as_written else "reciprocal"]
+    if exponent is None or (choices.as_written and op.kind == "pow"):
+        return [op.kind]
+    if exponent in _ROOTS:
+        return [_ROOTS[exponent]]
+    if (not abs(exponent) <= _LARGEST_MULTIPLIED_POWER and op.kind == "pow") or 2 * exponent % 1:
+        return ["pow"]
+    whole = int(abs(exponent))
+    kinds = ["square"] * (whole.bit_length() - 1) + ["mul"] * (whole.bit_count() - 1)
+    kinds += ["sqrt", "mul"] if exponent % 1 else []
+    return kinds + ["reciprocal"] * (exponent < 0) or ["square"]
+
+
+def _cheapest(kind: str, op: Op, is_whole: list[bool]) -> str:
+    if kind not in ("add", "sub", "mul") or op.kind == "pow" or is_whole.count(True) != 1:
+        return kind
+    if len(is_whole) != 2:
+        return kind
+    return "broadcast_add_in_place" if op.in_place else "broadcast_add"

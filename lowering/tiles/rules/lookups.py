@@ -22,9 +22,10 @@ def _gather(op: Gather, layouts: Layouts, target: Target, choices: Choices) -> O
 
 @planner("scatter")
 def _scatter(op: Scatter, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
-    plan, layout = _plan(op, target, choices)
     # A table that starts as a broadcast is filled in place, which the plan's cost covers.
     filled = layouts[0] is not None and layouts[0].view_of == 1 and op.op != "set"
+    is_embedding_update = op.op == "add" and not (filled or op.inputs[0].is_constant)
+    plan, layout = _plan(op, target, choices, is_embedding_update)
     return lookup_cost(plan, target).replace(
         input_layouts=(None if filled else layout,),
         output_layouts=(layout,),
@@ -62,23 +63,35 @@ def _scatter_reduce(
     )
 
 
-def _plan(op: Gather | Scatter, target: Target, choices: Choices) -> tuple[SlicePlan, Layout]:
+def _plan(
+    op: Gather | Scatter, target: Target, choices: Choices, is_embedding_update: bool = False
+) -> tuple[SlicePlan, Layout]:
     """The plan for moving the op's windows, and the layout wanted for the table."""
     if isinstance(op, Gather):
-        indexed, moved, combine = op.start_index_map, op.output.size, None
+        moved, combine = op.output.size, None
     else:
-        indexed, moved, combine = op.scatter_dims_to_operand_dims, op.inputs[2].size, op.op
+        moved, combine = op.inputs[2].size, op.op
     table, window, group_axes = op.inputs[0], op.slice_sizes, op.operand_batching_dims
     others = other_axes(table.rank, group_axes)
-    # A window of several rows counts as several lookups.
-    row_axes = [axis for axis in others if axis in indexed or window[axis] < table.shape[axis]]
+    # A window of several rows counts as several lookups. One that spans an axis has no choice of
+    # start there, whatever its index says.
+    row_axes = [axis for axis in others if window[axis] < table.shape[axis]]
     feature_axes = [axis for axis in others if axis not in row_axes]
     groups, rows, features = (
         math.prod(table.shape[axis] for axis in axes)
         for axes in (group_axes, row_axes, feature_axes)
     )
     lookups, itemsize = moved // (groups * features), stored_itemsize(table.dtype)
-    problem = Lookup(groups, rows, features, lookups, itemsize, combine, op.indices_are_sorted)
+    problem = Lookup(
+        groups,
+        rows,
+        features,
+        lookups,
+        itemsize,
+        combine,
+        op.indices_are_sorted,
+        is_embedding_update,
+    )
     plan = plan_lookup(problem, target, choices.available_memory_proportion)
     order = (*group_axes, *row_axes, *feature_axes)
     return plan, plan.table_layout(target).stored_in_order(table.shape, order)

@@ -66,18 +66,18 @@ def _assemble(op: Op, layouts: Layouts, target: Target, choices: Choices) -> OpP
 
 @planner("dynamic_slice")
 def _dynamic_slice(op: Op, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
-    return _window_copy(op.output, target)
+    return plan_window_copy(op.output, target)
 
 
 @planner("dynamic_update")
 def _dynamic_update(op: Op, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
     whole = or_linear(layouts[0], op.inputs[0], target).stored()
-    return _window_copy(op.inputs[1], target).replace(
+    return plan_window_copy(op.inputs[1], target).replace(
         input_layouts=(whole,), output_layouts=(whole,)
     )
 
 
-def _window_copy(window: Tensor, target: Target) -> OpPlan:
+def plan_window_copy(window: Tensor, target: Target) -> OpPlan:
     """Every tile is taken to hold its share of each window, as PopLibs arranges where it can."""
     layout = linear_layout(window.shape, window.dtype, target)
     return plan_move(layout, target).then(plan_fill(window, target))

@@ -8,15 +8,16 @@ import numpy as np
 
 from ipusim.ir.graph import Op, Tensor
 from ipusim.ir.ops.compute import ArgReduction
-from ipusim.ir.ops.opaque import RANDOM_BITS, Opaque
+from ipusim.ir.ops.opaque import CALLBACKS, ELEMENTWISE_PRIMITIVES, RANDOM_BITS, Opaque
 from ipusim.lowering.tiles.mapping import Layout, ceil_div, linear_layout
 from ipusim.lowering.tiles.op_plan import Choices, OpPlan
 from ipusim.lowering.tiles.phases import compute_phase, loop_cycles
 from ipusim.lowering.tiles.rules import solvers
 from ipusim.lowering.tiles.rules.elementwise import plan_elementwise
-from ipusim.lowering.tiles.rules.movement import plan_move
+from ipusim.lowering.tiles.rules.movement import plan_move, plan_window_copy
 from ipusim.lowering.tiles.rules.registry import Layouts, or_linear, planner
 from ipusim.lowering.tiles.targets import Target
+from ipusim.lowering.tiles.transfers import plan_host_transfer
 
 Estimate = Callable[[Op, Target, Choices], OpPlan]
 
@@ -29,7 +30,9 @@ _COMPARE_CYCLES = 12
 def plan_unknown(op: Op, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
     if isinstance(op, Opaque) and op.cycles is not None:
         return compute_phase(op.title, op.cycles, _largest(op, target).tiles_used, target)
-    estimate = _ESTIMATES.get(op.primitive, _one_pass) if isinstance(op, Opaque) else _one_pass
+    estimate = _ESTIMATES.get(op.primitive, _unknown) if isinstance(op, Opaque) else _unknown
+    if isinstance(op, Opaque) and op.primitive in CALLBACKS:
+        return _callback(op, layouts, target)
     if not all(tensor.size for tensor in op.inputs):
         estimate = _one_pass
     return estimate(op, target, choices).replace(rough=True, input_layouts=(), output_layouts=())
@@ -72,6 +75,25 @@ def _per_element(name: str, cycles: float, layout: Layout, target: Target) -> Op
 def _one_pass(op: Op, target: Target, choices: Choices) -> OpPlan:
     layout = _largest(op, target)
     return plan_move(layout, target).then(_per_element(op.title, _UNKNOWN_CYCLES, layout, target))
+
+
+def _unknown(op: Op, target: Target, choices: Choices) -> OpPlan:
+    return _one_pass(op, target, choices).replace(unmodelled=True)
+
+
+def _callback(op: Op, layouts: Layouts, target: Target) -> OpPlan:
+    """The operands go to the host, and the device waits for the results."""
+    sent = [or_linear(each, x, target).stored() for each, x in zip(layouts, op.inputs, strict=True)]
+    plan = OpPlan(sync_cycles=target.ipu_sync_cycles)
+    for layout in (*sent, *(or_linear(None, y, target) for y in op.outputs)):
+        plan = plan.then(plan_host_transfer(layout, target))
+    return plan.replace(output_layouts=())
+
+
+def _through_reference(op: Op, target: Target, choices: Choices) -> OpPlan:
+    """A read or a write of a `Ref` copies its window."""
+    window = op.outputs[0] if op.outputs else op.inputs[1]
+    return plan_window_copy(window, target)
 
 
 def _reinterpret(op: Op, target: Target, choices: Choices) -> OpPlan:
@@ -128,6 +150,13 @@ def _no_work(op: Op, target: Target, choices: Choices) -> OpPlan:
 
 _ESTIMATES: dict[str, Estimate] = {
     **dict.fromkeys(RANDOM_BITS, _random_bits),
+    **dict.fromkeys(ELEMENTWISE_PRIMITIVES, _one_pass),
+    **dict.fromkeys(("random_seed", "random_fold_in", "random_split"), _one_pass),
+    **dict.fromkeys(("gather", "scatter", "dynamic_slice", "select_n", "concatenate"), _one_pass),
+    **dict.fromkeys(("broadcast_in_dim", "transpose", "convert_element_type"), _no_work),
+    **dict.fromkeys(("get", "swap", "addupdate", "new_ref", "freeze"), _through_reference),
+    **dict.fromkeys(("pvary", "program_id", "num_programs", "axis_index"), _no_work),
+    **dict.fromkeys(("device_put", "sharding_constraint", "reshard"), _no_work),
     # Views of random keys have no op of their own.
     **dict.fromkeys(("random_wrap", "random_unwrap", "slice", "squeeze", "reshape"), _no_work),
     **dict.fromkeys(("bitcast_convert_type", "optimization_barrier", "copy"), _reinterpret),

@@ -4,7 +4,7 @@ import math
 
 from ipusim.ir.graph import Op, Tensor
 from ipusim.ir.ops.compute import Matmul
-from ipusim.lowering.tiles.mapping import ceil_div, linear_layout
+from ipusim.lowering.tiles.mapping import ceil_div, linear_layout, stored_itemsize
 from ipusim.lowering.tiles.op_plan import Choices, OpPlan
 from ipusim.lowering.tiles.phases import exchange_phase
 from ipusim.lowering.tiles.rules.contractions import plan_matmul
@@ -44,7 +44,7 @@ class _Steps:
     def substitute(self, rows: int, columns: int) -> OpPlan:
         """Solve a triangular block one row after another."""
         # The rows solved so far, on average half, are sent out from the tile that holds the block.
-        solved = rows // 2 * columns * self.dtype.itemsize
+        solved = rows // 2 * columns * stored_itemsize(self.dtype)
         row = exchange_phase(solved, self.batch, self.target).then(self.product(1, rows, columns))
         for kind in ("sub", "div"):
             layout = linear_layout((self.batch, columns), self.dtype, self.target)

@@ -10,7 +10,7 @@ from ipusim.ir.ops.control import Loop
 from ipusim.ir.ops.tile_programs import OnTiles, TileGather, TileMap
 from ipusim.lowering.tiles import constants
 from ipusim.lowering.tiles.mapping import Ints, Layout, placed_layout, stored_itemsize
-from ipusim.lowering.tiles.op_plan import Choices, OpPlan
+from ipusim.lowering.tiles.op_plan import Choices, KernelCode, OpPlan
 from ipusim.lowering.tiles.phases import copy_cycles, exchange_phase
 from ipusim.lowering.tiles.rules.registry import Layouts, or_linear, planner
 from ipusim.lowering.tiles.targets import Target
@@ -85,7 +85,7 @@ def plan_map(op: TileMap, target: Target, plan_leaf: Callable[[Op], OpPlan]) -> 
         temporary_bytes=(entries > 0) * one.temporary_bytes,
         code_bytes=(entries > 0) * one.code_bytes,
         vertex_state_bytes=entries * one.vertex_state_bytes,
-        kernels=one.kernels,
+        kernels=tuple(kernel._replace(tiles=target.tiles) for kernel in one.kernels),
         input_layouts=tuple(homes[: len(op.inputs)]),
         output_layouts=tuple(homes[len(op.inputs) :]),
     )
@@ -118,7 +118,7 @@ def _vertices(name: str, cycles: int, counts: Ints) -> OpPlan:
         compute_cycles=cycles,
         code_bytes=(counts > 0) * constants.CONTROL_CODE_BYTES,
         vertex_state_bytes=counts * constants.VERTEX_STATE_BYTES,
-        kernels=((name, constants.SMALL_KERNEL_BYTES),),
+        kernels=(KernelCode(name, constants.SMALL_KERNEL_BYTES, 1),),
     )
 
 

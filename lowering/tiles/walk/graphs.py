@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 
 from ipusim.ir.graph import Graph, Kind, Op, Origin, Settings, Tensor, Trait
+from ipusim.ir.ops.composites import Composite
 from ipusim.ir.ops.control import Call, Control, Loop
 from ipusim.lowering.tiles import constants
 from ipusim.lowering.tiles.mapping import Layout
@@ -25,7 +26,13 @@ from ipusim.lowering.tiles.walk.routine import (
     Value,
     seen_from,
 )
-from ipusim.lowering.tiles.walk.stacks import entry_of, stacked, stacks_evenly
+from ipusim.lowering.tiles.walk.stacks import (
+    entry_of,
+    plan_entry_fetch,
+    regrouped_once,
+    stacked,
+    stacks_evenly,
+)
 from ipusim.lowering.tiles.walk.steps import Machine, StepWriter, new_storage
 from ipusim.lowering.tiles.walk.timing import buffers_of, clocks_of
 
@@ -75,7 +82,7 @@ class Walker:
         for op in graph.ops:
             if isinstance(op, Loop):
                 self._loop(writer, op)
-            elif isinstance(op, Control):
+            elif isinstance(op, Control) and not isinstance(op, Composite):
                 self._call(writer, op)
             else:
                 writer.write(op)
@@ -225,7 +232,10 @@ class Walker:
         for index, (tensor, value) in enumerate(zip(op.inputs, body.parameters, strict=True)):
             parameter = value.storage
             if value in scanned and parameter.layout and parameter.place:
-                stack = stacked(parameter.layout, tensor, self.machine.at(parameter.place))
+                target, have = self.machine.at(parameter.place), arguments[index].layout
+                stack: Layout | None = stacked(parameter.layout, tensor, target)
+                if have and have != stack and (fetch := plan_entry_fetch(have, count, target)):
+                    step.plan, stack = step.plan.then(fetch), None
                 parameter = dataclasses.replace(parameter, layout=stack)
             arguments[index] = self._pass(writer, step, tensor, arguments[index], parameter)
         step.reads = [value.storage for value in arguments]
@@ -267,7 +277,12 @@ class Walker:
             return self.routines[key]
 
         carried, scanned, captured = op.parts(arguments)
-        entries = [*map(_first_value, carried), *(_row(x, count) for x in scanned), *captured]
+        hoisted = regrouped_once(op, self.machine.target)
+        whole = [
+            None if x in hoisted else y
+            for x, y in zip(op.parameters.captured, captured, strict=True)
+        ]
+        entries = [*map(_first_value, carried), *(_row(x, count) for x in scanned), *whole]
         writer = self._enter(caller, op, graph, entries)
         self._write_ops(writer, graph)
         routine = writer.routine

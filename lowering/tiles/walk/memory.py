@@ -7,8 +7,11 @@ import numpy as np
 
 from ipusim.ir.graph import Kind, Origin
 from ipusim.ir.program import Program
+from ipusim.lowering.tiles import constants
 from ipusim.lowering.tiles.mapping import Ints
-from ipusim.lowering.tiles.op_plan import OpPlan
+from ipusim.lowering.tiles.op_plan import OpPlan, PerTile
+from ipusim.lowering.tiles.targets import Target
+from ipusim.lowering.tiles.walk.allocator import aligned, buffers_on, top_address
 from ipusim.lowering.tiles.walk.liveness import held_on_tile, needed_by_step
 from ipusim.lowering.tiles.walk.routine import Place, Routine, Step, Storage, seen_from
 from ipusim.lowering.tiles.walk.steps import Machine
@@ -32,6 +35,11 @@ class Memory:
     @property
     def resident(self) -> Ints:
         return sum(self.always_live.values(), np.zeros_like(self.temporary))
+
+    @property
+    def code(self) -> Ints:
+        parts = (each for name, each in self.always_live.items() if name.endswith("_code"))
+        return sum(parts, np.zeros_like(self.temporary))
 
     @property
     def total(self) -> Ints:
@@ -76,14 +84,47 @@ def find_memory(machine: Machine, routines: list[Routine], program: Program) -> 
         machine.spreader.spread(storage for storage, _ in residents[place])
         for storage, category in residents[place]:
             storage.add_to(always[category])
-        kernels = dict(kernel for plan in plans[place] for kernel in plan.kernels)
-        always["vertex_code"] += sum(kernels.values())
-        for plan, count in plans[place].items():
-            for category, field in _CODE.items():
-                copies = 1 if plan.shares_code and category != "control_code" else count
-                always[category] += copies * getattr(plan, field)
-        found[place] = Memory(place, dict(always), main.peaks.get(place, zeros), residents[place])
+        kernels = sorted(kernel for plan in plans[place] for kernel in plan.kernels)
+        for widest in {kernel.name: kernel for kernel in kernels}.values():
+            always["vertex_code"][: widest.tiles] += widest.nbytes
+        for category, field in _CODE.items():
+            start = 0
+            for plan, count in plans[place].items():
+                is_shared = plan.shares_code or machine.choices.outline
+                copies = 1 if is_shared and category != "control_code" else count
+                start = _deal_out(always[category], getattr(plan, field), copies, start)
+        always["stack"] += constants.STACK_BYTES * (always["vertex_state"] > 0)
+        memory = Memory(place, dict(always), main.peaks.get(place, zeros), residents[place])
+        memory.always_live["gaps"] = _gaps(memory, main, machine.target)
+        found[place] = memory
     return found
+
+
+def _deal_out(tiles: Ints, code: PerTile, copies: int, start: int) -> int:
+    """Add copies of an op's code. That of small ops is dealt round the tiles, as their data is.
+
+    Returns the tile at which the next small op starts.
+    """
+    used = np.asarray(code)[np.flatnonzero(code)] if np.ndim(code) else tiles
+    if not 0 < 2 * len(used) <= len(tiles):
+        tiles += copies * code
+        return start
+    slots = np.arange(start, start + copies * len(used)) % len(tiles)
+    np.add.at(tiles, slots, np.tile(used, copies))
+    return int(slots[-1]) + 1
+
+
+def _gaps(memory: Memory, main: Routine, target: Target) -> Ints:
+    """What the fullest tile loses between its buffers, and any tile to code that is too long."""
+    total, gaps = memory.total, np.zeros_like(memory.temporary)
+    tile = int(total.argmax())
+    sizes = [storage.bytes_on(tile) for storage, _ in memory.residents]
+    base = int(memory.resident[tile]) + sum(map(aligned, sizes)) - sum(sizes)
+    top = top_address(buffers_on(main, memory.place, tile), base, target)
+    gaps[tile] = max(0, top - total[tile])
+    # No other part of a tile is of use to such code, so all of it counts as lost.
+    excess = memory.code - target.plain_bytes
+    return np.maximum(gaps, (excess > 0) * (target.bytes_per_tile + excess - total))
 
 
 def find_peak(main: Routine, place: Place, tile: int) -> Peak:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from ipusim.ir.errors import Error
-from ipusim.ir.graph import Graph, Op, Origin, Purpose, Settings, Tensor, Trait
+from ipusim.ir.graph import Graph, Op, Origin, Purpose, Section, Settings, Tensor, Trait
 from ipusim.ir.ops.exchange import AllReduce, Grouped, IpuCopy, TileCopy, Transfer
 from ipusim.ir.ops.movement import Identity, Reshape, Transpose
 from ipusim.lowering.tiles import constants
@@ -15,7 +15,7 @@ from ipusim.lowering.tiles.phases import exchange_phase
 from ipusim.lowering.tiles.planner import plan_op
 from ipusim.lowering.tiles.rearrange import plan_rearrangement
 from ipusim.lowering.tiles.targets import Target
-from ipusim.lowering.tiles.transfers import plan_ipu_copy
+from ipusim.lowering.tiles.transfers import in_turns, plan_ipu_copy
 from ipusim.lowering.tiles.walk.liveness import Spreader
 from ipusim.lowering.tiles.walk.routine import Place, Reuse, Routine, Step, Storage, Value
 
@@ -113,8 +113,14 @@ class StepWriter:
         ]
         layouts = [value.layout for value in operands]
         plan = plan_op(self._on_ipus(op), layouts, self.machine.at(place), self.machine.choices)
+        # An optimizer's state is a clone of its weight, so an update's operands lie alike.
+        lie_alike = op.settings.section is Section.UPDATE and op.has(Trait.ELEMENTWISE)
         for index, wish in enumerate(plan.input_layouts):
-            if wish is not None and wish is not layouts[index]:
+            if (
+                wish is not None
+                and wish is not layouts[index]
+                and not (lie_alike and layouts[index])
+            ):
                 operands[index] = self.bring(operands[index], op.inputs[index], wish, place, op)
         if plan.is_view:
             self.values[op.output] = Value(operands[0].storage, plan.output_layouts[0])
@@ -122,6 +128,8 @@ class StepWriter:
 
         if op in self._index_wraps:  # the cost of the lookup that follows covers it
             plan = plan.replace(compute_cycles=0, exchange_cycles=0, sync_cycles=0)
+        if isinstance(op, Grouped):
+            plan = in_turns(plan, self.machine.ipus)
         reads = [value.storage for value in operands]
         step = Step(op.kind, plan, place, op.origin, op.settings, reads, op=op)
         self._make_results(step, op)

@@ -61,6 +61,9 @@ class _Roller:
         self._graph, self._loop, self._body = graph, loop, loop.body
         self._state, self._whole = loop.parameters.carried, loop.operands.captured
         self._previous = dict(zip(self._body.outputs, self._state, strict=True))
+        for op in self._body.ops:
+            if isinstance(op, Call):  # two stages may add to one accumulator in a tick
+                self._previous.update(zip(op.outputs, op.parts(op.inputs).carried, strict=False))
         self._first: dict[Tensor, Tensor | None] = dict.fromkeys(self._state)
 
         position = graph.ops.index(loop)

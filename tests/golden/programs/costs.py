@@ -62,17 +62,13 @@ def cost_gather_and_scatter():
         start_index_map=(0,),
         slice_sizes=(1, 64),
     )
-    updated = b.op(
-        "scatter",
-        table,
-        ids,
-        rows,
-        op="add",
-        update_window_dims=(1,),
-        inserted_window_dims=(0,),
-        scatter_dims_to_operand_dims=(0,),
-    )
-    b.output(updated, "y")
+    axes = {
+        "update_window_dims": (1,),
+        "inserted_window_dims": (0,),
+        "scatter_dims_to_operand_dims": (0,),
+    }
+    for op in ("add", "max"):
+        b.output(b.op("scatter", table, ids, rows, op=op, **axes), op)
     return costed(b)
 
 
@@ -104,6 +100,15 @@ def cost_transfers():
     return costed(b, ipus_per_replica=2, replicas=2)
 
 
+def cost_attention_across_racks():
+    b = Builder()
+    x = b.stream("x", (2048, 64), "float16")
+    weights = b.op("exp", b.matmul(x, b.transpose(x)))
+    weights = b.op("div", weights, b.reshape(b.reduce(weights, [1]), (2048, 1)))
+    b.output(b.op("all_reduce", b.matmul(weights, x), groups=[list(range(128))]), "y")
+    return costed(b, replicas=128)
+
+
 PROGRAMS = [
     cost_matmuls,
     cost_convolutions_and_pool,
@@ -111,4 +116,5 @@ PROGRAMS = [
     cost_reductions_and_elementwise,
     cost_rearrangement,
     cost_transfers,
+    cost_attention_across_racks,
 ]

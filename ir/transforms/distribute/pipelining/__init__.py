@@ -12,7 +12,10 @@ from ipusim.ir.graph import Graph, Op, Section, Tensor
 from ipusim.ir.ops.control import Loop
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
-from ipusim.ir.transforms.distribute.pipelining.accumulators import SplitAccumulators
+from ipusim.ir.transforms.distribute.pipelining.accumulators import (
+    SplitAccumulators,
+    shared_accumulators,
+)
 from ipusim.ir.transforms.distribute.pipelining.overlap import (
     movable_transfers,
     prefetch_across_trips,
@@ -86,7 +89,8 @@ class Pipeline(Pass):
             whole = Cell(0, Unit(loop.settings.ipu))
             cells, labels = dict.fromkeys(body.ops, whole), {whole: Label(body.name)}
         separate_transfers(body, cells, transfers)
-        schedule = Schedule(loop, cells, labels, Stashes(self.remote_stashes))
+        shared = shared_accumulators(graph, loop, cells)
+        schedule = Schedule(loop, cells, labels, Stashes(self.remote_stashes), shared)
         role = PIPELINE if self.stages else loop.role
 
         def replace(e: Emitter, op: Op) -> list[Tensor] | None:

@@ -75,7 +75,8 @@ class Schedule:
     """For a counted loop that stacks nothing, and slices nothing but its trip index.
 
     No op may read from a cell of a later time, or of the same time on another unit. That includes
-    carried values, which belong to the cell that makes their next value.
+    carried values, which belong to the cell that makes their next value. A `shared` one adds into
+    the accumulator of another, and itself stays as it began.
     """
 
     def __init__(
@@ -84,7 +85,9 @@ class Schedule:
         cells: Mapping[Op, Cell],
         labels: Mapping[Cell, Label],
         stashes: Stashes,
+        shared: Mapping[Tensor, Tensor],
     ) -> None:
+        self._shared = shared
         self._labels, self._stashes, self._trips = labels, stashes, loop.trips
         body, given = loop.body, loop.bindings
         self._carried, self._indices, captured = loop.parameters
@@ -107,7 +110,7 @@ class Schedule:
 
     def emit(self, e: Emitter, role: str) -> list[Tensor]:
         """Emit the fill, the steady loop and the flush, and return what the loop returned."""
-        state = dict(self._first)
+        state = {x: first for x, first in self._first.items() if x not in self._shared}
         for key, settings in self._fills.items():
             e.settings = settings
             state[key] = e.full(key.spec)
@@ -119,7 +122,7 @@ class Schedule:
             self._steady(e, state, count, role, last)
         for tick in range(max(end, start + self._trips), end + self._trips):
             self._tick(e, state, self._whole, tick, last, "flush")
-        return [state[x] for x in self._carried]
+        return [state.get(x, self._first[x]) for x in self._carried]
 
     def _part(self, cell: Cell) -> _Part:
         if cell not in self._parts:
@@ -226,7 +229,8 @@ class Schedule:
             if tick is not None and not 0 <= tick - part.cell.time < self._trips:
                 continue
             e.settings, first = part.settings, len(e.graph.ops)
-            arguments = [whole.get(key) or state[key] for key in (*part.changes, *part.reads)]
+            changes = [self._shared.get(key, key) for key in part.changes]
+            arguments = [whole.get(key) or state[key] for key in (*changes, *part.reads)]
             if part.cell.unit.tile_set == "io":
                 results = e.inline(part.graph, arguments)
             else:
@@ -234,7 +238,7 @@ class Schedule:
                     "call", arguments, body=part.graph, carried=len(part.changes)
                 ).outputs
             in_turn(first, part.cell.unit)
-            state.update(zip(part.changes, results, strict=False))
+            state.update(zip(changes, results, strict=False))
             for x, sent in zip(part.sends, results[len(part.changes) :], strict=True):
                 for unit, key in part.sends[x]:
                     outgoing.setdefault((part.cell.unit, unit), []).append((part, sent, key))

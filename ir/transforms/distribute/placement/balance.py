@@ -22,11 +22,11 @@ _COPIES_OF_A_WEIGHT = 4
 class Costs:
     """What balancing needs to know of the machine."""
 
-    cycles: Callable[[Op], int]  # of an op that has no subgraph
+    cycles: Callable[[Op], int]  # of an op that is planned whole
     link_bytes_per_cycle: float
 
     def of(self, op: Op) -> int:
-        if not op.subgraphs:
+        if not op.subgraphs or op.has(Trait.COMPUTE):
             return 0 if is_view(op) else self.cycles(op)
         once = max(sum(map(self.of, graph.ops)) for graph in op.subgraphs)
         return once * (op.count or 1) if isinstance(op, Loop) else once

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from ipusim.ir.graph import Graph, Op, Section, Tensor, Trait
+from ipusim.ir.ops.composites import NORMS, SOFTMAXES, Composite
 from ipusim.ir.ops.compute import Reduction
 from ipusim.ir.views import is_view, view_bases
 
@@ -37,6 +38,21 @@ def chosen_in_body(body: Graph, policy: str) -> set[Op]:
     """For the body of a forward loop, where each trip is a segment of its own."""
     chosen = [] if policy == "none" else _norms(body.ops) if policy == "norm_only" else body.ops
     return _allowed(body, chosen, ()) | marked_ops(body)
+
+
+def repeated_in_gradient(body: Graph, captured: Collection[Tensor]) -> set[Op]:
+    """The ops of a loop's body whose results are not stacked for its gradient: those that are
+    marked, views, and what is the same in every trip."""
+    found, unchanging = marked_ops(body), set(captured)
+    inside = {y for op in found for y in op.outputs}
+    for op in body.ops:
+        is_same = all(x.is_constant or x in unchanging for x in op.inputs)
+        unchanging.update(op.outputs if is_same else ())
+        # The last op of a checkpoint has no mark, since the next op keeps its result.
+        ends_checkpoint = not inside.isdisjoint(op.inputs) and op.outputs[0] in body.outputs
+        if is_same or is_view(op) or (ends_checkpoint and _can_repeat(op)):
+            found.add(op)
+    return found
 
 
 def marked_ops(graph: Graph) -> set[Op]:
@@ -150,16 +166,21 @@ def _cuts(crossing: np.ndarray, progress: np.ndarray, count: int) -> np.ndarray:
 def _norms(forward: Sequence[Op]) -> list[Op]:
     """Normalisations and the elementwise ops after them, up to the next matmul or residual sum.
 
-    The IR has no op for a norm. One is recognised by what it does with a mean: it subtracts it
-    from its input, or takes its root.
+    A norm that is no composite op is known by what it does with a mean: it subtracts it from its
+    input, or takes its root.
     """
     means: set[Tensor] = set()
     normalised: set[Tensor] = set()
     views: set[Tensor] = set()
-    found = []
+    found: list[Op] = []
     for op in forward:
         if isinstance(op, Reduction) and op.op in ("add", "square_add"):
             means.add(op.output)
+        if isinstance(op, Composite) and (
+            op.name in NORMS or (op.name not in SOFTMAXES and op.inputs[0] in normalised)
+        ):
+            normalised.add(op.outputs[0])
+            found.append(op)
         if not op.has(Trait.ELEMENTWISE) and not is_view(op):
             continue
         if is_view(op):
