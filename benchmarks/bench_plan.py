@@ -1,7 +1,5 @@
 """How long BERT-Large takes to report on and to plan for, from shapes alone."""
 
-import resource
-import sys
 import time
 
 import optax
@@ -28,9 +26,7 @@ def main():
     detail = f"{best.report.samples_per_second:,.0f} modelled samples/s with {best.options}"
     harness.show("Plan BERT-Large for a Bow Pod16", time.perf_counter() - start, 45, "s", detail)
 
-    unit = 1 if sys.platform == "darwin" else 1024
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
-    harness.show("Host memory for both", peak, 2, "GB")
+    harness.show("Host memory for both", harness.peak_gigabytes(), 2, "GB")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
 """Times work beside a peer, in one process and in alternating rounds, and prints the ratio."""
 
 import random
+import resource
 import statistics
+import sys
 import time
 
 import jax
@@ -37,6 +39,11 @@ def compare(name, ours, peer_name, peer, limit, rounds=9):
     own, other = medians(ours, peer, rounds=rounds)
     detail = f"{own * 1e3:.4g} ms; {peer_name} {other * 1e3:.4g} ms"
     return show(name, own / other, limit, "x", detail)
+
+
+def peak_gigabytes():
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
 
 
 def show(name, value, limit, unit="", detail=""):

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from ipusim._plan import NoPlanError as NoPlanError
     from ipusim._plan import Plan as Plan
     from ipusim._plan import plan as plan
+    from ipusim._plan import plan_inference as plan_inference
     from ipusim._report import Report as Report
     from ipusim._tracing.custom_op import custom_op as custom_op
     from ipusim._tracing.scopes import name as name
@@ -65,7 +66,7 @@ _HOMES = {
     "_frontends.jax.jit": ("jit",),
     "_frontends.onnx": ("Model", "load"),
     "_core.options": ("Options",),
-    "_plan": ("NoPlanError", "Plan", "plan"),
+    "_plan": ("NoPlanError", "Plan", "plan", "plan_inference"),
     "_frontends.jax.pmap": ("pmap",),
     "_report": ("Report",),
     "_operators.scatter_reduce": ("scatter_reduce",),

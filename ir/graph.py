@@ -139,6 +139,7 @@ class Settings:
     partials: Literal["float32", "float16"] | None = None
     serialize_matmul: tuple[str, int] | None = None  # the axis to split, and into how many
     excluded_patterns: tuple[str, ...] = ()
+    trips: int | None = None  # how often a loop with a condition is expected to run
 
 
 @dataclass(frozen=True, slots=True)

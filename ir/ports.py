@@ -3,7 +3,7 @@
 import enum
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -32,6 +32,13 @@ class Port:
     per_replica: bool = False  # its host value has a leading replica axis; else it is broadcast
     shard_of: Shape | None = None  # a replica holds one flat shard of a value of this shape
     stored_as: Shape | None = None  # the program takes the value with its axes in this order
+    sharding: tuple[Any, Any] | None = None  # the `Sharding` that the user has given it
+    # A value of the shape `whole` is cut by these in turn, and each device gets a part. Each has
+    # an axis of the mesh, the axis of the value that it cuts, and how many runs of it are each cut.
+    splits: tuple[tuple[str, int, int], ...] = ()
+    whole: Shape | None = None
+    # It is some rows of another value: that one's name and shape, and their start and stop.
+    rows_of: tuple[str, Shape, int, int] | None = None
 
     @property
     def category(self) -> str | None:

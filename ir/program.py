@@ -1,10 +1,12 @@
 """A whole program: its main graph, and how that graph meets the host."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from ipusim.ir.formats.text import format_graph
 from ipusim.ir.graph import Graph, Kind, Op, Residence, Tensor
+from ipusim.ir.mesh import Mesh, Sharding
 from ipusim.ir.ops.exchange import Transfer
 from ipusim.ir.port_tables import PortTable
 from ipusim.ir.ports import Anchor, Buffer, Port
@@ -32,11 +34,18 @@ class Program:
     may_reassociate: bool = False  # its front end promises no order of rounding
     # If there are any, the last output is 0 or the position, from 1, of the one that occurred.
     faults: tuple[str, ...] = ()
+    # The axes over which its replicas lie, once it is partitioned. Else they are one axis.
+    mesh: Mesh = field(default=(), kw_only=True)
 
     def declare(self, tensor: Tensor, name: str, residence: Residence, port: Port) -> None:
         """Say what an input of the main graph is. Only passes move one to streaming memory."""
         tensor.name, self.ports[name] = name, port
         tensor.kind = Kind.STREAM if residence is Residence.HOST else Kind.VARIABLE
+
+    def shard(self, name: str, sharding: Sharding | None) -> None:
+        """Say how the user has laid an input or an output over a mesh, if they have."""
+        if sharding:
+            self.ports[name] = dataclasses.replace(self.port(name), sharding=tuple(sharding))  # type: ignore[arg-type]
 
     def add_output(self, tensor: Tensor, name: str, anchor: Anchor) -> None:
         self.main.outputs.append(tensor)
@@ -74,5 +83,6 @@ class Program:
 
     def __str__(self) -> str:
         header = [f"replicas {self.replicas}"] if self.replicas > 1 else []
+        header += [f"mesh axis {name} of {size}" for name, size in self.mesh]
         header += [f"{buffer.space} buffer {buffer}" for buffer in self.buffers()]
         return "\n".join([*header, format_graph(self.main)])

@@ -2,13 +2,13 @@
 
 import argparse
 import dataclasses
-import functools
 import json
 import os
 import runpy
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import ipusim
 from ipusim._cli import arrays, budgets, flags
@@ -91,14 +91,22 @@ def plan(arguments: argparse.Namespace) -> int:
     shapes = flags.parse_shapes(arguments.shape)
     settings = {"target": machine, "ipus": arguments.ipus, "trials": arguments.trials}
     settings["progress"] = not arguments.quiet
-    fixed = {name: getattr(options, name) for name in flags.given_options(arguments)}
+    settings["options"] = {name: getattr(options, name) for name in flags.given_options(arguments)}
+    settings |= {"goal": arguments.goal} if arguments.goal else {}
+    loaded = sources.is_python(arguments.source) and sources.load_python(arguments.source, shapes)
+    if arguments.goal and loaded and not isinstance(loaded, sources.Inference):
+        raise Error("--goal is for inference. A training step is planned to be the shortest.")
+
+    def prepare(chosen: Options, target: Target = machine) -> Any:
+        return sources.prepare(arguments.source, shapes, target, chosen)
+
     try:
-        if sources.is_python(arguments.source):
-            training = sources.load_training(arguments.source, shapes)
-            plans = _plan.plan(*training, options=fixed, **settings)
+        if isinstance(loaded, sources.Inference):
+            plans = _plan.plan_inference(loaded.fun, *loaded.args, **loaded.keywords, **settings)
+        elif loaded:
+            plans = _plan.plan(*loaded, **settings)
         else:
-            prepare = functools.partial(sources.prepare, arguments.source, shapes, machine)
-            plans = _plan.plan_inference(prepare, options=fixed, **settings)
+            plans = _plan.plan_prepared(prepare, **settings)
     except _plan.NoPlanError as error:
         print(f"ipusim: {error}", file=sys.stderr)
         return _MISSED

@@ -85,6 +85,7 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     plan.add_argument(
         "--trials", type=flags.positive_integer, help="about how many reports to make"
     )
+    plan.add_argument("--goal", choices=("throughput", "latency"), help="for inference")
     plan.add_argument("--quiet", action="store_true", help="show no progress")
     _add_saving(plan, "the fastest plan's report")
 

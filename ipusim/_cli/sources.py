@@ -3,9 +3,9 @@
 import contextlib
 import runpy
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ipusim
 from ipusim._core.options import Options
@@ -15,7 +15,7 @@ from ipusim.ir.program import Program
 from ipusim.lowering.tiles.targets import Target
 
 Shapes = dict[str, tuple[int, ...]]
-_TRAINING = "(loss_fn, optimizer, params, batch)"
+_TRAINING = "(loss_fn, optimizer, params, batch), or a dictionary with fun and args"
 
 
 def is_python(source: str) -> bool:
@@ -37,7 +37,11 @@ def prepare(source: str, shapes: Shapes, target: Target, options: Options) -> Pr
         model = load_model(source, shapes, target, options)
         _require_bound(model.inputs)
         return model.inspect()
-    loss_fn, optimizer, params, batch = load_training(source, shapes)
+    if isinstance(loaded := load_python(source, shapes), Inference):
+        return ipusim.jit(loaded.fun, target=target, options=options, **loaded.keywords).inspect(
+            *loaded.args
+        )
+    loss_fn, optimizer, params, batch = loaded
     return ipusim.Trainer(loss_fn, optimizer, target=target, options=options).inspect(params, batch)
 
 
@@ -65,7 +69,14 @@ def _require_bound(ports: Sequence[Any]) -> None:
         )
 
 
-def load_training(source: str, shapes: Shapes) -> Sequence[Any]:
+class Inference(NamedTuple):
+    fun: Callable[..., Any]
+    args: Sequence[Any]
+    keywords: dict[str, Any]  # for `ipusim.jit`
+
+
+def load_python(source: str, shapes: Shapes) -> Any:
+    """An `Inference`, or the four parts of a training step."""
     file, name = _file_and_function(source)
     if shapes:
         raise Error(f"--shape is for ONNX models. The batch that {source} returns has its shapes.")
@@ -77,6 +88,9 @@ def load_training(source: str, shapes: Shapes) -> Sequence[Any]:
         if not callable(namespace.get(name)):
             raise Error(f"{file} has no function {name!r}. {suggest(name, functions)}")
         training = namespace[name]()
+    if isinstance(training, dict) and callable(training.get("fun")) and "args" in training:
+        keywords = {key: value for key, value in training.items() if key not in ("fun", "args")}
+        return Inference(training["fun"], training["args"], keywords)
     if not isinstance(training, tuple | list) or len(training) != 4 or not callable(training[0]):
         raise Error(f"{source} must return {_TRAINING}, but it returns {type(training).__name__}.")
     return training

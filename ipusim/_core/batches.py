@@ -28,13 +28,15 @@ class BatchSplit:
     def parts(self) -> int:
         return self.steps * self.micro_batches * self.replicas
 
-    def micro_shape(self, name: str, x: Any, axis: int | None = 0) -> jax.ShapeDtypeStruct:
+    def micro_shape(self, name: str, x: Any, axis: int | None = 0) -> Any:
         """The shape of one micro-batch of an array. A scalar is shared by all."""
         shape = x.shape
         if shape and axis is not None:
             if shape[axis] % self.parts:
                 raise Error(self._remainder_message(name, shape[axis]))
             shape = with_entry(shape, axis, shape[axis] // self.parts)
+        if isinstance(x, jax.core.ShapedArray):  # which also says how it lies over a mesh
+            return x.update(shape=shape)
         return jax.ShapeDtypeStruct(shape, x.dtype, weak_type=getattr(x, "weak_type", False))
 
     def dealt(self, x: Any, axis: int) -> Any:

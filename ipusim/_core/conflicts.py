@@ -16,10 +16,12 @@ def offloaded(options: Options) -> tuple[str, ...]:
 
 def refuse_conflicts(options: Options, target: Target) -> None:
     replicas, ipus, phases = options.replicas, options.ipus_per_replica, options.execution_phases
-    if target.ipus is not None and replicas * ipus > target.ipus:
+    needed = replicas * options.tensor_parallel * ipus
+    if target.ipus is not None and needed > target.ipus:
+        group = f" x tensor_parallel={options.tensor_parallel}" * (options.tensor_parallel > 1)
         raise Error(
-            f"{target.name} has {target.ipus} IPUs, but replicas={replicas} x ipus_per_replica="
-            f"{ipus} needs {replicas * ipus}. Use fewer, a larger pod, or the name of a chip, "
+            f"{target.name} has {target.ipus} IPUs, but replicas={replicas}{group} x "
+            f"ipus_per_replica={ipus} needs {needed}. Use fewer, a larger pod, or a chip's name, "
             'such as "gc200", which gives as many IPUs as the options ask for.'
         )
     if offloaded(options) and not target.streaming_bytes:

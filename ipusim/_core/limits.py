@@ -22,6 +22,8 @@ _MEMORY_VARIABLE = "IPUSIM_MAX_TENSOR_BYTES"
 def check_program(program: Program, target: Target, options: Options) -> None:
     """Refuse what the passes or a report would not finish."""
     check_ipus(options.ipus_per_replica)
+    if options.tensor_parallel > 1 or options.shard_weights:
+        check_replicas(options.replicas * options.tensor_parallel)
     _check_nesting(program)
     _check_shards(program, options)
     check_sizes(program, target)

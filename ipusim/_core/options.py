@@ -37,6 +37,8 @@ class Options:
     batch_serialization_context: Literal["backward", "forward"] = "backward"
     shard_method: Literal["loop", "static", "dynamic"] = "loop"
     matmul_serialization: tuple[str, int] | None = None
+    attention_serialization: int = 1
+    loss_serialization: int = 1
     outline: bool = True
     in_place: bool = True
 
@@ -45,6 +47,8 @@ class Options:
     pipeline: bool = False
     stage_cuts: tuple[float, ...] = ()
     execution_phases: int = 1
+    tensor_parallel: int = 1
+    shard_weights: bool = False
     shard_optimizer_state: bool = False
     offload: tuple[str, ...] = ()
     io_tiles: int = 0

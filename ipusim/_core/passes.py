@@ -14,6 +14,7 @@ from ipusim._core.idle_options import (
 )
 from ipusim._core.options import Options, planning_choices
 from ipusim._tracing.gradients import vjp_rule
+from ipusim._tracing.meshes import MakeMesh
 from ipusim._tracing.sharded_derivatives import sharded_derivative
 from ipusim._tracing.stand_ins import UseStandIns, has_body
 from ipusim.ir.graph import Op
@@ -25,6 +26,7 @@ from ipusim.ir.transforms.distribute.io_tiles import UseIoTiles
 from ipusim.ir.transforms.distribute.ipu_copies import InsertIpuCopies
 from ipusim.ir.transforms.distribute.merge_collectives import MergeCollectives
 from ipusim.ir.transforms.distribute.merge_exchanges import MergeExchanges, MergeIpuCopies
+from ipusim.ir.transforms.distribute.partition import Partition
 from ipusim.ir.transforms.distribute.pipelining import Pipeline, SplitAccumulators
 from ipusim.ir.transforms.distribute.placement import Costs, FollowPlacement, PlaceOps
 from ipusim.ir.transforms.distribute.shard_optimizer_state import ShardOptimizerState
@@ -33,13 +35,17 @@ from ipusim.ir.transforms.memory.in_place import InPlace
 from ipusim.ir.transforms.memory.matmul_serialization import SerializeMatmuls
 from ipusim.ir.transforms.memory.outline import Outline
 from ipusim.ir.transforms.memory.recompute import Recompute
+from ipusim.ir.transforms.memory.row_serialization import SerializeRows
 from ipusim.ir.transforms.memory.schedule import Schedule
+from ipusim.ir.transforms.memory.stacks import WorkByRows
 from ipusim.ir.transforms.memory.streaming import Offload, RequireStreamingMemory
 from ipusim.ir.transforms.memory.streaming.phases import NumberPhases
+from ipusim.ir.transforms.memory.streaming.rows import StreamRows
 from ipusim.ir.transforms.simplify.composites import OpenComposites, Recognise, RecogniseGradients
 from ipusim.ir.transforms.simplify.fold_constants import FoldConstants
 from ipusim.ir.transforms.simplify.fp8_support import RequireFp8
 from ipusim.ir.transforms.simplify.fuse_reductions import FuseReductions
+from ipusim.ir.transforms.simplify.hoist_invariants import HoistInvariants
 from ipusim.ir.transforms.simplify.merge_duplicates import MergeDuplicates
 from ipusim.ir.transforms.simplify.narrowing import Narrow
 from ipusim.ir.transforms.simplify.patterns import ApplyPatterns, patterns_at
@@ -53,6 +59,7 @@ from ipusim.ir.transforms.training.main_loops import MainLoops
 from ipusim.ir.transforms.training.merge_updates import MergeUpdates
 from ipusim.ir.transforms.training.sums import WidenAccumulators
 from ipusim.ir.transforms.training.synthetic_data import SyntheticData
+from ipusim.lowering.tiles import constants
 from ipusim.lowering.tiles.planner import plan_op
 from ipusim.lowering.tiles.targets import Target
 from ipusim.lowering.tiles.walk import plan_program
@@ -71,8 +78,10 @@ from ipusim.lowering.xla.host_passes.rounding import RoundResults, SeedRounding
 Table = list[tuple[object, Pass]]
 
 
-def passes_for(options: Options, target: Target, spelt_out: bool = False) -> list[Pass]:
-    """The passes whose result is costed or, if `spelt_out`, the same without composite ops."""
+def passes_for(
+    options: Options, target: Target, spelt_out: bool = False, has_mesh: bool = False
+) -> list[Pass]:
+    """The passes whose result is costed or, if `spelt_out`, the host's, without composite ops."""
     refuse_conflicts(options, target)
     o = options
     ipus, phases, accumulates = o.ipus_per_replica, o.execution_phases, o.accumulation > 1
@@ -84,11 +93,16 @@ def passes_for(options: Options, target: Target, spelt_out: bool = False) -> lis
     serialize_batch = SerializeBatch(
         o.batch_serialization, o.shard_method, sums, sharded_derivative
     )
+    serialize_rows = SerializeRows(
+        o.attention_serialization, o.loss_serialization, sums, sharded_derivative
+    )
     kinds = offloaded(o)
     offload = Offload(kinds, o.accumulation, o.device_iterations, o.pipeline, not o.offload)
     streams = tuple(dict(o.overlap_streams).items())
     pipeline = Pipeline(o.pipeline, o.overlap_io, streams, "activations" in o.offload)
     is_pipelined = o.pipeline or streams or overlaps(o)
+    is_partitioned = has_mesh or o.tensor_parallel > 1 or o.shard_weights
+    mesh = MakeMesh(o.tensor_parallel, _for_bodies(o, not spelt_out), for_host=spelt_out)
     threshold = o.merge_updates if isinstance(o.merge_updates, int) else None
 
     table: Table = [
@@ -102,11 +116,13 @@ def passes_for(options: Options, target: Target, spelt_out: bool = False) -> lis
         (sums != np.float32, NoteIdleAccumulators()),
         (True, VectoriseIndices()),
         (not spelt_out, Recognise(named_only=o.patterns == "none")),
+        (o.patterns != "none", HoistInvariants()),
         (not target.streaming_bytes, RequireStreamingMemory(target.name)),
         (True, PlaceOps(ipus, _costs(o, target), o.pipeline, o.stage_cuts, phases)),
         (serializes == "forward", serialize_batch),
         (not serializes, NoteIdleSharding(o.shard_method, context, bool(o.matmul_serialization))),
         (True, SerializeMatmuls(o.matmul_serialization, o.shard_method, sums)),
+        (o.attention_serialization * o.loss_serialization > 1, serialize_rows),
         *_checkpoint("forward", o),
         (True, Autodiff(vjp_rule, sums)),
         (True, DropDerivatives()),
@@ -116,7 +132,12 @@ def passes_for(options: Options, target: Target, spelt_out: bool = False) -> lis
         (True, TrimLoops()),
         (serializes == "backward", serialize_batch),
         (accumulates, WidenAccumulators(sums)),
-        (o.shard_optimizer_state, ShardOptimizerState(o.floating_point_checks)),
+        (is_partitioned, mesh),
+        (is_partitioned, Partition(_costs(o, target), o.shard_weights)),
+        (
+            o.shard_optimizer_state and not o.shard_weights,
+            ShardOptimizerState(o.floating_point_checks),
+        ),
         (o.merge_updates != "none", MergeUpdates(threshold)),
         (o.merge_collectives, MergeCollectives()),
         (o.synthetic_data != "off", SyntheticData(o.synthetic_data, o.seed)),
@@ -127,6 +148,9 @@ def passes_for(options: Options, target: Target, spelt_out: bool = False) -> lis
         (True, MainLoops(o.device_iterations, o.accumulation)),
         *_checkpoint("loops", o),
         (True, AccumulateDynamicGradients()),
+        (True, WorkByRows()),
+        (kinds, StreamRows(o.io_tiles > 0)),
+        (kinds, TrimLoops()),
         (is_divided, FollowPlacement()),
         (is_pipelined, pipeline),
         (is_pipelined and is_divided, FollowPlacement()),
@@ -153,9 +177,9 @@ def _simplification(o: Options) -> Table:
     ]
 
 
-def costing_passes_for(program: Program, options: Options) -> list[Pass]:
-    """The passes for the copy of a prepared program that is costed, if it needs any."""
-    finds = options.patterns != "none"
+def _for_bodies(options: Options, recognises: bool = True) -> PassManager:
+    """For the body of a primitive, which is opened when the rest is past these passes."""
+    finds = recognises and options.patterns != "none"
     inside: Table = [
         (finds, RecogniseGradients()),
         (True, Prune()),
@@ -164,9 +188,19 @@ def costing_passes_for(program: Program, options: Options) -> list[Pass]:
         *_simplification(options),
         (True, Schedule()),
     ]
+    return PassManager(_chosen(inside))
+
+
+def mesh_passes_for(options: Options, target: Target) -> list[Pass]:
+    """The least that lets an imported program run on the axes of its `shard_map`s."""
+    return [MakeMesh(1, PassManager([]), for_host=True), Partition(_costs(options, target))]
+
+
+def costing_passes_for(program: Program, options: Options) -> list[Pass]:
+    """The passes for the copy of a prepared program that is costed, if it needs any."""
     has_bodies = any(map(has_body, program.ops()))
     table: Table = [
-        (has_bodies, UseStandIns(PassManager(_chosen(inside)))),
+        (has_bodies, UseStandIns(_for_bodies(options))),
         (has_bodies and options.in_place, InPlace()),
     ]
     return _chosen(table)
@@ -231,4 +265,5 @@ def _costs(options: Options, target: Target) -> Costs:
     def cycles(op: Op) -> int:
         return plan_op(op, [None] * len(op.inputs), target, choices).cycles
 
-    return Costs(cycles, target.link_bytes_per_second / target.clock_hz)
+    link = target.link_bytes_per_second / target.clock_hz
+    return Costs(cycles, link, 2 * constants.RING_SHARE * link)

@@ -9,10 +9,17 @@ from pathlib import Path
 from ipusim._core import cache, limits
 from ipusim._core.collector import paused_collector
 from ipusim._core.options import CHECKPOINTS, Options
-from ipusim._core.passes import costing_passes_for, host_passes_for, numerics_passes_for, passes_for
+from ipusim._core.passes import (
+    costing_passes_for,
+    host_passes_for,
+    mesh_passes_for,
+    numerics_passes_for,
+    passes_for,
+)
 from ipusim._files import PathLike, write_text
 from ipusim._report import Report, build_report
 from ipusim._report.fixes import find_fixes
+from ipusim._tracing.meshes import uses_mesh
 from ipusim.ir.editing import clone_program
 from ipusim.ir.errors import Error, suggest
 from ipusim.ir.formats.graphviz import to_dot
@@ -50,7 +57,8 @@ class Prepared:
         """`retrace` is for a source that depends on the options, through its micro-batch."""
         self.source, self.target, self.options = source, target, options
         self.retrace = retrace
-        self.passes = self._manager(passes_for(options, target))
+        self._has_mesh = uses_mesh(source)
+        self.passes = self._manager(passes_for(options, target, has_mesh=self._has_mesh))
         limits.check_program(source, target, options)
         parts = max(options.ipus_per_replica, len(options.stage_cuts) + 1)
         if options.pipeline and parts > limits.MAX_STAGES:  # a shallow model is cut into fewer
@@ -136,13 +144,23 @@ class Prepared:
         options = self.options
         composites = [op for op in self.program.ops() if isinstance(op, Composite)]
         needs_own_ops = options.passes or options.floating_point_checks
-        if any(map(self._is_check, self.source.output_names)) or any(
-            op.gradient or needs_own_ops for op in composites
+        is_widened = self.program.replicas > options.replicas
+        if (
+            is_widened
+            or any(map(self._is_check, self.source.output_names))
+            or any(op.gradient or needs_own_ops for op in composites)
         ):
             program = self._start(with_checks=True)
-            self._manager(passes_for(options, self.target, spelt_out=True)).run(program)
+            self._manager(passes_for(options, self.target, True, self._has_mesh)).run(program)
             return program
         return _copy_after(self._manager([OpenComposites()] if composites else []), self.program)
+
+    @functools.cached_property
+    def as_imported(self) -> Program:
+        """The source with its custom derivatives, on a mesh if it needs one to run."""
+        if not self._has_mesh:
+            return self.source
+        return _copy_after(self._manager(mesh_passes_for(self.options, self.target)), self.source)
 
     @functools.cached_property
     def host_passes(self) -> PassManager:

@@ -114,7 +114,9 @@ class Runner:
             seeds = [x for name, x in values.items() if program.port(name).role == Role.SEED]
             fed[RUN_SEED] = digest(seeds or values.values(), self.prepared.options.seed)
         results = execute(program, fed, tiled.rules_for(self.prepared))
-        for name in results.outputs.keys() - set(program.output_names):
+        for name in results.outputs.keys() & {buffer.name for buffer in program.buffers()} - set(
+            program.output_names
+        ):
             x = results.outputs[name]
             x = jnp.swapaxes(x, 0, 1) if self._replicas > 1 else x
             results.outputs[name] = x[0] if len(x) == 1 else x
@@ -186,7 +188,9 @@ class Runner:
             outputs, state, fault = self._apply({**fixed, **changing, **given})
             return checked((outputs, {k: state.get(k, x) for k, x in changing.items()}), fault)
 
-        is_plain = self._replicas == 1 and self.prepared.options.execution == "fused"
+        is_plain = (
+            self.prepared.program.replicas == 1 and self.prepared.options.execution == "fused"
+        )
         return jax.jit(run, donate_argnums=(0,) if is_plain and not self._may_fail else ())
 
     @functools.cached_property
@@ -226,7 +230,9 @@ def dispatcher(
     jitted: Callable[..., Any], options: Options, mapped: bool = False
 ) -> Callable[..., Any]:
     """How to call a jitted function that returns what `checked` made of a runner's results."""
-    uses_devices = mapped or options.replicas > 1 or options.execution == "tiled"
+    uses_devices = (
+        mapped or options.replicas * options.tensor_parallel > 1 or options.execution == "tiled"
+    )
     call = serialised(jitted) if uses_devices else jitted
 
     def guarded_call(*args: Any, **kwargs: Any) -> Any:

@@ -13,15 +13,17 @@ import numpy as np
 from ipusim._core.limits import check_ipus
 from ipusim._core.options import Options, resolve
 from ipusim._core.prepared import Prepared
+from ipusim._frontends.jax.jit import jit
 from ipusim._frontends.jax.trainer import Trainer
 from ipusim._plan.results import NoPlanError, Plan, Plans
 from ipusim._plan.search import Progress, Search
 from ipusim._plan.space import Problem
-from ipusim.ir.errors import Error
+from ipusim.ir.errors import Error, suggest
 from ipusim.lowering.tiles import targets
 from ipusim.lowering.tiles.targets import Target
 
-__all__ = ["NoPlanError", "Plan", "Plans", "plan", "plan_inference"]
+__all__ = ["NoPlanError", "Plan", "Plans", "plan", "plan_inference", "plan_prepared"]
+_GOALS = ("throughput", "latency")
 
 
 def plan(
@@ -49,33 +51,62 @@ def plan(
     sizes = {np.shape(leaf)[0] for leaf in jax.tree.leaves(batch) if np.shape(leaf)}
     samples = sizes.pop() if len(sizes) == 1 else None
 
-    def prepare(chosen: Options) -> Prepared:
-        trainer = Trainer(loss_fn, optimizer, target=machine, options=chosen, **trainer_arguments)
+    def prepare(chosen: Options, target: Target = machine) -> Prepared:
+        trainer = Trainer(loss_fn, optimizer, target=target, options=chosen, **trainer_arguments)
         return trainer.inspect(params, batch, model_state)
 
-    return _search(prepare, machine, ipus, samples, True, options, trials, progress)
+    return _search(prepare, machine, ipus, samples, "training", options, trials, progress)
 
 
 def plan_inference(
-    prepare: Callable[[Options], Prepared],
+    fun: Callable[..., Any],
+    *args: Any,
+    target: str | Target = "gc200",
+    ipus: int | None = None,
+    goal: str = "throughput",
+    options: Options | Mapping[str, Any] | None = None,
+    trials: int | None = None,
+    progress: Progress = True,
+    **jit_arguments: Any,
+) -> Plans:
+    """Ways to run `fun(*args)`, the best first. Shapes are enough.
+
+    Each plan has `.options` for `ipusim.jit`, which also takes `batch_argnums`, `resident_argnums`
+    and whatever else is given here. "latency" seeks the shortest call. So does "throughput", but
+    where the batch is too small for more replicas, it counts the copies that idle IPUs could run.
+    """
+    machine = targets.target(target)
+
+    def prepare(chosen: Options, target: Target = machine) -> Prepared:
+        return jit(fun, target=target, options=chosen, **jit_arguments).inspect(*args)
+
+    settings = {"ipus": ipus, "goal": goal, "options": options, "trials": trials}
+    return plan_prepared(prepare, target=machine, progress=progress, **settings)  # type: ignore[arg-type]
+
+
+def plan_prepared(
+    prepare: Callable[..., Prepared],
     *,
     target: Target,
+    goal: str = "throughput",
     ipus: int | None = None,
     options: Options | Mapping[str, Any] | None = None,
     trials: int | None = None,
     progress: Progress = True,
 ) -> Plans:
     """`plan` for a call that does not train, such as an ONNX model's."""
+    if goal not in _GOALS:
+        raise Error(f"Unknown goal {goal!r}. {suggest(goal, _GOALS)}")
     samples = prepare(Options()).source.samples
-    return _search(prepare, target, ipus, samples, False, options, trials, progress)
+    return _search(prepare, target, ipus, samples, goal, options, trials, progress)
 
 
 def _search(
-    prepare: Callable[[Options], Prepared],
+    prepare: Callable[..., Prepared],
     target: Target,
     ipus: int | None,
     samples: int | None,
-    trains: bool,
+    goal: str,
     options: Options | Mapping[str, Any] | None,
     trials: int | None,
     progress: Progress,
@@ -91,6 +122,6 @@ def _search(
     # A mapping can also hold an option at its default.
     given = options if isinstance(options, Mapping) else base.changed()
     kept = {name: getattr(base, name) for name in given}
-    most = int(ipus or target.ipus or base.replicas * base.ipus_per_replica)
+    most = int(ipus or target.ipus or base.replicas * base.tensor_parallel * base.ipus_per_replica)
     batch = max(1, (samples or 1) // base.device_iterations)
-    return Search(Problem(target, most, batch, trains, base, kept), prepare, progress).run(trials)
+    return Search(Problem(target, most, batch, goal, base, kept), prepare, progress).run(trials)

@@ -8,9 +8,10 @@ from collections import Counter
 import numpy as np
 from numpy.typing import NDArray
 
+from ipusim._plan.sizes import Sizes
 from ipusim._plan.space import Space
 from ipusim._report import Report
-from ipusim.lowering.tiles.constants import LINK_LATENCY_SECONDS
+from ipusim.lowering.tiles.constants import LINK_LATENCY_SECONDS, RING_SHARE
 
 Floats = NDArray[np.float64]
 
@@ -18,14 +19,15 @@ _OP_OVERHEAD_CYCLES = 400
 _BEST_MATMUL_EFFICIENCY = 0.7
 _IMBALANCE = 1.15  # of the fullest or slowest IPU over the mean
 _KEPT_BY_RECOMPUTING = 0.2  # of the activations
+_PASSING_COPIES = 2.5  # of scores or logits, that are live together
 _STAGE_INPUT_SHARE = 0.005  # of the activations
 
 
 class Probe:
     """What the plainest way to run the program says of it. Bytes are those of one tile."""
 
-    def __init__(self, report: Report, micro_batch: int, micro_batches: int) -> None:
-        self.report, self.micro_batch = report, micro_batch
+    def __init__(self, report: Report, sizes: Sizes, micro_batch: int, micro_batches: int) -> None:
+        self.report, self.sizes, self.micro_batch = report, sizes, micro_batch
         target, ipus = report.target, len(report.ipus)
         sections: Counter[str] = Counter()
         scaling = 0.0
@@ -42,43 +44,74 @@ class Probe:
         self.sample_cycles = scaling / (micro_batches * micro_batch)
         self.fixed_cycles = (passes - scaling) / micro_batches
 
-        held: Counter[str] = Counter()
-        for ipu in report.ipus:
-            held.update({use.category: use.total / target.tiles for use in ipu.memory})
         fullest = report.fullest_ipu
-        self.weights, self.state = held["weights"], held["optimizer_state"]
-        self.gradients = self.weights if self.update_cycles else 0.0
+        self.weights, self.state, self.gradients, self.accumulators, self.largest_weight = (
+            nbytes / target.tiles
+            for nbytes in (
+                sizes.weights,
+                sizes.state,
+                sizes.gradients,
+                sizes.accumulators,
+                sizes.largest_weight,
+            )
+        )
+        # How often a call reads its weights: once for each token, if it decodes.
+        self.uses = sizes.uses
+        self.scores, self.logits = sizes.scores / target.tiles, sizes.logits / target.tiles
         self.other = sum(
             use.on_fullest_tile
             for use in fullest.memory
             if use.category not in ("weights", "optimizer_state", "temporary")
         )
         self.working = sum(t.tile_bytes for t in fullest.live_tensors if not t.type)
-        weights = (t.tile_bytes for t in fullest.live_tensors if t.category == "weights")
-        self.largest_weight = max(weights, default=0)
         # The update has a peak of its own, which says nothing about activations.
         steps = [step for step in report.steps if step.depth or micro_batches == 1] or report.steps
         always = fullest.always_live_bytes[fullest.fullest_tile]
         rise = max((step.live_bytes for step in steps), default=always) - always
-        spare = ipus * (rise - self.working) - self.gradients
-        self.sample_bytes = max(spare, 0.1 * rise) / micro_batch
+        sums = self.accumulators if micro_batches > 1 else 0
+        spare = ipus * (rise - self.working) - sums
+        passing = _PASSING_COPIES * max(self.scores, self.logits)
+        self.sample_bytes = max(spare / micro_batch - passing, 0.2 * spare / micro_batch, 1)
 
 
 def guess_seconds(space: Space, probe: Probe) -> Floats:
     target = space.problem.target
     replicas, depth, trips = space["replicas"], space["ipus_per_replica"], space["accumulation"]
-    shards = np.where(space["shard_optimizer_state"], replicas, 1)
+    width, gathers = space["tensor_parallel"], space["shard_weights"]
+    shards = np.where(space["shard_optimizer_state"] | gathers, replicas, 1)
     recomputes = space["recompute"] != "none"
 
     trip = space["batch_serialization"] * probe.fixed_cycles
-    trip = (trip + space["micro_batch"] * probe.sample_cycles) / target.clock_hz
+    trip = (trip + space["micro_batch"] * probe.sample_cycles / width**0.9) / target.clock_hz
+    trip *= (
+        1 + 0.08 * (space["attention_serialization"] > 1) + 0.03 * (space["loss_serialization"] > 1)
+    )
     trip *= 1 + 0.9 * probe.forward_share * recomputes
     trip *= 1 + 0.02 / space["available_memory_proportion"]
     streaming = 2 * target.tiles / target.streaming_bytes_per_second
     trip += streaming * (
-        space.offloads("weights") * probe.weights
-        + space.offloads("accumulators") * probe.gradients
+        (
+            space.offloads("weights")
+            * probe.weights
+            * (1 if space.problem.trains else 0.5 * probe.uses)
+            + space.offloads("accumulators") * probe.accumulators
+        )
+        / (width * np.where(gathers, replicas, 1))
         + space.offloads("activations") * _activations(space, probe)
+    )
+    # Collectives of a pipeline's IPUs take turns, and each waits the longer the deeper it is.
+    ring = 2 * RING_SHARE * target.link_bytes_per_second / (depth * np.ceil(depth / 2))
+    trip += space["micro_batch"] * probe.sizes.shared * 3 * (1 - 1 / width) / ring
+    passes_over_weights = (3 if space.problem.trains else probe.uses) * (1 - 1 / replicas)
+    per_replica = ring / np.ceil(width * depth / 2) * np.ceil(depth / 2)
+    trip += (
+        gathers
+        * passes_over_weights
+        * probe.weights
+        * target.tiles
+        / width
+        / per_replica
+        * (1.5 if probe.sizes.layer else 2.5)
     )
     trip += (depth - 1) * 2 * target.ipu_sync_cycles / target.clock_hz
     filling = (2 if space.problem.trains else 1) * (depth - 1)
@@ -88,30 +121,55 @@ def guess_seconds(space: Space, probe: Probe) -> Floats:
     update += probe.update_cycles / target.clock_hz
     hop = LINK_LATENCY_SECONDS + target.ipu_sync_cycles / target.clock_hz
     exchange = replicas * hop * np.where(space["merge_collectives"], 1, 4)
-    exchange += probe.gradients * target.tiles / target.link_bytes_per_second
+    exchange += 2 * ~gathers * probe.gradients * target.tiles / width / per_replica
     exchange *= (replicas > 1) * space.problem.trains
-    return (
-        passes + (update / shards + exchange) / depth + probe.report.host_seconds / replicas + 1e-9
-    )
+    seconds = passes + (update / (shards * width) + exchange) / depth
+    seconds += probe.report.host_seconds / replicas + 1e-9
+    return seconds / space.problem.copies(replicas, replicas * width * depth)
 
 
 def guess_tile_bytes(space: Space, probe: Probe) -> Floats:
     depth, proportion = space["ipus_per_replica"], space["available_memory_proportion"]
-    shards = np.where(space["shard_optimizer_state"], space["replicas"], 1)
-
-    def left(what: str) -> Floats:
-        return np.where(space.offloads(what), 0.15, 1.0)
-
-    spread = (
-        probe.weights * left("weights")
-        + probe.gradients * left("accumulators")
-        + probe.state / shards * left("optimizer_state")
-        + _activations(space, probe) * np.where(space.offloads("activations"), 0.4, 1.0)
+    width, trains, tiles = (
+        space["tensor_parallel"],
+        space.problem.trains,
+        space.problem.target.tiles,
     )
-    working = np.minimum(probe.working, proportion * space.problem.target.bytes_per_tile / 2)
-    share = np.where(depth > 1, _IMBALANCE / depth, 1.0)
-    indivisible = np.where(depth > 1, probe.largest_weight, 0)
-    return spread * share + indivisible + probe.other / np.sqrt(depth) + working + 1
+    gathered = np.where(space["shard_weights"], space["replicas"], 1)
+    shards = np.where(space["shard_optimizer_state"], space["replicas"], gathered)
+    # What is offloaded visits the tiles a layer at a time or, if there is no scan, a stage's.
+    visiting = (
+        0.15 if not probe.sizes.layer else 2 * probe.sizes.layer / max(1, probe.sizes.weights)
+    )
+    held = space.least_bytes() / tiles * np.where(depth > 1, _IMBALANCE, 1.05)
+    once = probe.gradients * (space["accumulation"] == 1) * ~space.offloads("accumulators")
+    streamed = (
+        space.offloads("weights") * probe.weights
+        + space.offloads("accumulators") * probe.accumulators
+    )
+    held += (once + visiting * streamed) / (width * depth * gathered)
+    kept = _activations(space, probe) * np.where(space.offloads("activations"), 0.4, 1.0) / depth
+
+    rows = space["micro_batch"] / space["batch_serialization"]
+    parts = (
+        probe.scores / space["attention_serialization"],
+        probe.logits / space["loss_serialization"],
+    )
+    passing = _PASSING_COPIES * rows * np.maximum(*parts) / width
+    working = np.minimum(probe.working, 0.55 * proportion * space.problem.target.bytes_per_tile)
+    # The largest weight, such as an embedding, lies whole on one IPU of a pipeline.
+    largest = probe.largest_weight / width
+    whole = largest * ((gathered > 1) + trains * (1 + 2 * (space["loss_serialization"] > 1)))
+    updating = trains * largest * np.where(space.offloads("optimizer_state"), 8, 4) / shards
+    # Flat shards of state have no rows, so a stack of weights is then updated whole.
+    updating += (
+        space["shard_optimizer_state"] * 3 * probe.sizes.largest_stack / (tiles * width * depth)
+    )
+    # Layers that are written out share no code once each has transfers of its own.
+    is_apart = (gathered > 1) | space.offloads("weights")
+    code = probe.other * np.where(is_apart & (not probe.sizes.layer), 2, 1) / depth**0.25
+    peak = np.maximum(kept + passing + working + whole, updating)
+    return held + peak + (depth > 1) * largest * (1 + 2 * trains) / gathered + code + 1
 
 
 def _activations(space: Space, probe: Probe) -> Floats:
@@ -119,7 +177,9 @@ def _activations(space: Space, probe: Probe) -> Floats:
     depth, policy = space["ipus_per_replica"], space["recompute"]
     # Stages pass on and stash whole micro-batches, however they work through them.
     parts = np.where((depth > 1) & space.problem.trains, 1, space["batch_serialization"])
-    whole = probe.sample_bytes * space["micro_batch"] / parts
+    whole = (
+        probe.sample_bytes * space["micro_batch"] / parts * (0.6 + 0.4 / space["tensor_parallel"])
+    )
     if not space.problem.trains:
         return whole * depth
     in_flight = np.where(space["pipeline"], np.minimum(2 * depth - 1, space["accumulation"]), 1)
@@ -141,7 +201,13 @@ class Guesses:
 
     def __init__(self, space: Space, probe: Probe) -> None:
         self.logs = np.log([guess_seconds(space, probe), guess_tile_bytes(space, probe)])
-        sizes = ("replicas", "ipus_per_replica", "micro_batch", "batch_serialization")
+        sizes = (
+            "replicas",
+            "tensor_parallel",
+            "ipus_per_replica",
+            "micro_batch",
+            "batch_serialization",
+        )
         features = [
             *(np.log2(space[name]) / 2 for name in sizes),
             np.log2(space["available_memory_proportion"]) / 4,
@@ -149,6 +215,8 @@ class Guesses:
             space["recompute"] != "none",
             (space["recompute"] == "pipeline") / 2,
             space["shard_optimizer_state"] / 2,
+            space["shard_weights"],
+            space["serialises"] / 2,
             space["merge_collectives"] / 2,
             *(space.offloads(what) / 2 for what in ("weights", "optimizer_state", "activations")),
         ]

@@ -14,6 +14,7 @@ _MOST_PLANS = 10
 _WORTHWHILE_SAVING = 0.05
 # A tight fit comes before a safe one only if it is this many times as fast.
 _WORTH_A_RISK = 1.05
+_WORTH_COPIES = 1.1  # and several slower copies before one program only if they do this much more
 
 
 class NoPlanError(Error):
@@ -30,6 +31,7 @@ class Plan:
 
     options: Options
     report: Report
+    copies: int = 1  # of the program, that the IPUs could run side by side for more throughput
 
     @property
     def ipus(self) -> int:
@@ -43,7 +45,12 @@ class Plan:
         """A key that sorts the fastest first, and of those the smallest and simplest."""
         report = self.report
         seconds = report.seconds * (_WORTH_A_RISK if report.margin < TIGHT else 1)
-        return seconds, self.ipus, len(self.options.changed()), report.peak_tile_bytes
+        return (
+            seconds * (_WORTH_COPIES / self.copies if self.copies > 1 else 1),
+            self.ipus,
+            len(self.options.changed()),
+            report.peak_tile_bytes,
+        )
 
     def __repr__(self) -> str:
         time, memory = format_seconds(self.report.seconds), self.report.peak_tile_bytes

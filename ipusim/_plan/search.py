@@ -1,6 +1,8 @@
 """Choosing which candidates to report on, within a budget that depends only on the program."""
 
 import dataclasses
+import functools
+import math
 import sys
 import time
 import traceback
@@ -13,9 +15,11 @@ from ipusim._core.options import Options
 from ipusim._core.prepared import Prepared
 from ipusim._plan.estimate import Floats, Guesses, Probe
 from ipusim._plan.results import NoPlanError, Plan, Plans
+from ipusim._plan.sizes import Sizes
 from ipusim._plan.space import SEARCHED, SETTINGS, Problem, Space, divisors
 from ipusim._report import Report
 from ipusim._report.prediction import TIGHT
+from ipusim._report.text import category_name
 from ipusim._report.units import format_bytes, format_seconds
 from ipusim.ir.errors import Error
 
@@ -27,6 +31,10 @@ _STEPS_IN_ALL = 50_000
 _FEWEST_TRIALS, _AMPLE_TRIALS, _MOST_TRIALS = 3, 20, 120
 # Beyond the budget, this many trials may go to finding anything at all that fits.
 _RESCUE_TRIALS = 6
+_STEPS_OF_TRACING = 800  # as which the rest of a trial's work counts, at most
+_PIPELINED_STEPS = 3  # exploring stops when reports have had this many times those steps
+_IO_TILE_GRAIN = 32
+_MOST_IPUS, _LARGER_SEARCHES = 1024, 3  # to say how many IPUs would do
 _PROBED_MICRO_BATCH = 4
 _UNEVEN = 1.08  # the load of an IPU over the mean, from which moving the cuts is worth a trial
 _SMALLEST_GAIN = 1e-4  # in speed, that makes a trial worth its time
@@ -35,28 +43,16 @@ _LEANER, _LEANER_ROUNDS = 0.8, 4  # the share of memory that each slower alterna
 
 class Search:
     def __init__(
-        self, problem: Problem, prepare: Callable[[Options], Prepared], progress: Progress
+        self, problem: Problem, prepare: Callable[..., Prepared], progress: Progress
     ) -> None:
         self.problem, self._prepare = problem, prepare
         self._say = progress if callable(progress) else _Console() if progress else lambda _: None
         self._tried: dict[str, Plan | Exception] = {}
+        self._steps_left = np.inf
 
     def run(self, trials: int | None) -> Plans:
-        self._space = Space(self.problem)
-        if not len(self._space):
-            raise NoPlanError(self._explain_empty_space())
-        self._say(f"Planning over {len(self._space):,} combinations of options")
-        probe = self._probe()
-        size = _STEPS_IN_ALL // max(1, len(probe.report.steps))
-        budget = trials or min(max(size, _FEWEST_TRIALS), _MOST_TRIALS)
-        self._guesses = Guesses(self._space, probe)
-        self._open = np.ones(len(self._space), dtype=bool)
-
-        room: float = self.problem.target.bytes_per_tile
-        if budget >= _AMPLE_TRIALS and not self.problem.kept:
-            self._try(self.problem.base)  # so that no plan is worse than doing nothing
-        self._explore(room, budget - budget // 4)
-        self._rescue()
+        budget, room = self._find_one(trials), float(self.problem.target.bytes_per_tile)
+        self._prefetch()
         if (leader := self._leader(room)) and leader.report.margin < TIGHT:
             self._explore((1 - TIGHT) * room, len(self._tried) + max(1, budget // 8))
         self._move_cuts(min(budget - len(self._tried), max(1, budget // 12)))
@@ -74,6 +70,37 @@ class Search:
             self._say.finish(f"Made {len(self._tried)} reports")
         return plans
 
+    def _find_one(self, trials: int | None, probe: Probe | None = None) -> int:
+        """Spend most of the budget, which is returned, on the fastest plan that fits."""
+        self._space = Space(self.problem)
+        if not len(self._space):
+            raise NoPlanError(self._explain_empty_space())
+        self._say(f"Planning over {len(self._space):,} combinations of options")
+        self._found = probe = probe or self._probe()
+        self._space.keep_possible(probe.sizes)
+        steps = max(1, len(probe.report.steps))
+        size = _STEPS_IN_ALL // (steps + min(2 * steps, _STEPS_OF_TRACING))
+        budget = trials or min(max(size, _FEWEST_TRIALS), _MOST_TRIALS)
+        self._guesses = Guesses(self._space, probe)
+        self._open = np.ones(len(self._space), dtype=bool)
+        self._steps_left = np.inf if trials else _STEPS_IN_ALL * _PIPELINED_STEPS
+        if budget >= _AMPLE_TRIALS and not self.problem.kept and probe.report.fits:
+            self._try(self.problem.base)  # so that no plan is worse than doing nothing
+        self._explore(self.problem.target.bytes_per_tile, budget - budget // 4)
+        self._rescue()
+        return budget
+
+    def _prefetch(self) -> None:
+        """Give the fastest plan IO tiles, if it streams layers and they can hold one."""
+        target, leader = self.problem.target, self._leader(self.problem.target.bytes_per_tile)
+        if leader and "weights" in leader.options.offload and "io_tiles" not in self.problem.kept:
+            layer = self._found.sizes.layer / leader.options.tensor_parallel
+            tiles = _IO_TILE_GRAIN * math.ceil(
+                1.2 * layer / (_IO_TILE_GRAIN * target.bytes_per_tile)
+            )
+            if 0 < tiles <= target.tiles // 4:
+                self._try(dataclasses.replace(leader.options, io_tiles=tiles))
+
     def _plans(self) -> list[Plan]:
         return [outcome for outcome in self._tried.values() if isinstance(outcome, Plan)]
 
@@ -87,16 +114,15 @@ class Search:
         if key not in self._tried:
             try:
                 with paused_collector():
-                    report = self._prepare(options).report
-                outcome: Plan | Exception = Plan(options, report)
-                verdict = (
-                    f"{format_seconds(report.seconds)}, {format_bytes(report.peak_tile_bytes)}"
-                )
-                if report.verdict != "fits":
-                    verdict += f" ({report.verdict})" if report.fits else " (does not fit)"
+                    self._prepared = self._prepare(options)
+                    report = self._prepared.report
+                self._steps_left -= len(report.steps)
+                copies = self.problem.copies(options.replicas, report.replicas * len(report.ipus))
+                outcome: Plan | Exception = Plan(options, report, max(1, int(copies)))
+                verdict = _described(report)
             except (Error, TypeError, ValueError) as error:
                 # JAX raises the last two for a function that takes only one batch size.
-                outcome, verdict = error, "refused"
+                outcome, verdict = error, f"refused: {str(error).splitlines()[0]}"
                 traceback.clear_frames(error.__traceback__)
             self._tried[key] = outcome
             self._say(f"{len(self._tried):3}: {verdict}  {key}")
@@ -129,7 +155,8 @@ class Search:
                     space.keep(space["micro_batch"] == size)
                 if not len(space):
                     raise refusals[0] if refusals else NoPlanError(self._explain_empty_space())
-                return Probe(outcome.report, size, trips)
+                sizes = Sizes.of(self._prepared.source, self._prepared.program, size, trips)
+                return Probe(outcome.report, sizes, size, trips)
         raise refusals[-1]
 
     def _visit(self, index: int) -> None:
@@ -137,7 +164,8 @@ class Search:
         outcome = self._try(self._space.options(index))
         room = self.problem.target.bytes_per_tile
         if isinstance(outcome, Plan) and outcome.report.fits_streaming_memory:
-            self._guesses.correct(index, outcome.report.seconds, outcome.report.peak_tile_bytes)
+            seconds = outcome.report.seconds / outcome.copies
+            self._guesses.correct(index, seconds, outcome.report.peak_tile_bytes)
         else:
             self._guesses.correct(index, None, 2 * room)  # so that its like are avoided
 
@@ -145,11 +173,15 @@ class Search:
         """Try the candidates that promise most speed within `room` bytes a tile."""
         caution = 1
         while len(self._tried) < until and self._open.any():
+            if self._steps_left < 0 and self._leader(self.problem.target.bytes_per_tile):
+                return
             seconds, tile_bytes = self._guesses.logs
             deviation = self._guesses.deviation
             chance = _normal_cdf((np.log(room) - tile_bytes) / deviation)
             if leader := self._leader(room):
-                lead = (np.log(max(leader.report.seconds, 1e-9)) - seconds) / deviation
+                lead = (
+                    np.log(max(leader.report.seconds / leader.copies, 1e-9)) - seconds
+                ) / deviation
                 # With few trials left there is no time to learn from one that overflows.
                 daring = chance ** (1 + 2 / (until - len(self._tried)))
                 promise = daring * deviation * _mean_excess(lead)
@@ -227,10 +259,38 @@ class Search:
             if ipu.always_live_bytes[ipu.fullest_tile] > problem.target.bytes_per_tile:
                 cause += ", since weights, optimizer state and code alone overflow it"
         return NoPlanError(
-            f"{start}: {cause}. Use more IPUs, a narrower type or a smaller model.\n"
+            f"{start}: {cause}. {self._enough_ipus()}\n"
             f"The closest is {closest.options}:\n{report.overflow_message()}",
             closest,
         )
+
+    def _enough_ipus(self) -> str:
+        """Searches briefly on twice as many, and so on."""
+        problem = self.problem
+        chip, ipus, searches = dataclasses.replace(problem.target, ipus=None), problem.ipus, 0
+        while (ipus := 2 * ipus) <= _MOST_IPUS and searches < _LARGER_SEARCHES:
+            larger = dataclasses.replace(problem, target=chip, ipus=ipus)
+            space = Space(larger)
+            space.sizes = self._found.sizes
+            if not len(space) or space.least_bytes().min() > chip.memory_bytes:
+                continue
+            search = Search(larger, functools.partial(self._prepare, target=chip), self._say)
+            searches += 1
+            search._find_one(1, self._found)
+            if found := search._leader(chip.bytes_per_tile):
+                return f"{found.ipus} IPUs would do, with {found.options}."
+        return f"None was found for up to {ipus // 2} IPUs. Use a narrower type or a smaller model."
+
+
+def _described(report: Report) -> str:
+    figures = f"{format_seconds(report.seconds)}, {format_bytes(report.peak_tile_bytes)}"
+    if not report.fits:
+        use = max(report.fullest_ipu.memory, key=lambda each: each.on_fullest_tile)
+        most = f"{format_bytes(use.on_fullest_tile)} of {category_name(use.category)}"
+        return f"{figures} (does not fit, with {most})"
+    if not report.fits_streaming_memory:
+        return f"{figures} (overflows streaming memory)"
+    return figures if report.verdict == "fits" else f"{figures} ({report.verdict})"
 
 
 def _better_cuts(report: Report) -> tuple[float, ...]:

@@ -11,9 +11,10 @@ from ipusim._core.options import Options, planning_choices
 from ipusim._report import caveats, timeline
 from ipusim._report.fixes import find_fixes
 from ipusim._report.ipus import describe_ipus
-from ipusim._report.parts import OpCost, StageCost
+from ipusim._report.parts import MeshAxis, OpCost, StageCost
 from ipusim._report.report import Report
 from ipusim.ir.graph import Origin
+from ipusim.ir.mesh import size_of
 from ipusim.ir.ops.composites import Composite
 from ipusim.ir.program import Program
 from ipusim.lowering.tiles.targets import Target
@@ -67,6 +68,7 @@ def build_report(
         notes=tuple(program.notes),
         unmodelled=caveats.unmodelled(runs),
         library_ops=tuple(sorted({op.title for op in program.ops() if isinstance(op, Composite)})),
+        mesh=_mesh_axes(program, len(ipus), target),
         ipus=ipus,
         stages=_stage_costs(runs),
         ops=ops,
@@ -76,6 +78,16 @@ def build_report(
     )
     notes = caveats.notes(report, tiles, options)
     return dataclasses.replace(report, notes=(*report.notes, *notes))
+
+
+def _mesh_axes(program: Program, ipus: int, target: Target) -> tuple[MeshAxis, ...]:
+    """The IPUs of a pipeline are neighbours, then come the mesh's axes from the last."""
+    axes = []
+    for position, (name, size) in enumerate(program.mesh):
+        stride = ipus * size_of(program.mesh[position + 1 :])
+        links = "IPU-Links" if size * stride <= target.ipus_per_rack else "gateways"
+        axes.append(MeshAxis(name.strip("<>"), size, stride, links))
+    return tuple(axes)
 
 
 def changed_options(options: Options) -> dict[str, str]:

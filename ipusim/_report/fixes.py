@@ -19,12 +19,14 @@ def find_fixes(
 
     def tried(changes: dict[str, Any]) -> Fix | None:
         try:
-            other = report_with(dataclasses.replace(options, **changes))
+            other = report_with(changed := dataclasses.replace(options, **changes))
         except Error:
             return None  # the option does not apply to this program
         if not other.fits_streaming_memory:
             return None
-        return Fix(changes, other.fits, other.peak_tile_bytes, other.seconds)
+        fix = Fix(changes, other.fits, other.peak_tile_bytes, other.seconds)
+        fix.options = changed
+        return fix
 
     limit = _WORTH_A_MENTION * report.peak_tile_bytes
     singles = filter(None, map(tried, _candidates(options, report)))
@@ -62,9 +64,18 @@ def _candidates(options: Options, report: Prediction) -> Iterator[dict[str, Any]
         yield {"recompute": "auto"}
     if trains and options.replicas > 1 and not options.shard_optimizer_state:
         yield {"shard_optimizer_state": True}
+    if options.replicas > 1 and not options.shard_weights:
+        yield {"shard_weights": True}
+    for option, name in (
+        ("attention_serialization", "softmax"),
+        ("loss_serialization", "cross_entropy"),
+    ):
+        if name in report.library_ops:
+            yield {option: getattr(options, option) * max(4, parts)}
     offloaded = "optimizer_state" if trains else "weights"
     if offloaded not in options.offload:
         yield {"offload": (*options.offload, offloaded)}
     if options.available_memory_proportion > 0.15:
         yield {"available_memory_proportion": 0.15}
     yield {"ipus_per_replica": 2 * len(report.ipus)}
+    yield {"tensor_parallel": 2 * options.tensor_parallel}

@@ -138,6 +138,7 @@ def _ipus(report: Prediction) -> str:
 
 def _notes(report: Prediction) -> list[str]:
     notes = [f"Traffic: {'; '.join(text.traffic(report))}", text.roughness(report), *report.notes]
+    notes += [f"Mesh axis {line}" for line in text.mesh(report)]
     notes += [f"Not known: {part}" for part in report.unmodelled]
     notes += [f"Costed as library ops: {text.library_ops(report)}"] if report.library_ops else []
     if len(report.ipus) > 1:

@@ -114,13 +114,26 @@ class StageCost(NamedTuple):
     cycles: int
 
 
-class Fix(NamedTuple):
-    """A change of options, and what the report would then say."""
+class MeshAxis(NamedTuple):
+    """An axis along which replicas lie, and the links that its collectives use."""
 
+    name: str
+    size: int
+    stride: int  # how many IPUs apart its neighbours are
+    links: str  # "IPU-Links" within a rack, or "gateways" between racks
+
+
+class _Change(NamedTuple):
     changes: dict[str, Any]
     fits: bool
     peak_tile_bytes: int
     seconds: float
+
+
+class Fix(_Change):
+    """A change of options, and what the report would then say. `options` has all of them."""
+
+    options: Any = None
 
     def __str__(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in self.changes.items())

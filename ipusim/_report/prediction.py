@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ipusim._report.parts import Fix, IpuReport, OpCost, Span, StageCost, StepRow
+from ipusim._report.parts import Fix, IpuReport, MeshAxis, OpCost, Span, StageCost, StepRow
 from ipusim.ir.errors import Error, suggest
 from ipusim.ir.graph import Origin
 from ipusim.lowering.tiles.targets import Target
@@ -54,6 +54,7 @@ class Prediction:
     notes: tuple[str, ...]
     unmodelled: tuple[str, ...] = ()  # the parts whose work is not known, and could matter
     library_ops: tuple[str, ...] = ()  # that were recognised, and costed as the library runs them
+    mesh: tuple[MeshAxis, ...] = ()  # over which `replicas` lie, if the program is partitioned
     ipus: tuple[IpuReport, ...]
     stages: tuple[StageCost, ...]
     ops: tuple[OpCost, ...]  # costliest first
@@ -82,7 +83,7 @@ class Prediction:
         """`fits`, allowing for the model's error and for what it does not know."""
         if self.margin < -TIGHT or not self.fits_streaming_memory:
             return "overflows"
-        if self.unmodelled:
+        if self.unmodelled and self.fits:
             return "unknown"
         return "fits" if self.margin >= TIGHT else "tight"
 

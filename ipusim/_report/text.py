@@ -27,6 +27,7 @@ def summary(report: Prediction) -> str:
     rows += [("Time", line) for line in _time(report)]
     rows += [("Traffic", line) for line in traffic(report)]
     rows += [("IPUs", line) for line in _ipus(report)]
+    rows += [("Mesh", line) for line in mesh(report)]
     rows += [("Library", names)] if (names := library_ops(report)) else []
     rows += [("Rough", roughness(report)), *(("Note", note) for note in report.notes)]
     lines = [f"{title(report)}: {verdict(report)}"]
@@ -41,7 +42,8 @@ def summary(report: Prediction) -> str:
 def title(report: Prediction) -> str:
     machine, ipus = report.target.name, len(report.ipus)
     if report.replicas > 1 or ipus > 1:
-        machine += f" ({_counted(report.replicas, 'replica')} of {_counted(ipus, 'IPU')})"
+        copies = _counted(report.replicas, "device" if report.mesh else "replica")
+        machine += f" ({copies} of {_counted(ipus, 'IPU')})"
     return f"{report.name} on {machine}"
 
 
@@ -232,6 +234,13 @@ def _ipus(report: Prediction) -> list[str]:
     if len(shown) < len(report.ipus):
         lines.append(f"and {len(report.ipus) - len(shown)} more, none fuller or busier")
     return [*lines, pipeline(report)]
+
+
+def mesh(report: Prediction) -> list[str]:
+    return [
+        f"{axis.name}: {axis.size} devices, {_counted(axis.stride, 'IPU')} apart, over {axis.links}"
+        for axis in report.mesh
+    ]
 
 
 def library_ops(report: Prediction) -> str:

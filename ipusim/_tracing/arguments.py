@@ -1,12 +1,17 @@
 """The array arguments of one call of a user's function, flattened and named."""
 
+import copy
 import inspect
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
+from ipusim._tracing.shardings import explicit_sharding, sharding_of
 from ipusim._tracing.values import leaf_names
+from ipusim.ir.errors import Error
+from ipusim.ir.mesh import Sharding
 from ipusim.lowering.xla import compat
 
 Position = int | str  # of a positional argument, or a keyword
@@ -27,6 +32,25 @@ def as_tuple(chosen: Position | Iterable[Position] | None) -> tuple[Any, ...]:
     return (chosen,) if isinstance(chosen, int | str) else tuple(chosen)
 
 
+def for_each_leaf(prefix: Any, tree: Any, what: str) -> list[Any]:
+    try:
+        entries, structure = jax.tree.flatten(prefix, is_leaf=lambda x: x is None)
+        subtrees = structure.flatten_up_to(tree)  # type: ignore[attr-defined]
+    except (TypeError, ValueError):
+        raise Error(f"{what} {prefix!r} is no prefix of {jax.tree.structure(tree)}.") from None
+    pairs = zip(entries, subtrees, strict=True)
+    return [entry for entry, below in pairs for _ in jax.tree.leaves(below)]
+
+
+def _shape_of(x: Any) -> Any:
+    """With what the type says of a mesh, in explicit mode or inside a `shard_map`."""
+    aval = jax.typeof(x)
+    mesh = aval.sharding.mesh
+    if not mesh.explicit_axes and not mesh.manual_axes:
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=aval.weak_type)
+    return aval
+
+
 class Arguments:
     """Made under `jax.jit`, where the arguments that are not static hold tracers."""
 
@@ -43,10 +67,30 @@ class Arguments:
             key: leaf_names(value, self._title(key)) for key, value in dynamic.items()
         }
         names = [name for group in self.names.values() for name in group]
-        self.shapes = {
-            name: jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=jax.typeof(x).weak_type)
-            for name, x in zip(names, leaves, strict=True)
+        self.shapes = {name: _shape_of(x) for name, x in zip(names, leaves, strict=True)}
+        # Those that the arrays were given with. A tracer has one only in explicit mode.
+        self.shardings: dict[str, Sharding] = {}
+
+    def shardings_in(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Sharding]:
+        """Of the arrays of a call like this one."""
+        found = {
+            name: explicit_sharding(jax.typeof(x))
+            if compat.is_tracer(x)
+            else sharding_of(getattr(x, "sharding", None), np.ndim(x))
+            for name, x in zip(self.shapes, self.leaves(args, kwargs), strict=True)
         }
+        return {name: sharding for name, sharding in found.items() if sharding}
+
+    def with_shardings(self, shardings: dict[str, Sharding]) -> "Arguments":
+        twin = copy.copy(self)
+        twin.shardings = shardings
+        return twin
+
+    def per_leaf(self, prefix: Any) -> dict[str, Any]:
+        """From a prefix of the positional arguments that are not static, such as `in_shardings`."""
+        trees = tuple(tree for key, tree in self.trees().items() if isinstance(key, int))
+        prefix = tuple(prefix) if isinstance(prefix, list) else prefix
+        return dict(zip(self.shapes, for_each_leaf(prefix, trees, "in_shardings"), strict=False))
 
     def leaves(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         """The arrays of a call like this one, in the order of `shapes`."""

@@ -1,46 +1,79 @@
-"""The ops that stand for JAX's collectives over the replica axis."""
+"""The ops that stand for JAX's collectives over the axes of the replicas."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from ipusim._tracing.primitives import ints
 from ipusim.ir.editing import Emitter, with_entry
 from ipusim.ir.errors import Error
 from ipusim.ir.graph import Tensor
+from ipusim.ir.mesh import REPLICAS, Mesh, groups_along
 from ipusim.ir.ops.exchange import Groups, all_replicas
+from ipusim.ir.transforms.distribute.partition.reshards import rank_in
 
 REPLICA_AXIS = "replicas"  # for collectives in a loss function or an optimizer
-_REDUCTIONS = {"psum": "add", "pmax": "max", "pmin": "min"}
+_REDUCTIONS = {"psum": "add", "psum_invariant": "add", "pmax": "max", "pmin": "min"}
+_GATHERS = ("all_gather", "all_gather_invariant")
+CASTS = ("pvary", "pbroadcast")  # which change only JAX's record of what varies between devices
+COLLECTIVES = (
+    *_REDUCTIONS,
+    *_GATHERS,
+    *CASTS,
+    "axis_index",
+    "ppermute",
+    "reduce_scatter",
+    "all_to_all",
+)
+
+
+def named_axes(params: dict[str, Any]) -> tuple[Hashable, ...]:
+    axes = params.get("axis_name", params.get("axes", ()))
+    axes = axes if isinstance(axes, tuple | list) else (axes,)
+    return tuple(axis for axis in axes if not isinstance(axis, int | np.integer | None))
+
+
+class MappedAxes(NamedTuple):
+    mesh: Mesh
+    names: Mapping[Hashable, str]  # the axis of the mesh behind each of JAX's names
+
+    def is_used_by(self, params: dict[str, Any]) -> bool:
+        return any(axis in self.names for axis in named_axes(params))
 
 
 class ReplicaAxis(NamedTuple):
     name: Hashable
     size: int
 
-    def is_used_by(self, params: dict[str, Any]) -> bool:
-        axes = params.get("axis_name", params.get("axes", ()))
-        return self.name in (axes if isinstance(axes, tuple) else (axes,))
+    @property
+    def mapped(self) -> MappedAxes:
+        return MappedAxes(((REPLICAS, self.size),), {self.name: REPLICAS})
 
 
 def translate(
-    e: Emitter, name: str, operands: Sequence[Tensor], params: dict[str, Any], axis: ReplicaAxis
+    e: Emitter, name: str, operands: Sequence[Tensor], params: dict[str, Any], axes: MappedAxes
 ) -> Sequence[Tensor]:
-    groups = ints(params.get("axis_index_groups") or all_replicas(axis.size))
+    if name in CASTS and "source" not in params:
+        return operands
+    if not axes.names.keys() >= set(used := named_axes(params)):
+        raise Error(
+            f"{name} at {e.origin} spans an axis that is mapped outside ipusim. Map both axes with "
+            "ipusim.pmap, or put a jax.shard_map over both inside ipusim.jit."
+        )
+    rows = groups_along(axes.mesh, [axes.names[axis] for axis in used])
+    within = ints(params.get("axis_index_groups") or all_replicas(len(rows[0])))
+    groups = tuple(tuple(row[n] for n in group) for row in rows for group in within)
     if name == "axis_index":
-        return [e.op("replica_index")]
+        return [rank_in(e, rows)]
     if name in _REDUCTIONS:
-        local = tuple(a for a in params["axes"] if a != axis.name)
-        if not all(isinstance(a, int) for a in local):
-            raise Error(
-                f"{name} at {e.origin} spans two mapped axes, but pmaps do not nest here. Use one "
-                "pmap with axis_index_groups, or jax.vmap with an axis name inside it."
-            )
-        if local:
+        if local := tuple(axis for axis in params["axes"] if axis not in used):
             operands = [e.op("reduce", x, axes=local, op=_REDUCTIONS[name]) for x in operands]
         return e.emit("all_reduce", operands, groups=groups, op=_REDUCTIONS[name]).outputs
     if name == "ppermute":
-        return e.emit("permute", operands, pairs=ints(params["perm"])).outputs
-    if name == "all_gather":
+        pairs = tuple((row[a], row[b]) for row in rows for a, b in ints(params["perm"]))
+        return e.emit("permute", operands, pairs=pairs).outputs
+    if name in _GATHERS:
         gathered = e.op("all_gather", *operands, groups=groups)
         return [_unstacked(e, gathered, params["all_gather_dimension"], params["tiled"])]
     if name == "reduce_scatter":

@@ -4,15 +4,15 @@ import dataclasses
 import re
 import zlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
-from ipusim._tracing import collectives, scopes
-from ipusim._tracing.collectives import ReplicaAxis
+from ipusim._tracing import collectives, scopes, shardings
+from ipusim._tracing.collectives import MappedAxes, ReplicaAxis
 from ipusim._tracing.primitives import TRANSLATIONS
 from ipusim._tracing.values import abstract, from_ir, spec_of, to_ir
 from ipusim.ir.editing import Emitter
@@ -35,7 +35,8 @@ def trace(
     Collectives over `axis` become collectives between replicas.
     """
     axes = [(axis.name, axis.size)] if axis else None
-    closed, results = jax.make_jaxpr(function, axis_env=axes, return_shape=True)(*args)
+    with shardings.importing():
+        closed, results = jax.make_jaxpr(function, axis_env=axes, return_shape=True)(*args)
     jaxpr, consts = compat.open_jaxpr(closed)
     emitter = Emitter(Graph(name))
     inputs = [emitter.parameter(spec_of(var.aval)) for var in jaxpr.invars]
@@ -45,7 +46,9 @@ def trace(
         next(extra) if _is_live(x) else _constant(x, var.aval)
         for x, var in zip(consts, jaxpr.constvars, strict=True)
     ]
-    emitter.graph.outputs = Importer(emitter, axis).inline(closed, inputs, constants)
+    emitter.graph.outputs = Importer(emitter, axis and axis.mapped).inline(
+        closed, inputs, constants
+    )
     distinguish_names(emitter.graph)
     return Traced(emitter.graph, results, captured)
 
@@ -111,7 +114,7 @@ class _While(NamedTuple):
 
 
 class Importer:
-    def __init__(self, emitter: Emitter, axis: ReplicaAxis | None) -> None:
+    def __init__(self, emitter: Emitter, axis: MappedAxes | None) -> None:
         self._emitter = emitter
         self._axis = axis
         self._policy: Callable[..., Any] | None = None  # of the jax.checkpoint being imported
@@ -137,20 +140,43 @@ class Importer:
 
     def _equation(self, eqn: JaxprEqn, operands: list[Tensor]) -> Sequence[Tensor]:
         e, name = self._emitter, eqn.primitive.name
-        if name in ("jit", "pjit", "closed_call", "core_call", "eval_jaxpr"):
-            return self.inline(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], operands)
+        results: Sequence[Tensor] | None
+        if name in ("jit", "pjit", "closed_call", "core_call", "eval_jaxpr", "composite"):
+            operands = self._constrained(operands, eqn.params.get("in_shardings"))
+            results = self.inline(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], operands)
+            return self._constrained(results, eqn.params.get("out_shardings"))
+        if name in ("sharding_constraint", "reshard", "mesh_cast"):
+            given = eqn.params.get("sharding") or eqn.params["dst_sharding"]
+            return self._constrained(operands, [given], eqn.params.get("unconstrained_dims", ()))
         if name in ("random_wrap", "random_unwrap", "random_clone"):
             return operands
         if self._policy and name not in STRUCTURED and compat.policy_saves(self._policy, eqn):
             e.settings = dataclasses.replace(e.settings, recompute="keep")
         if self._axis and self._axis.is_used_by(eqn.params):
             return collectives.translate(e, name, operands, eqn.params, self._axis)
-        results: Sequence[Tensor] | None
         if name in STRUCTURED and not _uses_references(eqn):
             results = STRUCTURED[name](self, eqn, operands)
         else:
             results = self._translate(eqn, operands)
-        return self._opaque(eqn, operands) if results is None else results
+        results = self._opaque(eqn, operands) if results is None else results
+        if eqn.params.get("out_sharding") and (
+            own := shardings.explicit_sharding(eqn.outvars[0].aval)
+        ):
+            return [e.op("sharding", y, mesh=own.mesh, spec=own.spec) for y in results]
+        return results
+
+    def _constrained(
+        self,
+        tensors: Sequence[Tensor],
+        given: Sequence[Any] | None,
+        open_axes: Collection[int] = (),
+    ) -> list[Tensor]:
+        results = list(tensors)
+        for position, (x, each) in enumerate(zip(tensors, given or (), strict=False)):
+            if own := shardings.sharding_of(each, x.rank):
+                spec = tuple(None if n in open_axes else names for n, names in enumerate(own.spec))
+                results[position] = self._emitter.op("sharding", x, mesh=own.mesh, spec=spec)
+        return results
 
     def _translate(self, eqn: JaxprEqn, operands: list[Tensor]) -> Sequence[Tensor] | None:
         """The equation as ops of the IR, if they say exactly the same."""

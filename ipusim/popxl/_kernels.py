@@ -118,16 +118,22 @@ def _imported(kernel: _Kernel, specs: tuple[Spec, ...]) -> ir.Graph:
     return trace_flat(lambda *operands: kernel(*operands), specs, kernel.type)
 
 
+_GRADIENTS_OF = {
+    "NlllWithSoftmaxGradDirect": "cross_entropy"
+}  # ops that are a library op's gradient
+
+
 @functools.lru_cache(maxsize=4096)
 def _as_library_op(body: ir.Graph, forward: ir.Graph | None = None) -> ir.Graph:
     """A function's body, or that of the gradient of `forward`, as a composite op if it is one."""
     recognised = clone(forward or body)
     regions = recognise(recognised)
-    if not regions or forward is None:
+    name = _GRADIENTS_OF.get(body.name) or (forward and regions and regions[0].name)
+    if not name:
         return recognised if regions else body
     e = ir.Emitter(ir.Graph(body.name))
     operands = [e.parameter(x.spec) for x in body.inputs]
-    attrs = {"name": regions[0].name, "body": anonymous(clone(body)), "gradient": True}
+    attrs = {"name": name, "body": anonymous(clone(body)), "gradient": True}
     e.graph.outputs = e.emit("composite", operands, **attrs).outputs
     return e.graph
 

@@ -38,6 +38,7 @@ _PROGRAM_FIELDS: dict[str, Any] = {
     "samples": int | None,
     "notes": list[str],
     "may_reassociate": bool,
+    "mesh": tuple[tuple[str, int], ...],
 }
 # Version 1 has these in place of ports.
 _PORT_TABLES: dict[str, Any] = {

@@ -12,5 +12,6 @@ from ipusim.ir.ops import (  # noqa: F401
     movement,
     numerics,
     opaque,
+    shardings,
     tile_programs,
 )

@@ -121,6 +121,11 @@ class Loop(Control):
         return self.count
 
     @property
+    def expected_trips(self) -> int:
+        """Its count or, for a loop with a condition, what the user has said to expect, or 1."""
+        return (self.settings.trips or 1) if self.count is None else self.count
+
+    @property
     def operands(self) -> Parts[Tensor]:
         return self.parts(self.inputs)
 
@@ -167,7 +172,16 @@ class Loop(Control):
         return [*state, *(Spec((count or 0, *x.shape), x.dtype) for x in rows)]
 
     def overwritable(self) -> list[tuple[int, int]]:
-        return [(i, i) for i in range(self.carried)]
+        """A stack may take the place of one that is scanned, since a trip reads its row first."""
+        free = dict(list(enumerate(self.inputs))[self.carried : self.carried + self.sliced])
+        pairs = [(i, i) for i in range(self.carried)]
+        for result, y in list(enumerate(self.outputs))[self.carried :]:
+            if (
+                operand := next((n for n, x in free.items() if x.spec == y.spec), None)
+            ) is not None:
+                pairs.append((result, operand))
+                del free[operand]
+        return pairs
 
 
 @define("if", Trait.HOLDS_GRAPHS)

@@ -11,7 +11,7 @@ from ipusim.ir.ops.registry import define, elementwise_axes, untouched_axes
 ELEMENTWISE_PRIMITIVES = (
     *("bitcast_convert_type", "clz", "population_count", "nextafter", "reduce_precision"),
     *("bessel_i0e", "bessel_i1e", "digamma", "igamma", "igammac", "lgamma", "polygamma", "zeta"),
-    *("abs", "complex", "conj", "imag", "real", "threefry2x32"),
+    *("abs", "complex", "conj", "imag", "real", "threefry2x32", "eq_to", "le_to", "lt_to"),
 )
 _ON_MATRICES = ("cholesky", "eigh", "householder_product", "lu", "qr", "svd", "triangular_solve")
 _ON_KEYS = ("random_bits", "random_fold_in", "random_split")  # a key's words are the last axis

@@ -6,6 +6,7 @@ import numpy as np
 
 from ipusim.ir.graph import Op, Trait
 
+_NO_PRODUCTS = ("bool", "int", "uint", "complex")
 _NOTES = {
     "bfloat16": (
         "An IPU has no bfloat16, so it is costed as the float32 that holds its range. float16 "
@@ -21,7 +22,7 @@ _NOTES = {
 
 def multiplies_as_half(dtype: np.dtype) -> bool:
     """Integers of 8 bits are exact in half, which the matrix unit does take."""
-    return dtype.kind in "biu" and dtype.itemsize == 1
+    return dtype.name.startswith(("bool", "int", "uint")) and dtype.itemsize == 1
 
 
 def notes_on_types(ops: Iterable[Op]) -> list[str]:
@@ -30,7 +31,7 @@ def notes_on_types(ops: Iterable[Op]) -> list[str]:
         for x in (*op.inputs, *op.outputs):
             if x.dtype.name in _NOTES and not (x.is_constant and x.size == 1):
                 notes[x.dtype.name] = _NOTES[x.dtype.name]
-        if op.has(Trait.PRODUCT) and (dtype := op.inputs[0].dtype).kind in "biu":
+        if op.has(Trait.PRODUCT) and (dtype := op.inputs[0].dtype).name.startswith(_NO_PRODUCTS):
             how = "as float16 with float32 partials" if multiplies_as_half(dtype) else "without it"
             notes.setdefault(
                 how, f"The matrix unit takes no {dtype}, so products like {op} are costed {how}."

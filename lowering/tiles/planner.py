@@ -9,7 +9,8 @@ from ipusim.ir.ops.tile_programs import TileMap
 from ipusim.lowering.tiles.coverage import Planned
 from ipusim.lowering.tiles.mapping import Layout, linear_layout
 from ipusim.lowering.tiles.op_plan import Choices, OpPlan
-from ipusim.lowering.tiles.rules.elementwise import constant_exponent
+from ipusim.lowering.tiles.rules.composites import collectives_in
+from ipusim.lowering.tiles.rules.elementwise import constant_exponent, divides_by_shifting
 from ipusim.lowering.tiles.rules.movement import plan_fill
 from ipusim.lowering.tiles.rules.opaque import plan_unknown
 from ipusim.lowering.tiles.rules.registry import PLANNERS, Layouts, planner
@@ -51,8 +52,8 @@ def plan_op(
 def _particulars(op: Op) -> Hashable:
     """What a rule reads of an op beyond its attributes and its operands' types."""
     if isinstance(op, Composite):
-        return op.rows, len(set(op.inputs))
-    return constant_exponent(op), bool(op.in_place)
+        return op.rows, len(set(op.inputs)), collectives_in(op)
+    return constant_exponent(op), divides_by_shifting(op), bool(op.in_place)
 
 
 def _with_own_settings(op: Op, choices: Choices) -> Choices:

@@ -60,10 +60,8 @@ def with_present_settings(work: Callable[[], Any]) -> Callable[[], Any]:
 
 
 def is_unset(parameter: object) -> bool:
-    """True for an equation's parameter that asks for nothing: None, or a sharding over no mesh."""
-    return parameter is None or (
-        isinstance(parameter, jax.sharding.NamedSharding) and not any(parameter.spec)
-    )
+    """True for an equation's parameter that says nothing of values: None, or a sharding."""
+    return parameter is None or isinstance(parameter, jax.sharding.NamedSharding)
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
@@ -93,6 +91,13 @@ def bind(
 def mapped_axes(eqn: JaxprEqn) -> Iterable[Hashable]:
     """The axes of its mesh that a `shard_map` maps over."""
     return eqn.params.get("newly_manual_axes") or eqn.params.get("manual_axes", ())
+
+
+def inner_equations(eqn: JaxprEqn) -> Iterable[JaxprEqn]:
+    """Those of the jaxprs among an equation's parameters."""
+    for parameter in eqn.params.values():
+        for each in parameter if isinstance(parameter, tuple | list) else [parameter]:
+            yield from getattr(open_jaxpr(each)[0], "eqns", ())
 
 
 def has_effects(eqn: JaxprEqn) -> bool:

@@ -79,6 +79,6 @@ def replicated(tree: Any, replicas: int) -> Any:
 
 def on_every_device(tree: Any, mesh: Mesh) -> Any:
     """Inside a jitted function: `tree`, gathered so that every device and host can read it."""
-    if mesh.size == 1:
+    if mesh.size == 1 or not jax.sharding.get_abstract_mesh().empty:
         return tree
     return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, PartitionSpec()))

@@ -10,8 +10,10 @@ import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec
 
+from ipusim.ir.mesh import REPLICAS, TENSOR_PARALLEL
 from ipusim.ir.ports import Buffer
 from ipusim.ir.program import Program
+from ipusim.lowering.xla import boundary
 from ipusim.lowering.xla.collectives import DEVICE_AXIS, FOLD_AXIS, Replicas
 from ipusim.lowering.xla.devices import on_every_device, replica_mesh
 from ipusim.lowering.xla.evaluate import Evaluator
@@ -39,6 +41,34 @@ def execute(
     A value is reshaped to the tensor or buffer that takes it. A remote buffer that is given no
     value starts as zeros.
     """
+    values = boundary.with_rows(program, given)
+    run = _execute_on_mesh if program.mesh else _execute
+    outputs, state, fault = run(program, values, overrides)
+    return Results(
+        boundary.without_rows(program, outputs, {}),
+        boundary.without_rows(program, state, given),
+        fault,
+    )
+
+
+def _execute_on_mesh(
+    program: Program, given: Values, overrides: Mapping[str, Rule] | None
+) -> Results:
+    mesh = boundary.MeshValues(program)
+    values = {name: mesh.dealt(name, x) for name, x in given.items()}
+    # A mesh of the user's has its own devices, on which XLA is left to place the replicas.
+    folds = bool(dict(program.mesh).keys() - {REPLICAS, TENSOR_PARALLEL})
+    outputs, state, fault = _execute(mesh.flat_program, values, overrides, folds)
+    outputs = {name: mesh.output(name, x) for name, x in outputs.items()}
+    state = {name: mesh.state(name, x).reshape(np.shape(given[name])) for name, x in state.items()}
+    return Results(
+        outputs, state if folds else on_every_device(state, replica_mesh(program.replicas)), fault
+    )
+
+
+def _execute(
+    program: Program, given: Values, overrides: Mapping[str, Rule] | None, folds: bool = False
+) -> Results:
     count = program.replicas
     sharded = {name: p.shard_of for name, p in program.ports.items() if p.shard_of is not None}
     values = dict(given)
@@ -48,7 +78,7 @@ def execute(
     if count == 1:
         outputs, state = _run_replica(program, values, {**Replicas().rules(), **(overrides or {})})
     else:
-        outputs, state = _run_replicas(program, values, overrides or {})
+        outputs, state = _run_replicas(program, values, overrides or {}, folds)
     for name, shape in sharded.items():
         if name in state:
             shards = on_every_device(state[name], replica_mesh(count))
@@ -89,9 +119,10 @@ def _run_replica(
 
 
 def _run_replicas(
-    program: Program, values: Values, overrides: Mapping[str, Rule]
+    program: Program, values: Values, overrides: Mapping[str, Rule], folds: bool
 ) -> tuple[Values, Values]:
-    mesh = replica_mesh(program.replicas)
+    folds = folds or not jax.sharding.get_abstract_mesh().empty
+    mesh = replica_mesh(jax.process_count() if folds else program.replicas)
     replicas = Replicas(mesh.size, program.replicas // mesh.size)
     rules = {**replicas.rules(), **overrides}
     separate = {

@@ -76,7 +76,7 @@ def _cast(op: Cast, x: Array) -> Array:
     return lax.convert_element_type(x, jax.dtypes.canonicalize_dtype(op.dtype))
 
 
-@rule("identity", "ipu_copy", "tile_copy")
+@rule("identity", "ipu_copy", "tile_copy", "sharding")
 def _unchanged(op: Op, *operands: Array) -> Sequence[Array]:
     return operands
 

@@ -31,6 +31,9 @@ def training():
     params, batch = (jax.ShapeDtypeStruct(s, jnp.float32) for s in ((32, 32), (64, 32)))
     return lambda w, x: jnp.mean(jnp.tanh(x @ w)), optax.sgd(0.1), params, batch
 
+def serving():
+    return {"fun": lambda w, x: x @ w, "args": training()[2:], "resident_argnums": 0}
+
 def wrong():
     return 3
 """
@@ -134,6 +137,12 @@ def test_plan_prints_flags_that_give_its_report(cli, source):
     cli(f"report {source} --json again.json {fastest[fastest.index('--') :]}")
     assert ipusim.Report.load("planned.json") == ipusim.Report.load("again.json")
     assert "Planning" in printed and "--partials float16" in fastest
+
+
+def test_plan_takes_a_goal_for_inference_alone(cli):
+    cli("plan train.py:serving --goal latency --trials 3 --quiet --json served.json")
+    assert ipusim.Report.load("served.json").host_bytes == 2 * 64 * 32 * 4  # no weights
+    assert "is for inference" in cli("plan train.py:training --goal latency", status=2)
 
 
 def test_plan_fails_by_exit_status_when_nothing_fits(cli):

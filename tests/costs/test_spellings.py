@@ -52,6 +52,32 @@ def test_so_are_the_gradients_that_jax_writes(name):
     assert_alike(reports)
 
 
+@pytest.mark.parametrize("name", ["cross_entropy", "dropout", "gelu", "layer_norm", "relu"])
+def test_and_those_of_a_mean(name):
+    def loss(spelling):
+        return jax.value_and_grad(lambda x, rest: spelling(x, rest).astype("float32").mean())
+
+    reports = [report(loss(spelling), *shapes()) for spelling in FAMILIES[name]]
+    assert all(f"{name}_grad" in each.library_ops for each in reports)
+    assert_alike(reports)
+
+
+@pytest.mark.parametrize("name", ["dropout", "elu", "relu"])
+def test_and_those_in_a_scan(name):
+    def loss(spelling):
+        def scanned(weights, x, rest):
+            keys = jax.random.split(rest["key"], len(weights))
+            layer = lambda x, own: (spelling(x @ own[0], {"key": own[1]}), None)  # noqa: E731
+            return jax.lax.scan(layer, x, (weights, keys))[0].sum()
+
+        return jax.grad(scanned)
+
+    arguments = Shaped((4, 256, 256), "float16"), *shapes((8192, 256))
+    reports = [report(loss(spelling), *arguments) for spelling in FAMILIES[name]]
+    assert all(f"{name}_grad" in each.library_ops for each in reports)
+    assert_alike(reports, 1.1)
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_values_and_gradients_are_those_of_jax(name):
     generator = np.random.default_rng(0)
@@ -102,7 +128,14 @@ def test_without_patterns_a_program_costs_what_is_written():
         [lambda x: x**2, lambda x: x**2.0, lambda x: x * x, jnp.square],
         [lambda x: x / 8, lambda x: x * 0.125, lambda x: x / jnp.full((), 8, x.dtype)],
         [jnp.sqrt, lambda x: x**0.5],
-        [jax.lax.rsqrt, lambda x: x**-0.5],
+        [jax.lax.rsqrt, lambda x: x**-0.5, lambda x: 1 / jnp.sqrt(x)],
+        [jnp.exp2, lambda x: 2.0**x],
+        [lambda x: x.astype("uint32") >> 3, lambda x: x.astype("uint32") // 8],
+        [lambda x: x * x, lambda x: jnp.einsum("abc,abc->abc", x, x)],
+        [
+            lambda x: jax.nn.softmax(x, where=x[0] > 0),
+            lambda x: jax.nn.softmax(jnp.where(x[0] > 0, x, -1e4)),
+        ],
         [lambda x: 1 / x, lambda x: x**-1, jnp.reciprocal],
     ],
 )

@@ -172,10 +172,10 @@ def test_idle_ipus_are_pointed_out():
 
 
 def test_a_loop_that_outweighs_the_other_stages_is_pointed_out():
-    def loss(stack, x):
-        return (jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, stack)[0] ** 2).mean()
+    def loss(w, x):
+        return (jax.lax.fori_loop(0, 8, lambda _, x: jnp.tanh(x @ w), x) ** 2).mean()
 
-    report = trainer(loss, ipus_per_replica=2).report(shaped(8, 64, 64), shaped(16, 64))
+    report = trainer(loss, ipus_per_replica=2).report(shaped(64, 64), shaped(16, 64))
     assert any("stages are uneven" in note for note in report.notes)
 
 

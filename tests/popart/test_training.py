@@ -248,6 +248,12 @@ TRANSFORMS = {
         "replicatedGraphCount": 2,
         "optimizerStateTensorLocationSettings": SHARDED,
     },
+    "sharded weights": {
+        "ipus": 2,
+        "enableReplicatedGraphs": True,
+        "replicatedGraphCount": 2,
+        "weightTensorLocationSettings": SHARDED,
+    },
     "merged updates": {"mergeVarUpdate": popart.MergeVarUpdateType.All},
     "no patterns": {
         "patterns": popart.Patterns(popart.PatternsLevel.NoPatterns).enableRuntimeAsserts(False)

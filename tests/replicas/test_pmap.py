@@ -169,8 +169,3 @@ def test_bad_input(arguments, message):
 def test_a_grouping_that_does_not_divide(groups):
     with pytest.raises(ipusim.Error, match="one size"):
         ipusim.pmap(lambda x: lax.psum(x, "i", axis_index_groups=groups), "i")(np.ones(8))
-
-
-def test_pmaps_do_not_nest():
-    with pytest.raises(ipusim.Error, match="do not nest"):
-        ipusim.pmap(ipusim.pmap(lambda x: lax.psum(x, ("i", "j")), "j"), "i")(np.ones((2, 2)))

@@ -95,7 +95,7 @@ def test_two_columns_of_halves_are_widened_to_one_vector():
     "runs", [(Run(0, 3 * MAX_FIELD, 4),), (Run(0, 3 * MAX_LIST - 2, 64), Run(10**6, 2, 32))]
 )
 def test_counts_too_large_for_a_field_are_split_even_with_no_worker_free(runs):
-    plan = plan_tile((Region(0, 4, runs),), ADD, 1)
+    plan = plan_tile((Region(0, 4, runs, regular=len(runs) == 1),), ADD, 1)
     assert [vertex.step for vertex in plan.vertices] == [0, 0, 0, 1]
     for vertex in plan.vertices:
         assert vertex.regions[0].factor <= MAX_FIELD

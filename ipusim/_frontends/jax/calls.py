@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,9 +13,10 @@ from ipusim._core.options import Options
 from ipusim._core.prepared import Prepared
 from ipusim._core.runner import Runner
 from ipusim._frontends.jax.derivative import differentiable
-from ipusim._tracing.arguments import Arguments
+from ipusim._tracing.arguments import Arguments, for_each_leaf
+from ipusim._tracing.shardings import explicit_sharding, in_automatic_mode, sharding_of
 from ipusim._tracing.values import from_ir, to_ir
-from ipusim.ir.graph import Graph, Kind, Spec, Tensor
+from ipusim.ir.graph import Graph, Spec, Tensor
 from ipusim.ir.ports import Role
 from ipusim.lowering.tiles.targets import Target
 from ipusim.lowering.xla.evaluate import Evaluator
@@ -33,10 +34,13 @@ class TracedCall:
 
     def run(self, leaves: Sequence[Any]) -> Any:
         self._runner.announce()
+        results, fault = in_automatic_mode(self._run_on, leaves, self._results)
+        return checked(jax.tree.unflatten(self._tree, results), fault)
+
+    def _run_on(self, *leaves: Any) -> tuple[list[Any], Any]:
         values = map(self._argument, self._names, map(to_ir, (*leaves, *self._function.captured)))
         outputs, fault = differentiable(self._run, self._as_imported, self.prepared)(*values)
-        results = [self._result(position, y) for position, y in enumerate(outputs)]
-        return checked(jax.tree.unflatten(self._tree, results), fault)
+        return [self._result(position, y) for position, y in enumerate(outputs)], fault
 
     def _argument(self, name: str, x: Any) -> Any:
         return self._function.dealt(name, x)
@@ -65,36 +69,59 @@ class TracedCall:
         )
 
 
+class Declared(NamedTuple):
+    """What `ipusim.jit` has been told. Arguments go by the names of their leaves."""
+
+    donated: Collection[str] = ()
+    resident: Collection[str] = ()
+    batch: Collection[str] | None = None
+    in_shardings: Any = None
+    out_shardings: Any = None
+
+
 def trace_call(
-    arguments: Arguments,
-    target: Target,
-    options: Options,
-    donated: Collection[str],
-    batch: Collection[str] | None,
+    arguments: Arguments, target: Target, options: Options, declared: Declared
 ) -> TracedCall:
-    """`donated` names the inputs that stay on the device, and `batch` those that hold samples."""
+    held, batch = {*declared.donated, *declared.resident}, declared.batch
     split = BatchSplit.of(options)
     shapes = arguments.shapes
-    named = _guess_batch(arguments, donated) if batch is None else batch
+    named = _guess_batch(arguments, held) if batch is None else batch
     samples = Batch({name: 0 if shapes[name].shape else None for name in named})
     if batch is None:
         others = (name for name, x in shapes.items() if x.shape and not _is_raw_key(x))
-        samples = Batch(samples.axes, "batch_argnums", {x: 0 for x in others if x not in donated})
+        samples = Batch(samples.axes, "batch_argnums", {x: 0 for x in others if x not in held})
     function = trace_by_rows(
-        arguments.call, arguments.shapes, arguments.title, split, donated, samples
+        arguments.call, arguments.shapes, arguments.title, split, held, samples
     )
     program = function.program
     if split.parts == 1:
-        program.main.updates = reused_buffers(program.main)
+        program.main.updates = reused_buffers(program.main, declared.donated)
         program.batch_is_guessed = batch is None
     for x in program.main.inputs:
-        if x.name in donated and x not in program.main.updates:
+        if x.name in held and x not in program.main.updates:
             program.ports[x.name] = dataclasses.replace(program.port(x), role=Role.WEIGHTS)
 
+    _declare_shardings(function, arguments, declared)
+
     def retrace(other: Options) -> Prepared:
-        return trace_call(arguments, target, other, donated, batch).prepared
+        return trace_call(arguments, target, other, declared).prepared
 
     return TracedCall(arguments, function, Prepared(program, target, options, retrace))
+
+
+def _declare_shardings(function: Function, arguments: Arguments, declared: Declared) -> None:
+    program, main = function.program, function.program.main
+    stated = arguments.per_leaf(declared.in_shardings) if declared.in_shardings is not None else {}
+    for x in main.inputs:
+        program.shard(
+            x.name, sharding_of(stated.get(x.name), x.rank) or arguments.shardings.get(x.name)
+        )
+    results = jax.tree.leaves(function.results)
+    outputs = for_each_leaf(declared.out_shardings, function.results, "out_shardings")
+    for name, y, result, given in zip(
+        program.output_names, main.outputs, results, outputs, strict=True
+    ):
+        program.shard(name, sharding_of(given, y.rank) or explicit_sharding(result))
 
 
 def _guess_batch(arguments: Arguments, resident: Collection[str]) -> list[str]:
@@ -113,10 +140,10 @@ def _is_raw_key(x: jax.ShapeDtypeStruct) -> bool:
     return x.shape == (2,) and x.dtype == "uint32"
 
 
-def reused_buffers(graph: Graph) -> dict[Tensor, Tensor]:
+def reused_buffers(graph: Graph, donated: Collection[str]) -> dict[Tensor, Tensor]:
     """Pairs each donated input with the first output of its type, as XLA does."""
     free: dict[Spec, list[Tensor]] = {}
     for tensor in reversed(graph.inputs):
-        if tensor.kind is Kind.VARIABLE:
+        if tensor.name in donated:
             free.setdefault(tensor.spec, []).append(tensor)
     return {free[y.spec].pop(): y for y in graph.outputs if free.get(y.spec)}

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import threading
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,8 +13,9 @@ from ipusim._core.collector import paused_collector
 from ipusim._core.options import Options, resolve
 from ipusim._core.prepared import Prepared
 from ipusim._core.runner import dispatcher
-from ipusim._frontends.jax.calls import TracedCall, trace_call
+from ipusim._frontends.jax.calls import Declared, TracedCall, trace_call
 from ipusim._tracing.arguments import Arguments, as_tuple
+from ipusim._tracing.shardings import is_importing
 from ipusim.ir.errors import Error, suggest
 from ipusim.lowering.tiles import targets
 from ipusim.lowering.tiles.targets import Target
@@ -42,19 +44,22 @@ class CompiledFunction:
         analyse: Callable[[Arguments], Any],
         static: Mapping[str, Any],
         jit_arguments: Mapping[str, Any],
-        mapped: bool = False,
+        nested: Callable[[Arguments, Sequence[Any]], Any] | None = None,
     ) -> None:
-        """`analyse` gives an object with `.arguments`, `.prepared` and `.run(leaves)`."""
+        """`analyse` gives an object with `.arguments`, `.prepared` and `.run(leaves)`. `nested`
+        is what a function that maps does instead, while another of ipusim's is traced."""
         functools.update_wrapper(self, fun, updated=())
-        self.target, self.options = target, options
-
+        self.target, self.options, self._analyse = target, options, analyse
         calls: dict[int, Any] = {}
         self._calls, tickets = calls, itertools.count()
+        # A tracer hides the sharding of its array, so a call leaves its arguments here.
+        given = self._given = threading.local()
 
         def trace(*args: Any, **kwargs: Any) -> _Ticket:
-            ticket = _Ticket(next(tickets))
+            ticket, arguments = _Ticket(next(tickets)), Arguments(fun, args, kwargs)
+            shardings = arguments.shardings_in(*getattr(given, "call", None) or (args, kwargs))
             with paused_collector():
-                calls[ticket] = analyse(Arguments(fun, args, kwargs))
+                calls[ticket] = analyse(arguments.with_shardings(shardings))
             return ticket
 
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -65,7 +70,9 @@ class CompiledFunction:
         self._traces: Any = jax.jit(functools.update_wrapper(trace, fun, updated=()), **static)
         run = functools.update_wrapper(run, fun, updated=())
         self._jitted: Any = jax.jit(run, **static, **jit_arguments)
-        self._call = dispatcher(self._jitted, options, mapped)
+        self._call = _remembering(dispatcher(self._jitted, options, nested is not None), given)
+        if nested:
+            self._call = _or_nested(self._call, fun, nested, static)
 
     @property
     def __call__(self) -> Callable[..., Any]:
@@ -101,7 +108,36 @@ class CompiledFunction:
         self._calls.clear()
 
     def _prepared(self, *args: Any, **kwargs: Any) -> Prepared:
-        return self._calls[self._traces.eval_shape(*args, **kwargs)].prepared
+        ticket = _remembering(self._traces.eval_shape, self._given)(*args, **kwargs)
+        arguments = self._calls[ticket].arguments
+        if (shardings := arguments.shardings_in(args, kwargs)) != arguments.shardings:
+            self._calls[ticket] = self._analyse(arguments.with_shardings(shardings))
+        return self._calls[ticket].prepared
+
+
+def _or_nested(
+    call: Callable[..., Any],
+    fun: Callable[..., Any],
+    nested: Callable[..., Any],
+    static: Mapping[str, Any],
+) -> Callable[..., Any]:
+    def inside(*args: Any, **kwargs: Any) -> Any:
+        arguments = Arguments(fun, args, kwargs)
+        return nested(arguments, arguments.leaves(args, kwargs))
+
+    jitted = jax.jit(functools.update_wrapper(inside, fun, updated=()), **static)
+    return lambda *args, **kwargs: (jitted if is_importing() else call)(*args, **kwargs)
+
+
+def _remembering(function: Callable[..., Any], given: threading.local) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        given.call = args, kwargs
+        try:
+            return function(*args, **kwargs)
+        finally:
+            given.call = None
+
+    return call
 
 
 def jit(
@@ -114,11 +150,13 @@ def jit(
     donate_argnums: int | Sequence[int] | None = None,
     donate_argnames: str | Iterable[str] | None = None,
     batch_argnums: int | Sequence[int] | None = None,
+    resident_argnums: int | Sequence[int] | None = None,
     **jit_arguments: Any,
 ) -> Any:
     """A drop-in for `jax.jit` that runs `fun` on an emulated IPU. It also works as a decorator.
 
-    Donated arguments stay on the device, and so cost no host transfer in the report.
+    Donated arguments stay on the device, and so cost no host transfer in the report. So do those
+    in `resident_argnums`, such as weights, which can be used again afterwards.
     `batch_argnums` names the arguments whose leading axis holds samples, for the options that
     split a batch; by default they are those whose leading axis is as long as the last one's.
     """
@@ -132,7 +170,9 @@ def jit(
 
     def analyse(arguments: Arguments) -> TracedCall:
         batch = None if batch_argnums is None else arguments.names_at(as_tuple(batch_argnums))
-        return trace_call(arguments, machine, chosen, arguments.names_at(donated), batch)
+        held = arguments.names_at(donated), arguments.names_at(as_tuple(resident_argnums))
+        shardings = jit_arguments.get("in_shardings"), jit_arguments.get("out_shardings")
+        return trace_call(arguments, machine, chosen, Declared(*held, batch, *shardings))
 
     def compile_function(function: Callable[..., Any]) -> CompiledFunction:
         if not callable(function):

@@ -14,7 +14,7 @@ from ipusim._core.options import Options, resolve
 from ipusim._core.prepared import Prepared
 from ipusim._frontends.jax.calls import TracedCall, reused_buffers
 from ipusim._frontends.jax.jit import CompiledFunction
-from ipusim._tracing.arguments import Arguments, as_tuple
+from ipusim._tracing.arguments import Arguments, as_tuple, for_each_leaf
 from ipusim._tracing.collectives import ReplicaAxis
 from ipusim.ir.errors import Error, IpusimWarning
 from ipusim.ir.ops.registry import without
@@ -44,7 +44,7 @@ class _MappedCall(TracedCall):
                 ports[name] = Port(per_replica=True)
         function = trace_function(arguments.call, shapes, arguments.title, donated, ports, axis)
         program = function.program
-        program.main.updates, program.batch_is_guessed = reused_buffers(program.main), True
+        program.main.updates, program.batch_is_guessed = reused_buffers(program.main, donated), True
         self._axes, self._out_axes = axes, _per_leaf(out_axes, function.results, "out_axes")
         options = dataclasses.replace(options, replicas=axis.size)
         super().__init__(arguments, function, Prepared(program, target, options))
@@ -60,7 +60,7 @@ class _MappedCall(TracedCall):
         return stacked[0] if axis is None else jnp.moveaxis(stacked, 0, axis)
 
     def _as_imported(self, *values: Any) -> list[Any]:
-        source = self.prepared.source
+        source = self.prepared.as_imported
         outputs = execute(source, dict(zip(self._names, values, strict=True))).outputs
         return [outputs[name] for name in source.output_names]
 
@@ -68,20 +68,10 @@ class _MappedCall(TracedCall):
 def _per_leaf(axes: Any, tree: Any, what: str) -> list[int | None]:
     """An axis for each leaf, from a prefix of the tree."""
 
-    def is_axis(x: Any) -> bool:
-        return x is None or isinstance(x, int)
-
-    try:
-        prefix: Any = jax.tree.structure(axes, is_leaf=is_axis)
-        entries = jax.tree.leaves(axes, is_leaf=is_axis)
-        subtrees = prefix.flatten_up_to(tree)
-    except (TypeError, ValueError):
-        raise Error(f"{what} {axes!r} is no prefix of {jax.tree.structure(tree)}.") from None
-    if not all(map(is_axis, entries)):
+    entries = for_each_leaf(axes, tree, what)
+    if not all(axis is None or isinstance(axis, int) for axis in entries):
         raise Error(f"{what} holds integers and None, not {axes!r}.")
-    return [
-        axis for axis, below in zip(entries, subtrees, strict=True) for _ in jax.tree.leaves(below)
-    ]
+    return entries
 
 
 def _mapped_axes(arguments: Arguments, in_axes: Any) -> dict[str, int | None]:
@@ -145,17 +135,48 @@ def pmap(
         message = "`devices` and `backend` have no effect: replicas spread over all JAX's devices."
         warnings.warn(message, IpusimWarning, stacklevel=2)
     donated = as_tuple(donate_argnums)
+    name = f"ipusim_unnamed_{id(fun)}" if axis_name is None else axis_name
 
     def analyse(arguments: Arguments) -> _MappedCall:
         axes = _mapped_axes(arguments, in_axes)
         count = _replica_count(arguments, axes, axis_size, chosen)
         check_replicas(count)
-        axis = ReplicaAxis("ipusim_unnamed" if axis_name is None else axis_name, count)
+        axis = ReplicaAxis(name, count)
         return _MappedCall(
             arguments, axes, axis, out_axes, arguments.names_at(donated), machine, chosen
         )
 
+    def nested(arguments: Arguments, leaves: Sequence[Any]) -> Any:
+        axes = _mapped_axes(arguments, in_axes)
+        axis = ReplicaAxis(name, _replica_count(arguments, axes, axis_size, chosen))
+        return _as_shard_map(arguments, leaves, axis, list(axes.values()), out_axes)
+
     static = {"static_argnums": as_tuple(static_broadcasted_argnums)}
     return CompiledFunction(
-        fun, machine, chosen, analyse, static, {"donate_argnums": donated}, mapped=True
+        fun, machine, chosen, analyse, static, {"donate_argnums": donated}, nested
+    )
+
+
+def _as_shard_map(
+    arguments: Arguments,
+    leaves: Sequence[Any],
+    axis: ReplicaAxis,
+    in_axes: list[int | None],
+    out_axes: Any,
+) -> Any:
+    """Inside another of ipusim's functions, a pmap adds an axis to that one's mesh."""
+    mesh = jax.sharding.AbstractMesh((axis.size,), (axis.name,))  # type: ignore[arg-type]
+    specs = [jax.P() if at is None else jax.P(*[None] * at, axis.name) for at in in_axes]
+
+    def one(*parts: Any) -> Any:
+        own = (x if at is None else x.squeeze(at) for x, at in zip(parts, in_axes, strict=True))
+        return jax.tree.map(lambda y: jnp.asarray(y)[None], arguments.call(*own))
+
+    run = jax.shard_map(
+        one, mesh=mesh, in_specs=tuple(specs), out_specs=jax.P(axis.name), check_vma=False
+    )
+    stacks, tree = jax.tree.flatten(results := run(*leaves))
+    pairs = zip(stacks, _per_leaf(out_axes, results, "out_axes"), strict=True)
+    return jax.tree.unflatten(
+        tree, [y[0] if at is None else jnp.moveaxis(y, 0, at) for y, at in pairs]
     )

@@ -19,6 +19,7 @@ def settings(**changes: Any) -> Iterator[None]:
     - `serialize_matmul`: an axis and a factor, such as `("output_channels", 4)`.
     - `in_place_priority`: who may overwrite a shared operand. Below zero, the ops never do.
     - `priority`: of the ops that are ready, the scheduler runs the highest first.
+    - `trips`: how often a `while_loop` is expected to run, which a report then goes by.
     - `available_memory_proportion`, `partials`: as in `Options`.
 
     Outside ipusim's compiled functions it does nothing.
@@ -41,6 +42,12 @@ def _number(name: str, value: Any) -> float:
     return float(value)
 
 
+def _count(name: str, value: Any) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or value < 1:
+        raise Error(f"The setting {name} is a whole number of 1 or more, not {value!r}.")
+    return int(value)
+
+
 def _like_option(option: str) -> Callable[[str, Any], Any]:
     return lambda _, value: getattr(Options(**{option: value}), option)
 
@@ -50,6 +57,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "serialize_matmul": _like_option("matmul_serialization"),
     "in_place_priority": _number,
     "priority": _number,
+    "trips": _count,
     "available_memory_proportion": _like_option("available_memory_proportion"),
     "partials": _like_option("partials"),
 }

@@ -18,6 +18,7 @@ from ipusim._frontends.jax import micro_batches
 from ipusim._frontends.jax.objective import Objective, TrainState
 from ipusim._tracing.arguments import Arguments
 from ipusim._tracing.importer import distinguish_names
+from ipusim._tracing.shardings import in_automatic_mode
 from ipusim._tracing.values import abstract, from_ir, leaf_names, to_ir
 from ipusim.ir.editing import Emitter, replace_input
 from ipusim.ir.errors import Error, suggest
@@ -134,6 +135,8 @@ class TracedStep:
                     name += "'"
                 program.declare(x, name, Residence.DEVICE, Port(role))
         self._names = [x.name for x in program.main.inputs]
+        for name, leaf in zip(self._names, self.arguments.shapes, strict=True):
+            program.shard(name, self.arguments.shardings.get(leaf))
         distinguish_names(program.main)
 
     def _share(self) -> Tensor:
@@ -198,6 +201,10 @@ class TracedStep:
         self._program.add_output(tensor, f"out/{name}", anchor)
 
     def run(self, leaves: Sequence[Any]) -> Any:
+        state, (rest, fault) = in_automatic_mode(self._run, leaves, self._state)
+        return checked(StepResult(state, *rest), fault)
+
+    def _run(self, *leaves: Any) -> tuple[TrainState, Any]:
         split, source = self._split, self._program
         given = dict(zip(self._names, map(to_ir, leaves), strict=True))
         for name, _ in self._objective.batch_axes:
@@ -223,10 +230,10 @@ class TracedStep:
             return from_ir(written.get(tensor.name, given[tensor.name]), aval)
 
         aux_types, aux_tree = jax.tree.flatten(self._aux)
-        result = StepResult(
+        state, *rest = (
             jax.tree.map(variable, self._variables, self._state),
             (fetch(_LOSS).sum() / split.steps).astype(self._loss_type.dtype),
             jax.tree.unflatten(aux_tree, map(from_ir, map(fetch, self._aux_names), aux_types)),
             {name: fetch(name) for name in self._anchors},
         )
-        return checked(result, fault)
+        return state, (rest, fault)

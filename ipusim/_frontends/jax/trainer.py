@@ -18,6 +18,7 @@ from ipusim._frontends.jax.jit import CompiledFunction
 from ipusim._frontends.jax.objective import Objective, TrainState
 from ipusim._frontends.jax.old_literals import with_stored_literals
 from ipusim._frontends.jax.step import StepResult, TracedStep
+from ipusim._tracing.shardings import sharding_of
 from ipusim.ir.errors import Error, suggest
 from ipusim.ir.ports import Anchor
 from ipusim.ir.transforms.training.autodiff import GRADIENT_PREFIX
@@ -89,7 +90,7 @@ class Trainer:
         state = self._objective.init(*self._given(params, model_state), self.options.seed)
         if self._donate:
             state = jax.tree.map(jnp.copy, state)
-        return replicated(state, self.options.replicas)
+        return self._placed(state)
 
     def step(self, state: TrainState, batch: Any) -> tuple[TrainState, Any]:
         """Train on a global batch. Returns the new state and the mean loss, or `(loss, aux)`."""
@@ -128,7 +129,7 @@ class Trainer:
             path, self._abstract_state(params, model_state), self._objective
         )
         state = _checkpoint.restore(path, like)
-        return replicated(state, self.options.replicas)
+        return self._placed(state)
 
     def replace_optimizer(self, state: TrainState, optimizer: Any) -> TrainState:
         """Go on with an optimizer of the same structure, and return the state to go on from.
@@ -154,7 +155,7 @@ class Trainer:
         self._objective = new
         if not keeps_program or _fixed_parts(new.scaling) != _fixed_parts(old.scaling):
             self._steps = {}
-        return replicated(state, self.options.replicas)
+        return self._placed(state)
 
     def verify(
         self, params: Any, batch: Any, model_state: Any = None, *, tolerance: float | None = None
@@ -184,6 +185,9 @@ class Trainer:
             raise Error("Pass `params`: only an ONNX model brings its own weights.")
         return params, model_state
 
+    def _placed(self, state: TrainState) -> TrainState:
+        return replicated(state, self.options.replicas * self.options.tensor_parallel)
+
     def _checked(self, batch: Any) -> Any:
         """JAX would wrap the 64-bit integers of an ONNX model's inputs in silence."""
         if self._model is None or not isinstance(batch, Mapping):
@@ -195,7 +199,14 @@ class Trainer:
     def _abstract_state(self, params: Any, model_state: Any) -> TrainState:
         if isinstance(params, TrainState):
             return params
-        return jax.eval_shape(self._objective.init, *self._given(params, model_state), 0)
+        params, model_state = self._given(params, model_state)
+        state = jax.eval_shape(self._objective.init, params, model_state, 0)
+
+        def with_sharding(shape: Any, x: Any) -> Any:
+            given = getattr(x, "sharding", None)
+            return shape.update(sharding=given) if sharding_of(given, len(shape.shape)) else shape
+
+        return dataclasses.replace(state, params=jax.tree.map(with_sharding, state.params, params))
 
     def _compiled(
         self, anchors: tuple[tuple[str, Anchor], ...] = (), trains: bool = True

@@ -201,12 +201,12 @@ def _locations(given: SessionOptions, training: bool) -> Mapping[str, Any]:
         "accumulators": given.accumulatorTensorLocationSettings.location,
         "activations": given.activationTensorLocationSettings.location,
     }
-    shards = any(
-        x.replicatedTensorSharding is ReplicatedTensorSharding.On for x in locations.values()
-    )
+    on = ReplicatedTensorSharding.On
+    sharded = {kind for kind, x in locations.items() if x.replicatedTensorSharding is on}
     return {
         "offload": [kind for kind, x in locations.items() if x.storage is TensorStorage.OffChip],
-        "shard_optimizer_state": shards and training,
+        "shard_weights": "weights" in sharded or ("accumulators" in sharded and training),
+        "shard_optimizer_state": bool(sharded) and training,
     }
 
 

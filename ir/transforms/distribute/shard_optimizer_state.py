@@ -14,11 +14,13 @@ import numpy as np
 
 from ipusim.ir.editing import Emitter, rewrite
 from ipusim.ir.graph import Op, Residence, Section, Shape, Tensor, Trait, constant, is_float
+from ipusim.ir.mesh import REPLICAS, groups_along
 from ipusim.ir.ops.compute import Reduction
-from ipusim.ir.ops.exchange import AllReduce, all_replicas
+from ipusim.ir.ops.exchange import AllReduce, Groups
 from ipusim.ir.passes import Pass
 from ipusim.ir.ports import Role
 from ipusim.ir.program import Program
+from ipusim.ir.transforms.distribute.partition.reshards import rank_in
 from ipusim.ir.transforms.simplify.prune import prune
 
 # What padding must hold so as not to change a reduction.
@@ -35,12 +37,16 @@ class ShardOptimizerState(Pass):
     precedes = ("Offload", "MainLoops")
 
     def run(self, program: Program) -> None:
-        if program.replicas == 1:
+        if len(_groups(program)[0]) == 1:
             program.note("shard_optimizer_state has no effect with one replica.")
         elif not any(op.settings.section is Section.UPDATE for op in program.main.ops):
             program.note("shard_optimizer_state has no effect: only a Trainer has such state.")
         else:
             _Sharder(program, self.repeats_last).run()
+
+
+def _groups(program: Program) -> Groups:
+    return groups_along(program.mesh or ((REPLICAS, program.replicas),), [REPLICAS])
 
 
 def _index_type(x: Tensor) -> np.dtype:
@@ -49,8 +55,8 @@ def _index_type(x: Tensor) -> np.dtype:
 
 class _Sharder:
     def __init__(self, program: Program, repeats_last: bool) -> None:
-        self._program, self._count, self._repeats_last = program, program.replicas, repeats_last
-        self._groups = all_replicas(program.replicas)
+        self._program, self._groups, self._repeats_last = program, _groups(program), repeats_last
+        self._count = len(self._groups[0])
         self._shards: dict[Tensor, Tensor] = {}  # of the whole tensors that were gathered from one
         self._slices: dict[Tensor, Tensor] = {}  # of those that every replica holds anyway
         self._state: dict[Tensor, Tensor] = {}
@@ -125,7 +131,7 @@ class _Sharder:
 
     def _start(self, e: Emitter, x: Tensor) -> Tensor:
         index = _index_type(x)
-        return e.op("mul", e.cast(e.op("replica_index"), index), constant(self._part(x), index))
+        return e.op("mul", e.cast(rank_in(e, self._groups), index), constant(self._part(x), index))
 
     def _padded(self, e: Emitter, x: Tensor) -> Tensor:
         """Flat, and as long as all the shards together."""

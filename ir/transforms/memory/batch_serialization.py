@@ -6,20 +6,22 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ipusim.ir.axes import SUM, Reduce
-from ipusim.ir.editing import Emitter, rewrite
 from ipusim.ir.errors import GraphError
 from ipusim.ir.graph import Graph, Kind, Op, Section, Tensor, Trait
 from ipusim.ir.ops.composites import Composite
 from ipusim.ir.ops.markers import Gradient
-from ipusim.ir.ops.movement import Broadcast
 from ipusim.ir.ops.opaque import Opaque
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
 from ipusim.ir.transforms.memory.sharding.assembly import Scheme, replace_regions
-from ipusim.ir.transforms.memory.sharding.following import DerivativeRule, Follower, Trail
+from ipusim.ir.transforms.memory.sharding.following import (
+    DerivativeRule,
+    Follower,
+    Trail,
+    unshare_fills,
+)
 from ipusim.ir.transforms.memory.sharding.forms import Cut, Method, Split, check_count, check_method
 from ipusim.ir.transforms.memory.sharding.regions import regions
-from ipusim.ir.transforms.simplify.prune import prune
 from ipusim.ir.transforms.training.sums import FLOAT
 from ipusim.ir.views import is_view
 
@@ -49,7 +51,7 @@ class SerializeBatch(Pass):
             return
         graph = program.main
         seeds = self._seeds(program)
-        _unshare_broadcasts(graph)
+        unshare_fills(graph)
         follower = Follower(self.factor, self.derivative_rule)
         trail = follower.follow(graph, seeds)
         if mixing := _mixing(graph, trail):
@@ -64,7 +66,7 @@ class SerializeBatch(Pass):
     def _seeds(self, program: Program) -> dict[Tensor, Split]:
         inputs = program.batch_inputs()
         if program.batch_is_guessed or not inputs:
-            inputs = dict.fromkeys(_likely_batch(program.main), 0)
+            inputs = dict.fromkeys(likely_batch(program.main), 0)
         if not inputs:
             raise GraphError("batch_serialization needs an input with a batch axis; none has one.")
         # A batch may also hold arrays of another length, such as a key or a graph's edges.
@@ -80,7 +82,7 @@ class SerializeBatch(Pass):
         return {x: Split(axis) for x, axis in inputs.items() if x.shape[axis] == samples}
 
 
-def _likely_batch(graph: Graph) -> list[Tensor]:
+def likely_batch(graph: Graph) -> list[Tensor]:
     """The input whose leading axis lasts through the most matmuls, for a function that names none.
 
     A weight's axis ends at the next layer, and the batch axis goes through them all.
@@ -116,29 +118,6 @@ def _passed_axes(op: Op) -> list[tuple[list[tuple[Tensor, int]], tuple[Tensor, i
         for axis in op.split_axes()
         if isinstance(axis.output, int)
     ]
-
-
-def _unshare_broadcasts(graph: Graph) -> None:
-    """Give each reader its own broadcast, so that none is written out to pass between loops."""
-    made = {op.output: op for op in graph.ops if isinstance(op, Broadcast)}
-
-    def rule(emitter: Emitter, op: Op) -> None:
-        own: dict[Tensor, Tensor] = {}
-        for tensor in op.inputs:
-            if tensor in made and tensor not in own and not isinstance(op, Gradient):
-                with emitter.like(made[tensor]):
-                    own[tensor] = emitter.op(
-                        "broadcast", *made[tensor].inputs, **made[tensor].attrs
-                    )
-        op.inputs = [own.get(tensor, tensor) for tensor in op.inputs]
-
-    # A tensor has a gradient only if its readers go on reading it.
-    for op in graph.ops:
-        if isinstance(op, Gradient):
-            for tensor in op.wrt:
-                made.pop(tensor, None)
-    rewrite(graph, rule)
-    prune(graph)
 
 
 def _mixing(graph: Graph, trail: Trail) -> set[Op]:

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ipusim.ir.graph import Shape, Tensor
+from ipusim.ir.graph import Shape, Spec, Tensor, is_float
 from ipusim.ir.ops.composites import NORMS, SOFTMAXES, Composite
+from ipusim.ir.ops.exchange import AllReduce
 from ipusim.lowering.tiles import constants
 from ipusim.lowering.tiles.mapping import Layout, ceil_div, linear_layout, stored_itemsize
 from ipusim.lowering.tiles.op_plan import Choices, OpPlan
@@ -14,6 +15,7 @@ from ipusim.lowering.tiles.rearrange import plan_fetch
 from ipusim.lowering.tiles.reduction import plan_reduction
 from ipusim.lowering.tiles.rules.registry import Layouts, planner
 from ipusim.lowering.tiles.targets import Target
+from ipusim.lowering.tiles.transfers import plan_collective
 
 # A worker's cycles for one vector: of four halves, and of two floats.
 Rate = tuple[float, float]
@@ -66,7 +68,9 @@ _UNARY_START, _BINARY_START = 18, 29  # a worker's cycles before its loop
 @planner("composite")
 def _composite(op: Composite, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
     whole = [x for x in (*op.inputs, *op.outputs) if x.size == op.size and x.dtype.kind != "b"]
-    like = max(whole, key=lambda x: stored_itemsize(x.dtype))
+    # A gradient that arrives in a wider type is cast, as the forward result was.
+    floats = [x for x in whole if is_float(x.dtype)] or whole
+    like = (min if op.gradient else max)(floats, key=lambda x: stored_itemsize(x.dtype))
     given = [each for each in layouts if each and each.size == op.size and not each.view_of]
     linear = linear_layout(like.shape, like.dtype, target)
     lightest = min((layout.max_elements for layout in given), default=0)
@@ -83,10 +87,15 @@ def _composite(op: Composite, layouts: Layouts, target: Target, choices: Choices
         home, plan = _by_rows(op, like, home, target)
     if op.name in (*SOFTMAXES, "dropout"):
         for each in given:
-            if each.with_itemsize(home.itemsize) != home:
+            is_linear = len(each.shape) == 1 and not each.transposes
+            if not is_linear and each.with_itemsize(home.itemsize) != home:
                 plan = _unpacking(home, target).then(plan)
+    for spec, group_size, stride in collectives_in(op):
+        statistics = linear_layout(*spec, target)
+        plan = plan.then(plan_collective("all_reduce", statistics, group_size, target, stride))
     # Beside a gradient and what was kept for it, a whole operand is a mask or a term to add.
     further = len({x for x in op.inputs if x.size == op.size}) - 1 - op.gradient
+    further += any(x.dtype.kind == "b" and 1 < x.size < op.size for x in op.inputs)
     if further > 0 and op.name != "dropout":
         plan = plan.then(_pass("add", _WHOLE, home, target).repeated(further))
 
@@ -104,6 +113,14 @@ def _composite(op: Composite, layouts: Layouts, target: Target, choices: Choices
             beside(y) or linear_layout(y.shape, y.dtype, target) for y in op.outputs
         ),
     )
+
+
+def collectives_in(op: Composite) -> tuple[tuple[Spec, int, int], ...]:
+    """Where devices share its rows: the type of each statistic, its group's size and its stride."""
+    groups = [
+        (each.output.spec, each.groups[0]) for each in op.body.ops if isinstance(each, AllReduce)
+    ]
+    return tuple((spec, len(group), group[1] - group[0]) for spec, group in groups)
 
 
 def _pass(

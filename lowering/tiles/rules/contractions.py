@@ -16,6 +16,7 @@ from ipusim.lowering.tiles.mapping import (
     vector_width,
 )
 from ipusim.lowering.tiles.op_plan import Choices, OpPlan
+from ipusim.lowering.tiles.rules.elementwise import plan_elementwise
 from ipusim.lowering.tiles.rules.registry import Layouts, planner
 from ipusim.lowering.tiles.splits import spread
 from ipusim.lowering.tiles.targets import Target
@@ -32,6 +33,9 @@ def plan_matmul(op: Matmul, layouts: Layouts, target: Target, choices: Choices) 
 
     groups, depth = size(0, op.batch[0]), size(0, op.contract[0])
     free = [size(side, op.free_axes(side)) for side in (0, 1)]
+    if depth == 1 and min(free) == 1 and groups > 1 and not choices.as_written:  # nothing is summed
+        home = linear_layout(op.output.shape, op.output.dtype, target)
+        return plan_elementwise("mul", dtype, home, target).replace(flops=op.output.size)
     precision = Precision.of(dtype, op.output.dtype, target, choices)
     problem = Contraction(groups, free[0], depth, free[1], precision)
     plan = plan_contraction(problem, target, choices.available_memory_proportion)

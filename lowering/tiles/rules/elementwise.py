@@ -149,9 +149,20 @@ def constant_exponent(op: Op) -> float | None:
     return float(data.item()) if data is not None and is_real else None
 
 
+def divides_by_shifting(op: Op) -> bool:
+    data = op.inputs[1].data if op.kind in ("div", "rem") and op.inputs[1].is_constant else None
+    is_integer = data is not None and data.size == 1 and data.dtype.kind in "iu"
+    return data is not None and is_integer and data.item() > 0 and int(data.item()).bit_count() == 1
+
+
 def _passes(op: Op, choices: Choices) -> list[str]:
     """The kinds of op that are run for this one."""
     exponent = constant_exponent(op)
+    if not choices.as_written and divides_by_shifting(op):
+        return ["and"] * (1 if op.output.dtype.kind == "u" else 3)  # a sign takes a correction
+    is_exponential = op.kind == "pow" and op.inputs[0].is_constant and op.inputs[0].size == 1
+    if is_exponential and is_float(op.output.dtype) and not choices.as_written:
+        return ["exp"]
     if op.kind == "select":
         return ["select"] * max(1, len(op.inputs) - 2)
     if op.kind == "div" and op.inputs[0].size == 1 and is_float(op.output.dtype):

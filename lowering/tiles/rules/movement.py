@@ -28,7 +28,7 @@ def _view(layout: Layout) -> OpPlan:
     return OpPlan(output_layouts=(layout,), is_view=True)
 
 
-@planner("identity", "stop_gradient", "reshape", "reverse")
+@planner("identity", "stop_gradient", "reshape", "reverse", "sharding")
 def _same_elements(op: Op, layouts: Layouts, target: Target, choices: Choices) -> OpPlan:
     # Reversed blocks change places, but keep their sizes and their order in memory.
     return _view(or_linear(layouts[0], op.inputs[0], target))

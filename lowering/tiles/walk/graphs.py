@@ -36,7 +36,6 @@ from ipusim.lowering.tiles.walk.stacks import (
 from ipusim.lowering.tiles.walk.steps import Machine, StepWriter, new_storage
 from ipusim.lowering.tiles.walk.timing import buffers_of, clocks_of
 
-WHILE_TRIPS = 1  # what a loop with a condition is taken to make
 _NOWHERE = Origin()
 _BRANCH = OpPlan(code_bytes=constants.CONTROL_CODE_BYTES)
 
@@ -222,8 +221,9 @@ class Walker:
     # Loops.
 
     def _loop(self, writer: StepWriter, op: Loop) -> None:
-        count = WHILE_TRIPS if op.count is None else op.count
-        arguments = [writer.value(tensor) for tensor in op.inputs]
+        count = op.expected_trips
+        here, sliced = writer.place_of(op), op.operands.scanned
+        arguments = [writer.value(x, here if x in sliced else None) for x in op.inputs]
         body = self._body(writer, op, arguments, count)
         step = _control_step(writer, op)
         step.callees = ((body, count),)
@@ -259,11 +259,14 @@ class Walker:
             self.machine.settle(argument.storage, step.place)
             if uses[argument.storage] == 1:
                 step.reuses.append(Reuse(storage, argument.storage))
+        overwritten = {op.outputs[result]: arguments[operand] for result, operand in op.in_place}
         for tensor, row in stacks:
             layout, place = row.layout, row.storage.place
             if layout and place:
                 layout = stacked(layout.stored(), tensor, self.machine.at(place))
-            make(tensor, row, layout)
+            storage = make(tensor, row, layout)
+            if tensor in overwritten:
+                step.reuses.append(Reuse(storage, overwritten[tensor].storage, True))
         if op.condition is not None:
             condition = self._callee(writer, op, op.condition, arguments)
             step.callees += ((condition, count + 1),)

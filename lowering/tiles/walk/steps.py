@@ -64,6 +64,14 @@ def new_storage(
     return Storage(tensor, origin, layout, place, is_stash=tensor.purpose is Purpose.STASH)
 
 
+def _divisions_by_roots(graph: Graph) -> set[Op]:
+    """The library takes the inverse root, and multiplies by that."""
+    roots = {op.output for op in graph.ops if op.kind == "sqrt"}
+    uses = graph.reads() if roots else {}
+    divisions = (op for op in graph.ops if op.kind == "div" and op.inputs[1] in roots)
+    return {op for op in divisions if uses[op.inputs[1]] == 1}
+
+
 class StepWriter:
     """Writes the steps of one routine."""
 
@@ -74,6 +82,7 @@ class StepWriter:
         self.routine = Routine(graph.name, parameters)
         self.values = dict(zip(graph.inputs, parameters, strict=True))
         self._index_wraps = index_wraps(graph)
+        self._by_roots = set() if machine.choices.as_written else _divisions_by_roots(graph)
         self._open_exchanges: set[tuple[object, ...]] = set()
 
     def value(self, tensor: Tensor, place: Place | None = None) -> Value:
@@ -112,7 +121,8 @@ class StepWriter:
             for value, tensor in zip(operands, op.inputs, strict=True)
         ]
         layouts = [value.layout for value in operands]
-        plan = plan_op(self._on_ipus(op), layouts, self.machine.at(place), self.machine.choices)
+        costed = dataclasses.replace(op, kind="mul") if op in self._by_roots else self._on_ipus(op)
+        plan = plan_op(costed, layouts, self.machine.at(place), self.machine.choices)
         # An optimizer's state is a clone of its weight, so an update's operands lie alike.
         lie_alike = op.settings.section is Section.UPDATE and op.has(Trait.ELEMENTWISE)
         for index, wish in enumerate(plan.input_layouts):

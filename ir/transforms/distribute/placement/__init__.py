@@ -5,6 +5,7 @@ puts the remaining ops beside their data.
 """
 
 import dataclasses
+from collections import Counter
 from dataclasses import dataclass, field
 
 from ipusim.ir.errors import GraphError
@@ -17,11 +18,12 @@ from ipusim.ir.transforms.distribute.placement import marks
 from ipusim.ir.transforms.distribute.placement.balance import Costs, divide
 from ipusim.ir.transforms.distribute.placement.follow import follow
 from ipusim.ir.transforms.distribute.placement.places import Place, depth, move, place_of
+from ipusim.ir.transforms.distribute.placement.scans import cut_scan
 
 __all__ = ["Costs", "FollowPlacement", "PlaceOps"]
 
 _UNEVEN = 1.5  # times the mean cycles of a stage
-_UNROLL = "A loop is placed whole, so write layers out rather than scan them."
+_UNROLL = "A loop is placed whole, unless it is a scan whose trips each have weights of their own."
 
 
 @dataclass(frozen=True)
@@ -62,11 +64,19 @@ class PlaceOps(Pass):
     def _cut(self, program: Program) -> None:
         parts = len(self.cuts) + 1 if self.cuts else self.phases if self.phases > 1 else self.ipus
         stages = divide(program.main, parts, self.costs, self.cuts)
+        trips: dict[Op, Counter[Place]] = {}
         for stage, ops in enumerate(stages):
             for op in ops:
-                move(op, Place(stage, stage % self.ipus))
+                trips.setdefault(op, Counter())[Place(stage, stage % self.ipus)] += 1
+        for op, places in trips.items():
+            move(op, next(iter(places)))
+        for op, places in trips.items():
+            if isinstance(op, Loop) and len(places) > 1 and op in program.main.ops:
+                for runs in cut_scan(program, op, list(places.values())).values():
+                    for run, place in zip(runs, places, strict=True):
+                        move(run, place if place_of(run) else None)
         if len(stages) == parts > 1:
-            self._tell_of_long_loop(program, [op for ops in stages for op in ops], parts)
+            self._tell_of_long_loop(program, [op for op in program.main.ops if place_of(op)], parts)
 
     def _tell_of_long_loop(self, program: Program, ops: list[Op], parts: int) -> None:
         loop = max((op for op in ops if isinstance(op, Loop)), key=self.costs.of, default=None)

@@ -10,6 +10,7 @@ from ipusim.ir.graph import Graph, Op, Tensor, Trait
 from ipusim.ir.ops.control import Loop
 from ipusim.ir.ops.lookups import Gather, ScatterReduce
 from ipusim.ir.transforms.distribute.placement.places import after_the_loss
+from ipusim.ir.transforms.memory.layers import layer_scans
 from ipusim.ir.views import is_view, view_bases
 
 _MOST_CANDIDATES = 512
@@ -24,25 +25,31 @@ class Costs:
 
     cycles: Callable[[Op], int]  # of an op that is planned whole
     link_bytes_per_cycle: float
+    ring_bytes_per_cycle: float  # what each IPU sends in a collective
 
     def of(self, op: Op) -> int:
         if not op.subgraphs or op.has(Trait.COMPUTE):
             return 0 if is_view(op) else self.cycles(op)
         once = max(sum(map(self.of, graph.ops)) for graph in op.subgraphs)
-        return once * (op.count or 1) if isinstance(op, Loop) else once
+        return once * op.expected_trips if isinstance(op, Loop) else once
 
 
 def divide(graph: Graph, parts: int, costs: Costs, fractions: Sequence[float]) -> list[list[Op]]:
     """The layers of each stage, of which there are `parts` unless the graph is too small.
 
-    `fractions`, if there are any, say how much of the cycles comes before each cut.
+    A scan over layers stands in a stage once for each of its trips there. `fractions`, if there
+    are any, say how much of the cycles comes before each cut.
     """
     spine = _spine(graph)
     if not spine:
         return []
+    scans = layer_scans(graph)
+    trips = np.array([op.trips if op in scans else 1 for op in spine])  # type: ignore[attr-defined]
+    amounts = list(map(costs.of, spine)), _held_bytes(graph, spine)
     # Entry p of each array describes a cut just before op p.
-    cycles = np.cumsum([0, *map(costs.of, spine)], dtype=float)
-    link = _crossing_bytes(graph, spine) / costs.link_bytes_per_cycle
+    cycles, held = (np.cumsum([0, *np.repeat(each / trips, trips)]) for each in amounts)
+    link = np.repeat(_crossing_bytes(graph, spine), [*trips, 1]) / costs.link_bytes_per_cycle
+    spine = [op for op, count in zip(spine, trips, strict=True) for _ in range(count)]
     candidates = _candidates(spine, link, parts)
     parts = min(parts, len(candidates) - 1)
     total = max(cycles[-1], 1)
@@ -51,7 +58,6 @@ def divide(graph: Graph, parts: int, costs: Costs, fractions: Sequence[float]) -
         distances = [np.abs(time - fraction) + link for fraction in (*fractions[: parts - 1], 1)]
         chosen = _cheapest_cuts([distance[None, :] for distance in distances])
     else:
-        held = np.cumsum([0, *_held_bytes(graph, spine)], dtype=float)
         memory = held[candidates] / max(held[-1], 1)
         # Cubes make the largest shares count most, and still even out the rest.
         load = np.abs(_between(time) + link) ** 3 + np.abs(_between(memory)) ** 3

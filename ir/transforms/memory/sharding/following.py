@@ -5,14 +5,17 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from ipusim.ir.axes import SUM, Reduce
-from ipusim.ir.editing import Emitter
+from ipusim.ir.editing import Emitter, rewrite
 from ipusim.ir.graph import Graph, Op, Section, Tensor, Trait, is_float
 from ipusim.ir.ops.compute import ArgReduction, Reduction
 from ipusim.ir.ops.control import Call, Control, Loop
+from ipusim.ir.ops.markers import Gradient
+from ipusim.ir.ops.movement import Broadcast, Iota
 from ipusim.ir.transforms.memory.sharding.cuts import cut_from_input, cut_from_output
 from ipusim.ir.transforms.memory.sharding.forms import Cut, Form, Split, flows, shard_spec
 from ipusim.ir.transforms.memory.sharding.pieces import INDEX
 from ipusim.ir.transforms.memory.sharding.shard import Shard
+from ipusim.ir.transforms.simplify.prune import prune
 from ipusim.ir.views import view_bases, zero_tensors
 
 # Gives the `derivative` for the shards of a call that has one, or None if there is none.
@@ -71,7 +74,7 @@ class Follower:
             if isinstance(form, Split):
                 cut = cut_from_input(op, position, form, self.count)
                 return cut if cut and all(map(flows, forms, cut.inputs)) else None
-        return _linear(op, forms)
+        return linear_cut(op, forms)
 
     def follow_inside(self, graph: Graph, forms: Sequence[Form]) -> Trail | None:
         """The trail through a subgraph, if a shard can run all of it without the others."""
@@ -181,7 +184,32 @@ def _shifted(form: Form, by: int) -> Form:
     return Split(form.axis + by, form.groups) if isinstance(form, Split) else form
 
 
-def _linear(op: Op, forms: Sequence[Form]) -> Cut | None:
+def unshare_fills(graph: Graph) -> None:
+    """Give each reader its own broadcast or count, so that none has to suit them all."""
+    made = {op.output: op for op in graph.ops if isinstance(op, Broadcast | Iota)}
+
+    def own(e: Emitter, x: Tensor) -> Tensor:
+        if x not in made:
+            return x
+        with e.like(made[x]):
+            return e.op(made[x].kind, *(own(e, y) for y in made[x].inputs), **made[x].attrs)
+
+    def rule(e: Emitter, op: Op) -> None:
+        if not isinstance(op, Gradient) and op not in fills:
+            copies = {x: own(e, x) for x in dict.fromkeys(op.inputs)}
+            op.inputs = [copies[x] for x in op.inputs]
+
+    # A tensor has a gradient only if its readers go on reading it.
+    for op in graph.ops:
+        if isinstance(op, Gradient):
+            for tensor in op.wrt:
+                made.pop(tensor, None)
+    fills = set(made.values())
+    rewrite(graph, rule)
+    prune(graph)
+
+
+def linear_cut(op: Op, forms: Sequence[Form]) -> Cut | None:
     """The cut of an op that can work on the terms of a sum, one by one."""
     if any(form not in (None, SUM) for form in forms):
         return None

@@ -7,6 +7,7 @@ from ipusim.ir.graph import Kind, Section, Tensor
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
 from ipusim.ir.transforms.memory.streaming.buffers import is_worth_moving
+from ipusim.ir.transforms.memory.streaming.layers import offload_gradient_stacks, update_by_layers
 from ipusim.ir.transforms.memory.streaming.phases import NumberPhases
 from ipusim.ir.transforms.memory.streaming.temporaries import (
     offload_accumulators,
@@ -40,8 +41,14 @@ class Offload(Pass):
     def run(self, program: Program) -> None:
         found = {kind: self._variables(program, kind) for kind in self.kinds}
         acted = {kind for kind in self.kinds if found[kind]}
+        if acted or "accumulators" in self.kinds:
+            update_by_layers(program.main)
         accumulates = "accumulators" in self.kinds and self.micro_batches > 1
         if accumulates and offload_accumulators(program.main):
+            acted.add("accumulators")
+        if "accumulators" in self.kinds and offload_gradient_stacks(
+            program.main, self.micro_batches
+        ):
             acted.add("accumulators")
         if acted & {"weights", "optimizer_state"}:
             offload_variables(program.main, dict.fromkeys(x for xs in found.values() for x in xs))

@@ -15,7 +15,7 @@ from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
 from ipusim.ir.transforms.simplify.composites.forward import Finder
 from ipusim.ir.transforms.simplify.composites.gradients import fuse_gradients
-from ipusim.ir.transforms.simplify.composites.loops import repeat_in_backward_loops
+from ipusim.ir.transforms.simplify.composites.loops import repeat_in_backward_loops, return_fills
 from ipusim.ir.transforms.simplify.composites.regions import Region, Survey, share_bodies
 from ipusim.ir.transforms.simplify.prune import prune
 from ipusim.ir.transforms.simplify.trim_loops import TrimLoops
@@ -31,6 +31,8 @@ class RecogniseGradients(Pass):
 
     def run(self, program: Program) -> None:
         if any(op.settings.section is Section.BACKWARD for op in program.ops()):
+            for graph in _own_graphs(program):
+                return_fills(graph)
             finder, graphs = Finder(), list(_own_graphs(program))
             stacked = repeat_in_backward_loops(graphs, finder)
             for graph in graphs:

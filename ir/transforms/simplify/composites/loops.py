@@ -7,11 +7,36 @@ found there, as in any one graph, and what is left of the copy is pruned.
 import dataclasses
 from collections.abc import Iterable
 
-from ipusim.ir.editing import Emitter, free_inputs
+from ipusim.ir.editing import Emitter, free_inputs, unshared
 from ipusim.ir.graph import Graph, Op, Section, Tensor
 from ipusim.ir.ops.control import Loop, Parts
 from ipusim.ir.transforms.simplify.composites.forward import Finder, residuals
 from ipusim.ir.transforms.simplify.composites.regions import Region, Survey, is_backward
+
+
+def return_fills(graph: Graph) -> None:
+    """JAX takes constants out of a scan that it differentiates. Each body gets its own again."""
+    loops = [op for op in graph.ops if isinstance(op, Loop) and op.count]
+    survey = Survey(graph) if loops else None
+    for loop in loops:
+        assert survey is not None
+        if not any(map(survey.is_fixed, loop.operands.captured)):
+            continue
+        loop.body = unshared(loop.body)
+        (carried, scanned, captured), given = loop.parameters, loop.bindings
+        fills = [x for x in captured if survey.is_fixed(given[x])]
+        e, copies = Emitter(Graph("fills")), dict[Tensor, Tensor]()
+        e.copy_ops(survey.ancestry([given[x] for x in fills], lambda op: False), copies)
+        own = {x: copies.get(given[x], given[x]) for x in fills}
+        for op in e.graph.ops:
+            op.settings = dataclasses.replace(op.settings, section=loop.settings.section)
+        for op in loop.body.ops:
+            op.inputs = [own.get(x, x) for x in op.inputs]
+        loop.body.ops[:0], loop.body.outputs = (
+            e.graph.ops,
+            [own.get(x, x) for x in loop.body.outputs],
+        )
+        loop.rebind(Parts(carried, scanned, [x for x in captured if x not in own]), given)
 
 
 def repeat_in_backward_loops(graphs: Iterable[Graph], finder: Finder) -> dict[Tensor, Tensor]:

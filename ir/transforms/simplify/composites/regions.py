@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from ipusim.ir.editing import extract, substitute_results
 from ipusim.ir.graph import Graph, Op, Origin, Section, Settings, Tensor, Trait
 from ipusim.ir.ops.composites import Composite
+from ipusim.ir.ops.movement import Broadcast
 from ipusim.ir.transforms.simplify.merge_duplicates import signature
 
 
@@ -28,6 +29,13 @@ def is_backward(op: Op) -> bool:
     return op.settings.section is Section.BACKWARD and not op.settings.recomputed
 
 
+def _spreads_seed(op: Op) -> bool:
+    """The gradient of a sum or a mean is a fill too, but one that has to be followed."""
+    if not isinstance(op, Broadcast) or not is_backward(op):
+        return False
+    return op.inputs[0].data is None or bool(op.inputs[0].data.any())
+
+
 class Survey:
     """Who makes and who reads each tensor of a graph, kept up to date as regions are fused."""
 
@@ -40,7 +48,7 @@ class Survey:
         self.fixed: set[Op] = set()
         for op in graph.ops:
             is_plain = op.has(Trait.ELEMENTWISE) or op.has(Trait.VIEW)
-            if is_plain and all(map(self.is_fixed, op.inputs)):
+            if is_plain and all(map(self.is_fixed, op.inputs)) and not _spreads_seed(op):
                 self.fixed.add(op)
 
     def is_fixed(self, x: Tensor) -> bool:
