@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from ipusim._frontends.builder.executable import compile as compile
     from ipusim._frontends.jax.jit import jit as jit
     from ipusim._frontends.jax.objective import TrainState as TrainState
+    from ipusim._frontends.jax.platform.blocks import emulate as emulate
+    from ipusim._frontends.jax.platform.blocks import report as report
     from ipusim._frontends.jax.pmap import pmap as pmap
     from ipusim._frontends.jax.settings import settings as settings
     from ipusim._frontends.jax.trainer import Trainer as Trainer
@@ -67,6 +69,7 @@ _HOMES = {
     "_frontends.onnx": ("Model", "load"),
     "_core.options": ("Options",),
     "_plan": ("NoPlanError", "Plan", "plan", "plan_inference"),
+    "_frontends.jax.platform.blocks": ("emulate", "report"),
     "_frontends.jax.pmap": ("pmap",),
     "_report": ("Report",),
     "_operators.scatter_reduce": ("scatter_reduce",),

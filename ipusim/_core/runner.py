@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ipusim._core import limits, tiled
+from ipusim._core import limits, runs, tiled
 from ipusim._core.options import Options
 from ipusim._core.prepared import Prepared
 from ipusim.ir.errors import Error, IpusimWarning, OutOfMemoryError
@@ -82,6 +82,8 @@ class Runner:
         if self._is_announced:
             return
         prepared, policy = self.prepared, self.prepared.options.when_out_of_memory
+        if run := runs.current():
+            run.add(prepared.report)
         for note in prepared.program.notes:
             warnings.warn(note, IpusimWarning, stacklevel=2)
         if policy != "ignore" and not prepared.report.fits:

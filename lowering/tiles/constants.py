@@ -31,7 +31,7 @@ POOL_TAP_CYCLES = 37.0
 # Fitted by hand, to whole programs.
 
 # Unpacking one element into whole rows for a softmax, or into the layout of a dropout.
-UNPACK_CYCLES = 5.0
+UNPACK_CYCLES = 5.5
 # Control code that launches one set of vertices, and the code of one kernel that is no product.
 CONTROL_CODE_BYTES = 18
 SMALL_KERNEL_BYTES = 430

@@ -2,9 +2,14 @@
 
 import contextlib
 import functools
+import inspect
+import itertools
+import os
+import sys
+import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from types import CodeType
-from typing import Any
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,6 +17,9 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
+from ipusim.ir.errors import Error
+
+_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 RECOMPUTATION_SCOPE = "rematted_computation"  # JAX's, around what a gradient computes again
 
 
@@ -176,3 +184,161 @@ def partial_jvp(
         return function(*(given.get(position, x) for position, x in enumerate(primals)))
 
     return jax.jvp(of_live, [primals[i] for i in live], [tangents[i] for i in live])
+
+
+def add_backend(name: str, start: Callable[[], Any]) -> None:
+    """A backend beside the CPU's, whether or not JAX has started. Callbacks need the CPU's."""
+    from jax._src import xla_bridge
+
+    if xla_bridge._backends:
+        xla_bridge._backends[name] = start()
+        return
+    xla_bridge.register_backend_factory(name, start, priority=-1, fail_quietly=False)
+    if listed := jax.config.jax_platforms:
+        platforms = dict.fromkeys([*listed.split(","), name, "cpu"])
+        jax.config.update("jax_platforms", ",".join(platforms))
+
+
+def cpu_client(devices: int | None) -> Any:
+    """By default with as many devices as the CPU's own backend has."""
+    from jax._src.lib import xla_client
+
+    stated = jax.config.jax_num_cpu_devices
+    return xla_client.make_cpu_client(num_devices=devices or (stated if stated > 0 else None))
+
+
+class Lowering(NamedTuple):
+    """An outermost program, after all transformations. A sharding that is left open is None."""
+
+    name: str
+    jaxpr: Any
+    in_shardings: Sequence[Any]
+    out_shardings: Sequence[Any]
+    donated: Sequence[bool]
+    devices: Sequence[Any]
+    # Those of the results as XLA would choose them, which on several devices takes a compilation.
+    usual_out_shardings: Callable[[], Sequence[Any]]
+
+
+_LOWERING_PARAMETERS = (
+    "args jaxpr in_shardings out_shardings in_layouts out_layouts donated_invars ctx_mesh name "
+    "keep_unused inline lowering_platforms lowering_parameters pgle_profiler compiler_options_kvs"
+)
+_interceptors: list[Callable[[Lowering], Lowering]] = []
+_catching = threading.local()
+
+
+class _Caught(BaseException):
+    """Ends a lowering that was begun only to see its program."""
+
+
+def intercept_lowering(replace: Callable[[Lowering], Lowering]) -> None:
+    _patch_lowering()
+    _interceptors.append(replace)
+
+
+def lowering_of(lower: Callable[[], object]) -> Lowering:
+    _patch_lowering()
+    _catching.is_on = True
+    try:
+        lower()
+    except _Caught as caught:
+        return caught.args[0]
+    finally:
+        _catching.is_on = False
+    raise Error("That function's `lower` gave JAX nothing to compile. Pass a jitted function.")
+
+
+@functools.cache
+def _patch_lowering() -> None:
+    from jax._src import pjit
+
+    original: Any = getattr(pjit, "_resolve_and_lower", None)
+    if not original or " ".join(inspect.signature(original).parameters) != _LOWERING_PARAMETERS:
+        raise Error(
+            f"JAX {jax.__version__} compiles programs in a way that this ipusim does not know, so "
+            "they cannot be emulated unchanged. Upgrade ipusim, or call ipusim.jit yourself."
+        )
+
+    def lower(args: Iterable[Any], **params: Any) -> Any:
+        args = list(args)
+        lowering = given = _lowering(original, args, params)
+        if getattr(_catching, "is_on", False) and _is_asked_for(sys._getframe(1)):
+            raise _Caught(lowering)
+        for replace in _interceptors:
+            lowering = replace(lowering)
+        if lowering is not given:
+            pairs = zip(lowering.out_shardings, params["out_shardings"], strict=True)
+            params["out_shardings"] = tuple(new or old for new, old in pairs)
+            params["jaxpr"] = _with_debug_info(lowering.jaxpr, given.jaxpr)
+        return original(args, **params)
+
+    pjit._resolve_and_lower = lower  # type: ignore[assignment]
+
+
+def _is_asked_for(caller: FrameType) -> bool:
+    """By `.lower()`, and not by a call that is made while its function is traced."""
+    return caller.f_code.co_name == "lower"
+
+
+def _with_debug_info(jaxpr: Any, like: Any) -> Any:
+    inner, info = open_jaxpr(jaxpr)[0], open_jaxpr(like)[0].debug_info
+    renamed = inner.replace(debug_info=info)
+    return renamed if inner is jaxpr else jaxpr.replace(jaxpr=renamed)
+
+
+def _lowering(original: Callable[..., Any], args: list[Any], params: dict[str, Any]) -> Lowering:
+    from jax._src import dispatch
+
+    def stated(sharding: Any) -> Any:
+        return sharding if isinstance(sharding, jax.sharding.Sharding) else None
+
+    pairs = zip(params["in_shardings"], args, strict=True)
+    inputs = [stated(given) or (x.sharding if x.committed else None) for given, x in pairs]
+    outputs = list(map(stated, params["out_shardings"]))
+
+    def placed() -> Iterator[Any]:
+        yield from (getattr(each, "mesh", each) for each in (*inputs, *outputs))
+        yield params["ctx_mesh"]
+        inner = dispatch.get_intermediate_shardings(open_jaxpr(params["jaxpr"])[0])
+        yield from (getattr(each, "mesh", each) for each, _ in inner)
+
+    devices = next(filter(None, map(_devices_of, placed())), None) or [_default_device()]
+
+    def usual_out_shardings() -> Sequence[Any]:
+        if len(devices) == 1 or all(outputs):
+            return outputs
+        return original(args, **params).compile()._out_shardings[: len(outputs)]
+
+    program = params["name"], params["jaxpr"], inputs, outputs, params["donated_invars"]
+    return Lowering(*program, devices, usual_out_shardings)
+
+
+def _devices_of(place: Any) -> list[Any]:
+    if isinstance(place, jax.sharding.Mesh):
+        return [] if place.empty else list(place.devices.flat)
+    return list(place._device_assignment) if isinstance(place, jax.sharding.Sharding) else []
+
+
+def _default_device() -> Any:
+    chosen = jax.config.jax_default_device
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def argument_names(jaxpr: Any) -> Sequence[str | None]:
+    inner = open_jaxpr(jaxpr)[0]
+    return inner.debug_info.arg_names or [None] * len(jaxpr.in_avals)
+
+
+def mapped_name(jaxpr: Any) -> str | None:
+    """The name of the function that a `jax.pmap` maps, if that is the program."""
+    inner = open_jaxpr(jaxpr)[0]
+    is_pmap = "pmap.py" in inner.debug_info.func_src_info
+    equations = (e for eqn in inner.eqns if is_pmap for e in inner_equations(eqn))
+    return next((codes[-1].co_name for codes in map(callers_outside_jax, equations) if codes), None)
+
+
+def callers_outside_jax(eqn: JaxprEqn) -> list[CodeType]:
+    """The functions of an equation's own trace, innermost first."""
+    codes = itertools.takewhile(lambda code: not starts_trace(code), (c for c, _ in frames(eqn)))
+    return [code for code in codes if not code.co_filename.startswith(_JAX_FOLDER)]

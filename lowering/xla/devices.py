@@ -1,7 +1,8 @@
 """Which JAX devices the replicas of a program run on."""
 
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -16,8 +17,31 @@ from ipusim.lowering.xla.collectives import DEVICE_AXIS
 _ONE_AT_A_TIME = threading.RLock()
 
 
+class _Chosen(threading.local):
+    devices: Sequence[Any] = ()
+
+
+_chosen = _Chosen()
+
+
+@contextlib.contextmanager
+def running_on(devices: Sequence[Any]) -> Iterator[None]:
+    """For a program whose devices are settled. It has to use all of them, in order, or just one."""
+    before, _chosen.devices = _chosen.devices, devices
+    try:
+        yield
+    finally:
+        _chosen.devices = before
+
+
+def settled_devices() -> Sequence[Any]:
+    return _chosen.devices
+
+
 def replica_mesh(replicas: int) -> Mesh:
     """The most devices that share the replicas evenly, with as many on each host."""
+    if settled := settled_devices():
+        return Mesh(np.array(settled[:1] if replicas % len(settled) else settled), (DEVICE_AXIS,))
     hosts = jax.process_count()
     if replicas % hosts:
         raise Error(

@@ -15,7 +15,7 @@ from ipusim.ir.ports import Buffer
 from ipusim.ir.program import Program
 from ipusim.lowering.xla import boundary
 from ipusim.lowering.xla.collectives import DEVICE_AXIS, FOLD_AXIS, Replicas
-from ipusim.lowering.xla.devices import on_every_device, replica_mesh
+from ipusim.lowering.xla.devices import on_every_device, replica_mesh, settled_devices
 from ipusim.lowering.xla.evaluate import Evaluator
 from ipusim.lowering.xla.numerics.faults import Fault
 from ipusim.lowering.xla.rules import Rule
@@ -56,8 +56,9 @@ def _execute_on_mesh(
 ) -> Results:
     mesh = boundary.MeshValues(program)
     values = {name: mesh.dealt(name, x) for name, x in given.items()}
-    # A mesh of the user's has its own devices, on which XLA is left to place the replicas.
+    # A mesh of the user's has its own devices. If they are not known, XLA places the replicas.
     folds = bool(dict(program.mesh).keys() - {REPLICAS, TENSOR_PARALLEL})
+    folds = folds and not settled_devices()
     outputs, state, fault = _execute(mesh.flat_program, values, overrides, folds)
     outputs = {name: mesh.output(name, x) for name, x in outputs.items()}
     state = {name: mesh.state(name, x).reshape(np.shape(given[name])) for name, x in state.items()}
