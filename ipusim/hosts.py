@@ -1,8 +1,10 @@
 """The machines that run the emulator: their CPU devices, and several hosts as one."""
 
+import warnings
+
 import jax
 
-from ipusim.ir.errors import Error
+from ipusim.ir.errors import Error, IpusimWarning
 from ipusim.lowering.xla import heartbeat
 
 __all__ = ["count", "index", "join", "replica_offset", "use_cpu_devices"]
@@ -42,6 +44,10 @@ def join(
     """
     if not 0 <= index < count:
         raise Error(f"Host {index} is not one of {count}. Number them from 0 to {count - 1}.")
+    if (jax.config.jax_platforms or "").startswith("ipu"):
+        message = "The ipu devices do not span hosts, so only ipusim's own functions are emulated."
+        warnings.warn(message, IpusimWarning, stacklevel=2)
+        jax.config.update("jax_platforms", "cpu,ipu")
     try:
         jax.distributed.initialize(
             coordinator,

@@ -4,13 +4,11 @@ import argparse
 import dataclasses
 import json
 import os
-import runpy
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import ipusim
 from ipusim._cli import arrays, budgets, flags
 from ipusim._core.options import Options
 from ipusim._files import write_text
@@ -166,12 +164,10 @@ def targets(arguments: argparse.Namespace) -> int:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    """Run a script that imports popxl or popart, unchanged."""
-    from ipusim._cli.sources import as_script
+    """Run a JAX, PopXL or PopART script unchanged, and list its programs."""
+    from ipusim._cli import scripts
 
-    with as_script(arguments.script, arguments.arguments) as path:
-        ipusim.compat.install()
-        runpy.run_path(path, run_name="__main__")
+    scripts.run(arguments.script, arguments.arguments, arguments.target, arguments.reports)
     return 0
 
 

@@ -104,7 +104,9 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     targets = add("targets", commands.targets, "[TARGET]")
     targets.add_argument("target", nargs="?", metavar="TARGET", help="print this one as TOML")
 
-    script = add("exec", commands.execute, "SCRIPT.py [ARGUMENT...]")
+    script = add("exec", commands.execute, "[FLAG...] SCRIPT.py [ARGUMENT...]")
+    script.add_argument("--target", help="a chip, a pod or a TOML file")
+    script.add_argument("--reports", metavar="FOLDER", help="gets a report of each program")
     script.add_argument("script", metavar="SCRIPT.py")
     script.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGUMENT")
 

@@ -82,7 +82,7 @@ class Runner:
         if self._is_announced:
             return
         prepared, policy = self.prepared, self.prepared.options.when_out_of_memory
-        if run := runs.current():
+        if (run := runs.current()) and run.is_read:
             run.add(prepared.report)
         for note in prepared.program.notes:
             warnings.warn(note, IpusimWarning, stacklevel=2)

@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 class Run:
     """`reports` has one for each program, in the order in which they were compiled."""
 
-    def __init__(self, target: Target, options: Options, folder: Path | None = None) -> None:
+    def __init__(
+        self, target: Target, options: Options, folder: Path | None = None, is_read: bool = True
+    ) -> None:
+        self.is_read = is_read  # or else nobody could see its reports, and none are kept
         self.target, self.options, self._folder = target, options, folder
         self.reports: list[Report] = []
         self._lock = threading.Lock()
@@ -30,6 +33,8 @@ class Run:
 
     def add(self, report: "Report") -> None:
         with self._lock:
+            if report in self.reports:  # JAX compiles a program again when its arguments move
+                return
             self.reports.append(report)
             if self._folder:
                 report.save(self._folder / _next_name(self._folder, report.name))
@@ -59,10 +64,9 @@ def start() -> Run:
     """The run of the whole process, as the environment describes it."""
     global of_process
     if of_process is None:
-        folder = os.environ.get("IPUSIM_REPORTS")
-        of_process = Run(
-            stated_target() or targets.target("gc200"), Options(), Path(folder) if folder else None
-        )
+        folder = Path(name) if (name := os.environ.get("IPUSIM_REPORTS")) else None
+        target = stated_target() or targets.target("gc200")
+        of_process = Run(target, Options(), folder, is_read=bool(folder))
     return of_process
 
 

@@ -5,6 +5,7 @@ import enum
 from collections.abc import Mapping
 from typing import Any, Self
 
+from ipusim._core.runs import stated_target
 from ipusim._graphcore.errors import as_popart_errors, popart_exception
 from ipusim.ir.errors import suggest
 from ipusim.lowering.tiles import targets
@@ -144,6 +145,6 @@ def _described(kind: DeviceType, opts: Mapping[str, Any]) -> DeviceInfo:
 def _target(version: str = "ipu2", tiles: int = 0) -> Target:
     if version not in IPU_VERSIONS:
         raise popart_exception(f"Unknown ipuVersion {version!r}. {suggest(version, IPU_VERSIONS)}")
-    chip = targets.target(IPU_VERSIONS[version])
+    chip = (version == "ipu2" and stated_target()) or targets.target(IPU_VERSIONS[version])
     with as_popart_errors():
         return dataclasses.replace(chip, tiles=tiles) if tiles else chip

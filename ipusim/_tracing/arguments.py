@@ -45,6 +45,8 @@ def for_each_leaf(prefix: Any, tree: Any, what: str) -> list[Any]:
 def _shape_of(x: Any) -> Any:
     """With what the type says of a mesh, in explicit mode or inside a `shard_map`."""
     aval = jax.typeof(x)
+    if isinstance(aval, jax.ref.AbstractRef):
+        return aval
     mesh = aval.sharding.mesh
     if not mesh.explicit_axes and not mesh.manual_axes:
         return jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=aval.weak_type)

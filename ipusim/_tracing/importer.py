@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
-from ipusim._tracing import collectives, scopes, shardings
+from ipusim._tracing import collectives, module_names, scopes, shardings
 from ipusim._tracing.collectives import MappedAxes, ReplicaAxis
 from ipusim._tracing.primitives import TRANSLATIONS
 from ipusim._tracing.values import abstract, from_ir, spec_of, to_ir
@@ -37,6 +37,7 @@ def trace(
     axes = [(axis.name, axis.size)] if axis else None
     with shardings.importing():
         closed, results = jax.make_jaxpr(function, axis_env=axes, return_shape=True)(*args)
+    module_names.refresh()
     jaxpr, consts = compat.open_jaxpr(closed)
     emitter = Emitter(Graph(name))
     inputs = [emitter.parameter(spec_of(var.aval)) for var in jaxpr.invars]

@@ -13,6 +13,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import JaxprEqn
 
 from ipusim import ir, lowering
+from ipusim._tracing import module_names
 from ipusim.ir.errors import Error
 from ipusim.ir.graph import Origin, Section, Settings
 from ipusim.lowering.xla import compat
@@ -59,6 +60,8 @@ def locate(eqn: JaxprEqn, settings: Settings, origin: Origin) -> tuple[Settings,
                 break
             if compat.starts_trace(code):
                 break
+        if path := module_names.path_of(eqn):  # in place of the scopes that Equinox's layers open
+            names = [*path, *(name for name in names if not name.startswith("eqx."))]
     return _scoped(tuple(names), is_backward, settings, origin)
 
 

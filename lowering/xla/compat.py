@@ -7,6 +7,7 @@ import itertools
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -115,8 +116,8 @@ def has_effects(eqn: JaxprEqn) -> bool:
 
 def frames(eqn: JaxprEqn) -> Iterator[tuple[CodeType, int]]:
     """The code and instruction of each frame that traced an equation, innermost first."""
-    traceback = eqn.source_info.traceback
-    return zip(*traceback.raw_frames(), strict=True) if traceback else iter(())
+    stack = eqn.source_info.traceback
+    return zip(*stack.raw_frames(), strict=True) if stack else iter(())
 
 
 def line_of(eqn: JaxprEqn, code: CodeType, instruction: int) -> int:
@@ -216,6 +217,7 @@ class Lowering(NamedTuple):
     out_shardings: Sequence[Any]
     donated: Sequence[bool]
     devices: Sequence[Any]
+    is_jaxs_own: bool  # JAX has jitted the function, and not its user
     # Those of the results as XLA would choose them, which on several devices takes a compilation.
     usual_out_shardings: Callable[[], Sequence[Any]]
 
@@ -311,7 +313,19 @@ def _lowering(original: Callable[..., Any], args: list[Any], params: dict[str, A
         return original(args, **params).compile()._out_shardings[: len(outputs)]
 
     program = params["name"], params["jaxpr"], inputs, outputs, params["donated_invars"]
-    return Lowering(*program, devices, usual_out_shardings)
+    return Lowering(*program, devices, _is_jaxs_own(params["jaxpr"]), usual_out_shardings)
+
+
+def _is_jaxs_own(jaxpr: Any) -> bool:
+    source = open_jaxpr(jaxpr)[0].debug_info.func_src_info
+    if " at " in source and _JAX_FOLDER not in source:
+        return False
+    # Or did a user jit a public function, as in `jax.jit(jnp.dot)`?
+    callers = itertools.islice((frame for frame, _ in traceback.walk_stack(None)), 8)
+    call = next((frame for frame in callers if frame.f_code.co_name == "cache_miss"), None)
+    function = call and call.f_locals.get("fun")
+    name = getattr(function, "__name__", "")
+    return not any(vars(module).get(name, 0) is function for module in (jax.numpy, jax.nn, lax))
 
 
 def _devices_of(place: Any) -> list[Any]:

@@ -16,6 +16,7 @@ from ipusim._frontends.jax.derivative import differentiable
 from ipusim._tracing.arguments import Arguments, for_each_leaf
 from ipusim._tracing.shardings import explicit_sharding, in_automatic_mode, sharding_of
 from ipusim._tracing.values import from_ir, to_ir
+from ipusim.ir.errors import Error
 from ipusim.ir.graph import Graph, Spec, Tensor
 from ipusim.ir.ports import Role
 from ipusim.lowering.tiles.targets import Target
@@ -82,9 +83,14 @@ class Declared(NamedTuple):
 def trace_call(
     arguments: Arguments, target: Target, options: Options, declared: Declared
 ) -> TracedCall:
-    held, batch = {*declared.donated, *declared.resident}, declared.batch
-    split = BatchSplit.of(options)
-    shapes = arguments.shapes
+    split, shapes, batch = BatchSplit.of(options), arguments.shapes, declared.batch
+    references = [name for name, x in shapes.items() if isinstance(x, jax.ref.AbstractRef)]
+    if references and split.parts > 1:
+        raise Error(
+            f"{references[0]} is a jax.Ref, which micro-batches cannot share. Pass its value, or "
+            "set replicas, accumulation and device_iterations to 1."
+        )
+    held = {*declared.donated, *declared.resident, *references}
     named = _guess_batch(arguments, held) if batch is None else batch
     samples = Batch({name: 0 if shapes[name].shape else None for name in named})
     if batch is None:

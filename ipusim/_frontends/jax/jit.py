@@ -1,6 +1,7 @@
 """`ipusim.jit`: `jax.jit`, by way of the IR."""
 
 import functools
+import inspect
 import itertools
 import threading
 import types
@@ -14,7 +15,9 @@ from ipusim._core.options import Options, resolve
 from ipusim._core.prepared import Prepared
 from ipusim._core.runner import dispatcher
 from ipusim._frontends.jax.calls import Declared, TracedCall, trace_call
-from ipusim._tracing.arguments import Arguments, as_tuple
+from ipusim._frontends.jax.modules import Shared, is_box
+from ipusim._frontends.jax.mutation import Boxing, NeedsBoxes, plain_result
+from ipusim._tracing.arguments import Arguments, as_tuple, parameter_names
 from ipusim._tracing.shardings import is_importing
 from ipusim.ir.errors import Error, suggest
 from ipusim.lowering.tiles import targets
@@ -25,6 +28,7 @@ if TYPE_CHECKING:
     from ipusim._report import Report
 
 _PASSED_ON = ("in_shardings", "out_shardings", "keep_unused", "device", "backend", "inline")
+_TAKE_ARGUMENTS = ("report", "ir", "inspect", "lower", "trace", "eval_shape")
 
 
 @jax.tree_util.register_static
@@ -45,19 +49,25 @@ class CompiledFunction:
         static: Mapping[str, Any],
         jit_arguments: Mapping[str, Any],
         nested: Callable[[Arguments, Sequence[Any]], Any] | None = None,
+        boxing: Boxing | None = None,
     ) -> None:
         """`analyse` gives an object with `.arguments`, `.prepared` and `.run(leaves)`. `nested`
         is what a function that maps does instead, while another of ipusim's is traced."""
         functools.update_wrapper(self, fun, updated=())
         self.target, self.options, self._analyse = target, options, analyse
+        self._boxing, fun = boxing, boxing.inside(fun) if boxing else fun
+        self._recipe: tuple[Any, ...] | None = None
         calls: dict[int, Any] = {}
         self._calls, tickets = calls, itertools.count()
         # A tracer hides the sharding of its array, so a call leaves its arguments here.
         given = self._given = threading.local()
 
         def trace(*args: Any, **kwargs: Any) -> _Ticket:
+            original = getattr(given, "call", None) or (args, kwargs)
+            if boxing and boxing.is_needed(*original):
+                raise NeedsBoxes
             ticket, arguments = _Ticket(next(tickets)), Arguments(fun, args, kwargs)
-            shardings = arguments.shardings_in(*getattr(given, "call", None) or (args, kwargs))
+            shardings = arguments.shardings_in(*original)
             with paused_collector():
                 calls[ticket] = analyse(arguments.with_shardings(shardings))
             return ticket
@@ -71,6 +81,8 @@ class CompiledFunction:
         run = functools.update_wrapper(run, fun, updated=())
         self._jitted: Any = jax.jit(run, **static, **jit_arguments)
         self._call = _remembering(dispatcher(self._jitted, options, nested is not None), given)
+        if boxing:
+            self._call = boxing.outside(self._call)
         if nested:
             self._call = _or_nested(self._call, fun, nested, static)
 
@@ -79,7 +91,13 @@ class CompiledFunction:
         return self._call  # a property, so that a call spends no Python frame here
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+        return self if instance is None else _Method(self, instance)
+
+    def __reduce__(self) -> Any:
+        """It is compiled afresh wherever it is loaded."""
+        if self._recipe is None:
+            raise Error("A trainer's step cannot be pickled. Save its state with `save`.")
+        return self._recipe
 
     def report(self, *args: Any, **kwargs: Any) -> "Report":
         """Whether a call would fit and how long it would take. Shapes are enough."""
@@ -94,25 +112,62 @@ class CompiledFunction:
         return self._prepared(*args, **kwargs)
 
     def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        args, kwargs = self._boxed(args, kwargs)
         return self._jitted.lower(*args, **kwargs)
 
     def trace(self, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+        args, kwargs = self._boxed(args, kwargs)
         return self._jitted.trace(*args, **kwargs)
 
     def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
-        return unwrap(self._jitted.eval_shape(*args, **kwargs))
+        args, kwargs = self._boxed(args, kwargs)
+        shapes = unwrap(self._jitted.eval_shape(*args, **kwargs))
+        return plain_result(shapes) if self._boxing else shapes
 
     def clear_cache(self) -> None:
         self._traces.clear_cache()
         self._jitted.clear_cache()
         self._calls.clear()
 
+    def _boxed(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        is_needed = self._boxing and self._boxing.is_needed(args, kwargs)
+        return (
+            self._boxing.boxed(args, kwargs)[:2] if self._boxing and is_needed else (args, kwargs)
+        )
+
     def _prepared(self, *args: Any, **kwargs: Any) -> Prepared:
+        args, kwargs = self._boxed(args, kwargs)
         ticket = _remembering(self._traces.eval_shape, self._given)(*args, **kwargs)
         arguments = self._calls[ticket].arguments
         if (shardings := arguments.shardings_in(args, kwargs)) != arguments.shardings:
             self._calls[ticket] = self._analyse(arguments.with_shardings(shardings))
         return self._calls[ticket].prepared
+
+
+class _Method:
+    """A compiled function as an attribute of an instance, which all its methods are given first."""
+
+    def __init__(self, function: CompiledFunction, instance: object) -> None:
+        self.__func__, self.__self__ = function, instance
+        self._bound = types.MethodType(function, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._bound(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "__signature__":
+            return inspect.signature(self._bound)
+        found = getattr(self._bound, name)
+        return functools.partial(found, self.__self__) if name in _TAKE_ARGUMENTS else found
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Method) and self._bound == other._bound
+
+    def __hash__(self) -> int:
+        return hash(self._bound)
+
+    def __reduce__(self) -> Any:
+        return _Method, (self.__func__, self.__self__)
 
 
 def _or_nested(
@@ -164,13 +219,16 @@ def jit(
     for name in jit_arguments.keys() - {*_PASSED_ON, "compiler_options"}:
         known = [*_PASSED_ON, *jit.__kwdefaults__]  # type: ignore[misc]
         raise Error(f"ipusim.jit has no argument {name!r}. {suggest(name, known)}")
+    if jit_arguments.get("backend") == "ipu":  # which is where it runs anyway
+        del jit_arguments["backend"]
     static = {"static_argnums": static_argnums, "static_argnames": static_argnames}
     donation = {"donate_argnums": donate_argnums, "donate_argnames": donate_argnames}
     donated = (*as_tuple(donate_argnums), *as_tuple(donate_argnames))
 
     def analyse(arguments: Arguments) -> TracedCall:
         batch = None if batch_argnums is None else arguments.names_at(as_tuple(batch_argnums))
-        held = arguments.names_at(donated), arguments.names_at(as_tuple(resident_argnums))
+        changing = [*_in_modules(arguments), *arguments.names_at(donated)]
+        held = changing, arguments.names_at(as_tuple(resident_argnums))
         shardings = jit_arguments.get("in_shardings"), jit_arguments.get("out_shardings")
         return trace_call(arguments, machine, chosen, Declared(*held, batch, *shardings))
 
@@ -178,6 +236,27 @@ def jit(
         if not callable(function):
             raise Error(f"ipusim.jit takes a function, not {function!r}.")
         passed_on = {**donation, **jit_arguments}
-        return CompiledFunction(function, machine, chosen, analyse, static, passed_on)
+        fixed = {*as_tuple(static_argnums), *as_tuple(static_argnames)}
+        pairs = (pair for pair in enumerate(parameter_names(function)) if fixed & {*pair})
+        boxing = Boxing(fixed.union(*pairs))
+        compiled = CompiledFunction(
+            function, machine, chosen, analyse, static, passed_on, None, boxing
+        )
+        roles = {"batch_argnums": batch_argnums, "resident_argnums": resident_argnums}
+        again = functools.partial(
+            jit, target=machine, options=chosen, **static, **passed_on, **roles
+        )
+        compiled._recipe = again, (function,)
+        return compiled
 
     return compile_function if fun is None else compile_function(fun)
+
+
+def _in_modules(arguments: Arguments) -> list[str]:
+    """The variables of NNX objects, which stay on the device."""
+
+    def marked(x: Any) -> Any:
+        return jax.tree.map(lambda _: is_box(x) and isinstance(x.structure, Shared), x)
+
+    marks = jax.tree.leaves(jax.tree.map(marked, list(arguments.trees().values()), is_leaf=is_box))
+    return list(itertools.compress(arguments.shapes, marks))

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import optax
 
 from ipusim._core.training_step import apply_optimizer, conformed
+from ipusim._frontends.jax import module_state
+from ipusim._frontends.jax.modules import has_modules
 from ipusim._tracing.values import leaf_names
 from ipusim.ir.errors import Error
 from ipusim.optimizers._values import select_weights
@@ -27,6 +29,19 @@ class TrainState:
     loss_scale: Any
     step: jax.Array
     seed: jax.Array
+
+
+def packed(state: TrainState) -> TrainState:
+    """As a step takes it, if the user's has modules."""
+    if not isinstance(state, TrainState) or not has_modules(state.params):
+        return state
+    params, model_state = module_state.packed(state.params, state.model_state)
+    return dataclasses.replace(state, params=params, model_state=model_state)
+
+
+def unpacked(state: TrainState) -> TrainState:
+    params, model_state = module_state.unpacked(state.params, state.model_state)
+    return dataclasses.replace(state, params=params, model_state=model_state)
 
 
 @dataclass(frozen=True)
@@ -97,12 +112,13 @@ class Objective:
     def forward(self, state: TrainState, batch: Any, part: Any) -> tuple[Any, Any, Any]:
         """The loss, the next model state and the auxiliary outputs, for the step's micro-batch
         number `part`, counted over all replicas."""
-        extra, stateful = {}, state.model_state is not None
+        params, own = module_state.unpacked(state.params, state.model_state)
+        extra, stateful = {}, own is not None
         parameters = _parameters(self.loss_fn)
         if stateful:
             if "state" not in parameters:
                 raise Error("With a model state, the loss function needs a parameter `state`.")
-            extra["state"] = state.model_state
+            extra["state"] = own
         if "key" in parameters:
             step_key = jax.random.fold_in(jax.random.key(state.seed), state.step)
             extra["key"] = jax.random.fold_in(step_key, part)
@@ -113,13 +129,14 @@ class Objective:
                     "params and batch it may take `key`, and `state` if `init` got a model state."
                 )
         _require_signature(self.loss_fn, extra)
-        result = self.loss_fn(state.params, batch, **extra)
+        result = self.loss_fn(params, batch, **extra)
 
         wanted = ["loss", *["new_state"] * stateful, *["aux"] * self.has_aux]
         if len(wanted) > 1 and not (isinstance(result, tuple) and len(result) == len(wanted)):
             raise Error(f"The loss function must return the tuple ({', '.join(wanted)}).")
         parts = dict(zip(wanted, result if len(wanted) > 1 else [result], strict=True))
-        model_state = conformed(parts.get("new_state"), state.model_state, "The loss function")
+        new = module_state.after_loss(params, parts.get("new_state"), state.model_state)
+        model_state = conformed(new, state.model_state, "The loss function")
         return _scalar_loss(parts["loss"], self.loss_fn), model_state, parts.get("aux")
 
     def scale(self, state: TrainState) -> Any:

@@ -1,6 +1,7 @@
 """`ipusim.pmap`: `jax.pmap`, on any number of emulated replicas."""
 
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
@@ -131,7 +132,7 @@ def pmap(
             "pmap does not split a replica's batch, so it takes no accumulation or "
             "device_iterations. Use ipusim.Trainer, or lax.scan in the function."
         )
-    if devices is not None or backend is not None:
+    if devices is not None or backend not in (None, "ipu"):
         message = "`devices` and `backend` have no effect: replicas spread over all JAX's devices."
         warnings.warn(message, IpusimWarning, stacklevel=2)
     donated = as_tuple(donate_argnums)
@@ -152,9 +153,21 @@ def pmap(
         return _as_shard_map(arguments, leaves, axis, list(axes.values()), out_axes)
 
     static = {"static_argnums": as_tuple(static_broadcasted_argnums)}
-    return CompiledFunction(
+    compiled = CompiledFunction(
         fun, machine, chosen, analyse, static, {"donate_argnums": donated}, nested
     )
+    again = functools.partial(
+        pmap,
+        target=machine,
+        options=chosen,
+        in_axes=in_axes,
+        out_axes=out_axes,
+        static_broadcasted_argnums=static["static_argnums"],
+        axis_size=axis_size,
+        donate_argnums=donated,
+    )
+    compiled._recipe = again, (fun, axis_name)
+    return compiled
 
 
 def _as_shard_map(

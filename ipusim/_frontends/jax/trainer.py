@@ -13,9 +13,9 @@ from ipusim._core.options import Options, resolve
 from ipusim._core.prepared import Prepared
 from ipusim._files import PathLike
 from ipusim._frontends.jax import checkpoint as _checkpoint
-from ipusim._frontends.jax import verify
+from ipusim._frontends.jax import module_state, verify
 from ipusim._frontends.jax.jit import CompiledFunction
-from ipusim._frontends.jax.objective import Objective, TrainState
+from ipusim._frontends.jax.objective import Objective, TrainState, packed, unpacked
 from ipusim._frontends.jax.old_literals import with_stored_literals
 from ipusim._frontends.jax.step import StepResult, TracedStep
 from ipusim._tracing.shardings import sharding_of
@@ -94,16 +94,16 @@ class Trainer:
 
     def step(self, state: TrainState, batch: Any) -> tuple[TrainState, Any]:
         """Train on a global batch. Returns the new state and the mean loss, or `(loss, aux)`."""
-        state, loss, aux, _ = self._compiled()(state, self._checked(batch))
+        state, loss, aux, _ = self._call(self._compiled(), state, batch)
         return state, (loss, aux) if self._objective.has_aux else loss
 
     def run(self, state: TrainState, batch: Any, anchors: Anchors = ()) -> StepResult:
         """`step`, which also reads out tensors by name: `{name: Anchor}`, or names for "all"."""
-        return self._compiled(_anchor_items(anchors))(state, self._checked(batch))
+        return self._call(self._compiled(_anchor_items(anchors)), state, batch)
 
     def evaluate(self, state: TrainState, batch: Any) -> Any:
         """The loss, or `(loss, aux)`, from the forward pass alone, placed as the step's is."""
-        _, loss, aux, _ = self._compiled(trains=False)(state, self._checked(batch))
+        _, loss, aux, _ = self._call(self._compiled(trains=False), state, batch)
         return (loss, aux) if self._objective.has_aux else loss
 
     def params(self, state: TrainState) -> Any:
@@ -121,6 +121,7 @@ class Trainer:
 
     def save(self, state: TrainState, path: PathLike) -> None:
         """Write a checkpoint. Of several hosts only the first does, and the others wait for it."""
+        state = packed(state)
         heartbeat.on_first_host(f"save {Path(path).name}", lambda: _checkpoint.save(state, path))
 
     def restore(self, path: PathLike, params: Any = None, model_state: Any = None) -> TrainState:
@@ -136,7 +137,7 @@ class Trainer:
 
         One of `ipusim.optimizers` keeps its numbers in the state, so nothing is compiled again.
         """
-        old = self._objective
+        old, state = self._objective, packed(state)
         new = dataclasses.replace(old, optimizer=_checked_optimizer(optimizer))
         keeps_program = hasattr(optimizer, "adopt") and hasattr(old.optimizer, "adopt")
         if keeps_program:
@@ -168,8 +169,9 @@ class Trainer:
         if self.options.synthetic_data != "off":
             raise Error('verify compares on your batch, so it needs synthetic_data="off".')
         state = params if isinstance(params, TrainState) else self.init(params, model_state)
-        anchors = verify.gradient_anchors(self._objective, state.params)
-        result = self.run(jax.tree.map(jnp.copy, state), batch, anchors)
+        state = packed(state)
+        anchors = _anchor_items(verify.gradient_anchors(self._objective, state.params))
+        result = self._compiled(anchors)(jax.tree.map(jnp.copy, state), self._checked(batch))
         if tolerance is None:
             tensors = (x for op in self.inspect(state, batch).source.ops() for x in op.outputs)
             is_coarse = any("float" in x.dtype.name and x.dtype.itemsize < 4 for x in tensors)
@@ -183,10 +185,14 @@ class Trainer:
             model_state = (self._model.statistics or None) if model_state is None else model_state
         if params is None:
             raise Error("Pass `params`: only an ONNX model brings its own weights.")
-        return params, model_state
+        return module_state.packed(params, model_state)
 
     def _placed(self, state: TrainState) -> TrainState:
-        return replicated(state, self.options.replicas * self.options.tensor_parallel)
+        return unpacked(replicated(state, self.options.replicas * self.options.tensor_parallel))
+
+    def _call(self, step: CompiledFunction, state: TrainState, batch: Any) -> StepResult:
+        result = step(own := packed(state), self._checked(batch))
+        return result if own is state else result._replace(state=unpacked(result.state))
 
     def _checked(self, batch: Any) -> Any:
         """JAX would wrap the 64-bit integers of an ONNX model's inputs in silence."""
@@ -198,7 +204,7 @@ class Trainer:
 
     def _abstract_state(self, params: Any, model_state: Any) -> TrainState:
         if isinstance(params, TrainState):
-            return params
+            return packed(params)
         params, model_state = self._given(params, model_state)
         state = jax.eval_shape(self._objective.init, params, model_state, 0)
 

@@ -56,12 +56,16 @@ def _replacement(lowering: Lowering) -> Lowering:
 
 
 def _is_users(lowering: Lowering) -> bool:
-    """False for an eager call of `jax.numpy`, which no line outside JAX has a part in."""
+    """False for an eager call of `jax.numpy`, unless it holds a user's code, as a `scan` does."""
     equations = compat.open_jaxpr(lowering.jaxpr)[0].eqns
-    if author := _author(equations):
-        return not author.startswith(_EMULATORS)
-    # As in `jax.jit(jnp.dot)`, which wraps what JAX has jitted already.
-    return [eqn.params.get("name") for eqn in equations] == [lowering.name]
+    if lowering.is_jaxs_own:
+        equations = [inner for eqn in equations for inner in compat.inner_equations(eqn)]
+    author = _author(equations)
+    return (
+        not author.startswith(_EMULATORS)
+        if author
+        else not lowering.is_jaxs_own and bool(equations)
+    )
 
 
 def _author(equations: Iterable[JaxprEqn]) -> str | None:

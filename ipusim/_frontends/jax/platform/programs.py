@@ -55,6 +55,8 @@ def _call(
     arguments = Arguments(function, (), dict(zip(names, leaves, strict=True)))
     donated = [name for name, is_donated in zip(names, lowering.donated, strict=True) if is_donated]
     declared = Declared(donated, out_shardings=list(lowering.out_shardings))
+    if compat.mapped_name(lowering.jaxpr):  # a pmap says itself how it cuts them
+        shardings, declared = {}, Declared(donated)
     return trace_call(arguments.with_shardings(shardings), target, options, declared)
 
 
