@@ -115,7 +115,8 @@ class Runner:
             # A program is a pure function, so without seeds it can differ only as its inputs do.
             seeds = [x for name, x in values.items() if program.port(name).role == Role.SEED]
             fed[RUN_SEED] = digest(seeds or values.values(), self.prepared.options.seed)
-        results = execute(program, fed, tiled.rules_for(self.prepared))
+        is_tiled = self.prepared.options.execution == "tiled"
+        results = tiled.execute_tiled(self.prepared, fed) if is_tiled else execute(program, fed)
         for name in results.outputs.keys() & {buffer.name for buffer in program.buffers()} - set(
             program.output_names
         ):

@@ -1,5 +1,7 @@
 """What lies behind `execution="tiled"`."""
 
+import contextlib
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -7,22 +9,22 @@ import numpy as np
 
 from ipusim._core.options import Options, planning_choices
 from ipusim._core.prepared import Prepared
-from ipusim.ir.editing import Rule
 from ipusim.ir.graph import Op
+from ipusim.ir.mesh import REPLICAS, TENSOR_PARALLEL
 from ipusim.ir.program import Program
 from ipusim.lowering.tiles.coverage import Planned
 from ipusim.lowering.tiles.op_plan import OpPlan
 from ipusim.lowering.tiles.targets import Target
 from ipusim.lowering.tiles.walk import plan_ops
+from ipusim.lowering.xla.devices import sharing_tiles
+from ipusim.lowering.xla.execute import Results, execute
 from ipusim.lowering.xla.numerics.rounding import round_to
 from ipusim.lowering.xla.tiled.rules import tiled_rules
 
 
-def rules_for(prepared: Prepared) -> dict[str, Rule]:
-    """The rules that run ops by their plans, if the options ask for that."""
+def execute_tiled(prepared: Prepared, values: Mapping[str, Any]) -> Results:
+    """Run the ops by their plans."""
     program, options = prepared.runnable, prepared.options
-    if options.execution != "tiled":
-        return {}
     overflow = options.half_overflow if options.numerics == "ipu" else "inf"
     # A check has to see an overflow, which saturating partials would hide.
     overflow = "inf" if options.floating_point_checks else overflow
@@ -30,12 +32,11 @@ def rules_for(prepared: Prepared) -> dict[str, Rule]:
     def to_half(x: jax.Array) -> jax.Array:
         return round_to(x, None, np.dtype(np.float16), overflow, False)
 
-    # Replicas take the devices for themselves, and so does a mesh around the call.
-    free = program.replicas == 1 and jax.sharding.get_abstract_mesh().empty
-    devices = jax.local_devices() if free else []
-    return tiled_rules(
-        _plans(program, prepared.for_host, options, prepared.target), devices, to_half
-    )
+    plans = _plans(program, prepared.for_host, options, prepared.target)
+    # A mesh of the user's takes the devices for itself.
+    is_free = dict(program.mesh).keys() <= {REPLICAS, TENSOR_PARALLEL}
+    with sharing_tiles(program.replicas) if is_free else contextlib.nullcontext() as mesh:
+        return execute(program, values, tiled_rules(plans, mesh, to_half))
 
 
 def _plans(program: Program, costed: Program, options: Options, target: Target) -> dict[Op, OpPlan]:

@@ -6,17 +6,20 @@ The host's values are always whole. That is why a checkpoint restores under any 
 import copy
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 
 from ipusim.ir.graph import Shape
 from ipusim.ir.mesh import REPLICAS
 from ipusim.ir.ports import Port
 from ipusim.ir.program import Program
+from ipusim.lowering.xla.devices import settled_devices
 
 Values = dict[str, Any]
 
@@ -101,11 +104,24 @@ class MeshValues:
 
     def _whole(self, x: Array, port: Port) -> Array:
         """With the axis of the replicas alone left of the mesh's."""
+        if len(devices := settled_devices()) == self._program.replicas:
+            x = self._without_copies(x, port, devices)
         for axis, position, groups in reversed(port.splits):
             x = _joined(
                 x, self._names.index(axis), x.ndim - len(port.whole or ()) + position, groups
             )
         return x[(slice(None), *[0] * (len(self._sizes) - 1))]
+
+    def _without_copies(self, x: Array, port: Port, devices: Sequence[Any]) -> Array:
+        """Each device keeps its own. XLA would send all of them the first, if that were sliced."""
+        if x.shape[0] != self._sizes[0] or not jax.sharding.get_abstract_mesh().empty:
+            return x
+        mesh, kept = Mesh(np.reshape(devices, self._sizes), self._names), {REPLICAS}
+        kept.update(axis for axis, _, _ in port.splits)
+        after = jax.P(*(name if name in kept else None for name in self._names))
+        return jax.shard_map(
+            lambda x: x, mesh=mesh, in_specs=jax.P(*self._names), out_specs=after, check_vma=False
+        )(x)
 
     def _size(self, axis: str) -> int:
         return self._sizes[self._names.index(axis)]

@@ -23,6 +23,7 @@ class Replicas:
 
     devices: int = 1
     folded: int = 1
+    has_groups: bool = False  # JAX's own grouped collectives will do: no transformation follows
 
     def rules(self) -> dict[str, Rule]:
         def each(function: Callable[[Any, Array], Array]) -> Rule:
@@ -62,6 +63,8 @@ class Replicas:
         return gathered.reshape(self.devices * self.folded, *x.shape)
 
     def _gather(self, x: Array, groups: Groups) -> Array:
+        if self.has_groups:
+            return lax.all_gather(x, DEVICE_AXIS, axis_index_groups=groups)
         # JAX has no grouped collective under vmap, so gather from all and choose.
         by_group = self._everyone(x)[np.array(groups)]
         return by_group[0] if len(groups) == 1 else by_group[self._own(self._places(groups)[0])]
@@ -93,6 +96,8 @@ class Replicas:
             for axis in self._axes:
                 x = _NATIVE[combine](x, axis)
             return x
+        if self.has_groups and combine in _NATIVE:
+            return _NATIVE[combine](x, DEVICE_AXIS, axis_index_groups=groups)
         totals = REDUCERS[combine](self._everyone(x)[np.array(groups)], (1,))
         return totals[self._own(self._places(groups)[0])]
 
@@ -104,10 +109,14 @@ class Replicas:
 
     def _all_to_all(self, op: Grouped, x: Array) -> Array:
         groups = op.groups
+        if self.has_groups:
+            return lax.all_to_all(x, DEVICE_AXIS, 0, 0, axis_index_groups=groups, tiled=True)
         group, rank = self._places(groups)
         return self._everyone(x)[self._own(np.array(groups)[group]), self._own(rank)]
 
     def _permute(self, op: Permute, x: Array) -> Array:
+        if self.has_groups:
+            return lax.ppermute(x, DEVICE_AXIS, op.pairs)
         sources = np.full(self.devices * self.folded, -1)
         for source, destination in op.pairs:
             sources[destination] = source

@@ -1,6 +1,7 @@
 """Which JAX devices the replicas of a program run on."""
 
 import contextlib
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,12 +14,14 @@ from ipusim.ir.errors import Error
 from ipusim.lowering.xla import compat, heartbeat
 from ipusim.lowering.xla.collectives import DEVICE_AXIS
 
+TILE_AXIS = "tiles"
 # Two runs that each hold some of the devices' threads would wait for each other.
 _ONE_AT_A_TIME = threading.RLock()
 
 
 class _Chosen(threading.local):
     devices: Sequence[Any] = ()
+    tiles: Mesh | None = None
 
 
 _chosen = _Chosen()
@@ -36,6 +39,31 @@ def running_on(devices: Sequence[Any]) -> Iterator[None]:
 
 def settled_devices() -> Sequence[Any]:
     return _chosen.devices
+
+
+@contextlib.contextmanager
+def sharing_tiles(replicas: int) -> Iterator[Mesh | None]:
+    """A mesh of replicas by tiles, if the replicas leave devices over for their tiles."""
+    devices = settled_devices() or jax.local_devices()
+    rows = math.gcd(replicas, len(devices))
+    if (
+        rows == len(devices)
+        or jax.process_count() > 1
+        or not jax.sharding.get_abstract_mesh().empty
+    ):
+        yield None
+        return
+    mesh = Mesh(np.reshape(devices, (rows, -1)), (DEVICE_AXIS, TILE_AXIS))
+    before, _chosen.tiles = _chosen.tiles, mesh
+    try:
+        with running_on(devices):  # so the replicas are folded, and XLA spreads that axis
+            yield mesh
+    finally:
+        _chosen.tiles = before
+
+
+def axis_of_folded_replicas() -> str | None:
+    return DEVICE_AXIS if _chosen.tiles and _chosen.tiles.shape[DEVICE_AXIS] > 1 else None
 
 
 def replica_mesh(replicas: int) -> Mesh:

@@ -15,7 +15,12 @@ from ipusim.ir.ports import Buffer
 from ipusim.ir.program import Program
 from ipusim.lowering.xla import boundary
 from ipusim.lowering.xla.collectives import DEVICE_AXIS, FOLD_AXIS, Replicas
-from ipusim.lowering.xla.devices import on_every_device, replica_mesh, settled_devices
+from ipusim.lowering.xla.devices import (
+    axis_of_folded_replicas,
+    on_every_device,
+    replica_mesh,
+    settled_devices,
+)
 from ipusim.lowering.xla.evaluate import Evaluator
 from ipusim.lowering.xla.numerics.faults import Fault
 from ipusim.lowering.xla.rules import Rule
@@ -62,9 +67,9 @@ def _execute_on_mesh(
     outputs, state, fault = _execute(mesh.flat_program, values, overrides, folds)
     outputs = {name: mesh.output(name, x) for name, x in outputs.items()}
     state = {name: mesh.state(name, x).reshape(np.shape(given[name])) for name, x in state.items()}
-    return Results(
-        outputs, state if folds else on_every_device(state, replica_mesh(program.replicas)), fault
-    )
+    if not folds and not settled_devices():
+        state = on_every_device(state, replica_mesh(program.replicas))
+    return Results(outputs, state, fault)
 
 
 def _execute(
@@ -124,7 +129,8 @@ def _run_replicas(
 ) -> tuple[Values, Values]:
     folds = folds or not jax.sharding.get_abstract_mesh().empty
     mesh = replica_mesh(jax.process_count() if folds else program.replicas)
-    replicas = Replicas(mesh.size, program.replicas // mesh.size)
+    has_groups = len(settled_devices()) == mesh.size == program.replicas
+    replicas = Replicas(mesh.size, program.replicas // mesh.size, has_groups)
     rules = {**replicas.rules(), **overrides}
     separate = {
         name for name, p in program.ports.items() if p.per_replica or p.shard_of is not None
@@ -161,6 +167,7 @@ def _run_replicas(
 
 def _fold(function: Callable[..., Any], count: int, own: Any, shared: Any) -> Any:
     if count > 1:
-        return jax.vmap(function, (0, None), axis_name=FOLD_AXIS, axis_size=count)(own, shared)
+        names = {"axis_name": FOLD_AXIS, "spmd_axis_name": axis_of_folded_replicas()}
+        return jax.vmap(function, (0, None), axis_size=count, **names)(own, shared)
     results = function(jax.tree.map(lambda x: x[0], own), shared)
     return jax.tree.map(lambda x: x[None], results)

@@ -1,13 +1,13 @@
 """The tiled rule of each op kind: it puts the operands in the form that the op's plan is about."""
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import Mesh
 
 from ipusim.ir.graph import Op, is_float
 from ipusim.ir.ops.compute import Conv, Matmul
@@ -18,25 +18,26 @@ from ipusim.lowering.tiles.coverage import runs_whole
 from ipusim.lowering.tiles.op_plan import OpPlan
 from ipusim.lowering.tiles.reduction import ReductionPlan
 from ipusim.lowering.tiles.slicing import SlicePlan
-from ipusim.lowering.xla.rules import RULES, Rule
+from ipusim.lowering.xla.rules import RULES, Rule, apply
 from ipusim.lowering.xla.scatter_reduce.rows import finished, neutral
 from ipusim.lowering.xla.scatter_reduce.tensors import Matrices, restored
 from ipusim.lowering.xla.tiled import contraction, lookups
 from ipusim.lowering.xla.tiled.lookups import NO_ROW, RowForm
 from ipusim.lowering.xla.tiled.reduction import run_reduction
-from ipusim.lowering.xla.tiled.tile_axis import Devices, join_axes, split_axis
+from ipusim.lowering.xla.tiled.tile_axis import Devices
 
 Rounding = Callable[[Array], Array]
 
 
 def tiled_rules(
-    plans: Mapping[Op, OpPlan], devices: Sequence[Any], to_half: Rounding
+    plans: Mapping[Op, OpPlan], mesh: Mesh | None, to_half: Rounding
 ) -> dict[str, Rule]:
-    """Overrides for the whole-tensor rules. Tiles are shared out among `devices`.
+    """Overrides for the whole-tensor rules. Tiles are shared out along the mesh's tile axis.
 
     `to_half` stores half partials, and so decides what becomes of an overflow.
     """
-    tiles = _Tiles(Devices(tuple(devices)), to_half)
+    devices = Devices(mesh)
+    tiles = _Tiles(devices, to_half)
     runners: dict[str, Rule] = {
         "reduce": tiles.reduce,
         "matmul": tiles.contract,
@@ -51,32 +52,30 @@ def tiled_rules(
             return RULES[op.kind](op, *operands)
         result = runners[op.kind](op, plans[op].detail, *map(jnp.asarray, operands))
         dtype = jax.dtypes.canonicalize_dtype(op.output.dtype)
-        return result.astype(dtype).reshape(op.output.shape)
+        return left_on_tiles(op, result.astype(dtype).reshape(op.output.shape))
+
+    def left_on_tiles(op: Op, y: Array) -> Array:
+        used = plans[op].output_layouts[0].tiles_used if op in plans else 0
+        return devices.sharded(y, range(y.ndim)) if devices.would_share(y.size, used) else y
 
     def elementwise(op: Op, *operands: Array) -> Array:
-        return tiles.elementwise(op, plans.get(op), *operands)
+        """There are no partials, so each device can work on whatever part it holds."""
+        return left_on_tiles(op, jnp.asarray(RULES[op.kind](op, *operands)))
+
+    def tile_program(op: Op, *operands: Array) -> list[Array]:
+        return [devices.sharded(y, [0]) for y in apply(RULES[op.kind], op, operands)]
 
     pointwise = (*UNARY, *BINARY, *COMPARISONS, "select", "clamp", "cast", "pow", "integer_pow")
-    return dict.fromkeys(runners, planned) | dict.fromkeys(pointwise, elementwise)
+    return {
+        **dict.fromkeys(runners, planned),
+        **dict.fromkeys(pointwise, elementwise),
+        **dict.fromkeys(("tile_put", "tile_gather", "tile_map"), tile_program),
+    }
 
 
 class _Tiles:
     def __init__(self, devices: Devices, to_half: Rounding) -> None:
         self.devices, self.to_half = devices, to_half
-
-    def elementwise(self, op: Op, plan: OpPlan | None, *operands: Array) -> Array:
-        """There are no partials, so cutting into tiles matters only when devices share them."""
-        function = functools.partial(RULES[op.kind], op)
-        shape, size = op.output.shape, op.output.size
-        tiles = plan.output_layouts[0].tiles_used if plan else 0
-        if not self.devices.would_share(size, tiles):
-            return function(*operands)
-        rows = [
-            split_axis(jnp.broadcast_to(x, shape).ravel(), 0, (tiles, -(-size // tiles)))
-            for x in operands
-        ]
-        result = self.devices.on_tiles(function, rows, [([0] * len(rows), 0)], size)
-        return join_axes(result, 0, 2, size).reshape(shape)
 
     def reduce(self, op: Op, plan: ReductionPlan, x: Array) -> Array:
         return run_reduction(plan, x, self.devices)

@@ -1,7 +1,7 @@
 """Arrays with a tile axis: cutting a tensor into its layout's blocks, and spreading them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ipusim.lowering.tiles.mapping import Ints, Layout, ceil_div
+from ipusim.lowering.xla.devices import TILE_AXIS
 
 # With less work than this, in elements, sending it between devices takes longer than doing it.
 _MIN_SHARED_WORK = 1 << 19
@@ -22,12 +23,23 @@ TileAxis = tuple[Sequence[int | None], int]
 
 @dataclass(frozen=True)
 class Devices:
-    """The JAX devices that share out the tiles. With none, arrays stay where they are."""
+    """The JAX devices that share out the tiles. With no mesh, arrays stay where they are."""
 
-    devices: tuple[Any, ...] = ()
+    mesh: Mesh | None = None
+
+    @property
+    def count(self) -> int:
+        return self.mesh.shape[TILE_AXIS] if self.mesh else 1
 
     def would_share(self, work: int, tiles: int) -> bool:
-        return work >= _MIN_SHARED_WORK and tiles >= len(self.devices) > 1
+        return work >= _MIN_SHARED_WORK and tiles >= self.count > 1
+
+    def sharded(self, x: Array, axes: Iterable[int]) -> Array:
+        """`x`, cut over the devices along the first of these axes that they divide."""
+        axis = next((a for a in axes if np.shape(x)[a] % self.count == 0), None)
+        if self.mesh is None or axis is None or not np.size(x):
+            return x
+        return lax.with_sharding_constraint(x, NamedSharding(self.mesh, _along(axis)))
 
     def on_tiles(
         self,
@@ -50,24 +62,21 @@ class Devices:
         tiles = length(longest)
         if not self.would_share(work, tiles):
             return function(*operands)
-        share = ceil_div(tiles, len(self.devices))
-
-        def own_part(x: Array, axis: int | None) -> Array:
-            if axis is None:
-                return x
-            padded = pad_axis(x, axis, share * len(self.devices))
-            return lax.dynamic_slice_in_dim(padded, lax.axis_index("tiles") * share, share, axis)
-
-        def on_device(*operands: Array) -> Array:
-            own = function(*map(own_part, operands, axes))
-            whole = lax.all_gather(own, "tiles", axis=result_axis, tiled=True)
-            return lax.slice_in_dim(whole, 0, tiles, axis=result_axis)
-
-        mesh, whole = Mesh(np.array(self.devices), ("tiles",)), PartitionSpec()
+        padded = ceil_div(tiles, self.count) * self.count
+        pairs = zip(operands, axes, strict=True)
         shared = jax.shard_map(
-            on_device, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False
+            function,
+            mesh=self.mesh,
+            in_specs=tuple(map(_along, axes)),
+            out_specs=_along(result_axis),
+            check_vma=False,
         )
-        return shared(*operands)
+        result = shared(*(x if axis is None else pad_axis(x, axis, padded) for x, axis in pairs))
+        return lax.slice_in_dim(result, 0, tiles, axis=result_axis)
+
+
+def _along(axis: int | None) -> PartitionSpec:
+    return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, TILE_AXIS)
 
 
 def to_blocks(x: Array, layout: Layout) -> Array:
