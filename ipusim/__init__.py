@@ -60,6 +60,7 @@ _MODULES = (
     "optimizers",
     "popart",
     "popxl",
+    "tessellate_ipu",
     "tiles",
 )
 _HOMES = {

@@ -4,20 +4,23 @@ import importlib
 import pkgutil
 import sys
 
+from ipusim._frontends.jax.platform import backend
 from ipusim.ir.errors import Error
+from ipusim.tessellate_ipu import _fork
 
 __all__ = ["install"]
 
 
 def install() -> None:
-    """Make `import popxl` and `import popart`, and their submodules, give ipusim's modules.
+    """Make `popxl`, `popart` and `tessellate_ipu`, and their submodules, import ipusim's modules.
 
+    JAX also gains a backend named "ipu", and the flags of Graphcore's fork of it.
     Call it before the program's own imports. Calling it again changes nothing.
     """
     # Every alias is entered now. An import hook would bind each submodule on its package as it
     # was asked for, over functions of the same name such as `popxl.ops.call`.
     modules = {}
-    for name in ("ipusim.popart", "ipusim.popxl"):
+    for name in ("ipusim.popart", "ipusim.popxl", "ipusim.tessellate_ipu"):
         package = importlib.import_module(name)
         below = [found.name for found in pkgutil.walk_packages(package.__path__, f"{name}.")]
         for each in (name, *below):
@@ -29,3 +32,5 @@ def install() -> None:
                 "before the program's own imports."
             )
     sys.modules.update(modules)
+    backend.register()
+    _fork.install()

@@ -60,6 +60,30 @@ class TileShardedArray:
         """The shape and type of one tile's entry."""
         return jax.ShapeDtypeStruct(self.shape[1:], self.dtype)
 
+    @property
+    def tile_shape(self) -> tuple[int, ...]:
+        return self.shape[1:]
+
+    @property
+    def aval(self) -> jax.ShapeDtypeStruct:
+        """The shape and type of the whole array."""
+        return jax.ShapeDtypeStruct(self.shape, self.dtype)
+
+    @property
+    def device_array(self) -> Any:
+        return self.array
+
+    @classmethod
+    def concatenate(cls, arrays: Sequence["TileShardedArray"]) -> "TileShardedArray":
+        """The entries of all the arrays in turn, each with the tile that it had."""
+        check_sharded("concatenate", arrays)
+        tiles = [tile for x in arrays for tile in x.tiles]
+        return cls(jnp.concatenate([x.array for x in arrays]), tiles)
+
+    def tile_reshape(self, shape: Sequence[int]) -> "TileShardedArray":
+        """Give each entry this shape."""
+        return self.reshape(len(self), *shape)
+
     def reshape(self, *shape: Any) -> "TileShardedArray":
         """The shape includes the tile axis, whose length cannot change."""
         return TileShardedArray(self.array.reshape(*shape), self.tiles)

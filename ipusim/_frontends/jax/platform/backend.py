@@ -1,6 +1,7 @@
 """The "ipu" backend: a second client of the CPU, with a device for each IPU."""
 
 import dataclasses
+import enum
 import os
 from typing import Any
 
@@ -15,27 +16,41 @@ NAME = "ipu"
 _is_registered = False
 
 
+class IpuTargetType(enum.Enum):
+    """What a device says that it is. Both kinds are emulated in the same way."""
+
+    IPU = enum.auto()
+    IPU_MODEL = enum.auto()
+
+
 def register() -> None:
     """Make `jax.devices("ipu")` work. They are the default only if `jax_platforms` says so."""
     global _is_registered
     if not _is_registered:
         _is_registered = True
+        hook.install()  # now, since it may be the lowering of a program that starts the backends
         compat.add_backend(NAME, _start)
+
+
+def has_started() -> bool:
+    return bool(hook.emulated_clients)
 
 
 def _start() -> Any:
     """JAX only logs what a plugin raises, but shows an error from here."""
     run = runs.start()
-    if tiles := _count("JAX_IPU_MODEL_NUM_TILES"):
+    if tiles := count("JAX_IPU_MODEL_NUM_TILES"):
         run.target = dataclasses.replace(run.target, tiles=tiles)
-    hook.install()
-    client = compat.cpu_client(_count("JAX_IPU_DEVICE_COUNT") or run.target.ipus)
+    client = compat.cpu_client(_device_count() or run.target.ipus)
     hook.emulated_clients.append(client)
     facts = {
         "platform": NAME,
         "num_tiles": run.target.tiles,
         "num_worker_contexts": run.target.workers,
         "tile_memory_size": run.target.bytes_per_tile,
+        "tile_clock_frequency": run.target.clock_hz,
+        "is_ipu_model": uses_model(),
+        "target_type": IpuTargetType.IPU_MODEL if uses_model() else IpuTargetType.IPU,
     }
     describe_devices(**facts)
     return client
@@ -58,7 +73,33 @@ def describe_devices(**facts: Any) -> None:
         setattr(jax.Device, name, attribute(name, vars(jax.Device).get(name)))
 
 
-def _count(variable: str) -> int | None:
+def uses_model() -> bool:
+    text = os.environ.get("JAX_IPU_USE_MODEL", "").strip().lower()
+    if text in ("1", "true", "t", "yes", "y", "on"):
+        return True
+    if text in ("", "0", "false", "f", "no", "n", "off"):
+        return False
+    raise Error(f"JAX_IPU_USE_MODEL must be true or false, not {text!r}.")
+
+
+def visible_devices() -> list[int]:
+    """Emulated IPUs are all alike, so only the number of these matters."""
+    text = os.environ.get("JAX_IPU_VISIBLE_DEVICES", "").strip()
+    if text in ("", "all"):
+        return []
+    if not all(part.strip().isdecimal() for part in text.split(",")):
+        raise Error(f"JAX_IPU_VISIBLE_DEVICES must list numbers, as in '0,1', not {text!r}.")
+    return sorted(set(map(int, text.split(","))))
+
+
+def _device_count() -> int | None:
+    wanted, visible = count("JAX_IPU_DEVICE_COUNT"), len(visible_devices())
+    if wanted and 0 < visible < wanted:
+        raise Error(f"JAX_IPU_DEVICE_COUNT is {wanted}, but JAX_IPU_VISIBLE_DEVICES has {visible}.")
+    return wanted or visible or None
+
+
+def count(variable: str) -> int | None:
     """Graphcore's JAX reads these variables too, and takes -1 as unset."""
     text = os.environ.get(variable, "").strip()
     if text in ("", "-1"):
