@@ -4,7 +4,7 @@ import jax
 
 
 def initialize() -> None:
-    if "ipu" in (jax.config.jax_platforms or "").split(","):
+    if "ipu" in (jax.config.values["jax_platforms"] or "").split(","):
         from ipusim._frontends.jax.platform import backend
 
         backend.register()

@@ -44,7 +44,7 @@ def join(
     """
     if not 0 <= index < count:
         raise Error(f"Host {index} is not one of {count}. Number them from 0 to {count - 1}.")
-    if (jax.config.jax_platforms or "").startswith("ipu"):
+    if (jax.config.values["jax_platforms"] or "").startswith("ipu"):
         message = "The ipu devices do not span hosts, so only ipusim's own functions are emulated."
         warnings.warn(message, IpusimWarning, stacklevel=2)
         jax.config.update("jax_platforms", "cpu,ipu")

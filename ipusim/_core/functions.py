@@ -23,6 +23,7 @@ _ADVICE = (
     "micro-batch and its results are joined. To train use ipusim.Trainer, and to "
     "combine replicas yourself use ipusim.pmap."
 )
+DOUBTFUL_BATCH = "The batch was taken to be"  # how the note on a split that may be wrong begins
 _COUNTS = "the function computes with the number of samples"
 _LARGEST_COMPARED = 2**16  # elements; a larger constant is a weight
 Shapes = Mapping[str, jax.ShapeDtypeStruct]
@@ -154,7 +155,7 @@ def _finished(part: Function, whole: Function, reason: str, stated_by: str) -> F
     if stated_by and (why := reason or _COUNTS * _counts_samples(graph, twin)):
         names = ", ".join(x.name for x in program.batch_inputs())
         program.note(
-            f"The batch was taken to be {names}, but {why}. Each micro-batch sees only its own, so "
+            f"{DOUBTFUL_BATCH} {names}, but {why}. Each micro-batch sees only its own, so "
             f"the results may differ from the whole batch's. State the batch with {stated_by}."
         )
     shares = shared_draws(draws(graph), draws(twin))

@@ -11,6 +11,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ipusim._core.collector import paused_collector
+from ipusim._core.functions import DOUBTFUL_BATCH
 from ipusim._core.options import Options
 from ipusim._core.prepared import Prepared
 from ipusim._plan.estimate import Floats, Guesses, Probe
@@ -86,9 +87,21 @@ class Search:
         self._steps_left = np.inf if trials else _STEPS_IN_ALL * _PIPELINED_STEPS
         if budget >= _AMPLE_TRIALS and not self.problem.kept and probe.report.fits:
             self._try(self.problem.base)  # so that no plan is worse than doing nothing
-        self._explore(self.problem.target.bytes_per_tile, budget - budget // 4)
+        room = self.problem.target.bytes_per_tile
+        self._explore(room, budget // 4)
+        self._look_elsewhere(room, budget // 4)
+        self._explore(room, budget - budget // 4)
         self._rescue()
         return budget
+
+    def _look_elsewhere(self, room: float, trials: int) -> None:
+        """Guesses are poor across the divide between a pipeline and none, so try both sides."""
+        leader, was_open = self._leader(room), self._open
+        if leader and "weights" in leader.options.offload:
+            other = self._space["pipeline"] != leader.options.pipeline
+            self._open = was_open & other
+            self._explore(room, len(self._tried) + trials)
+            self._open |= was_open & ~other
 
     def _prefetch(self) -> None:
         """Give the fastest plan IO tiles, if it streams layers and they can hold one."""
@@ -144,6 +157,12 @@ class Search:
                 if isinstance(outcome, Exception):
                     refusals.append(outcome)
                     continue
+                is_doubtful = any(note.startswith(DOUBTFUL_BATCH) for note in outcome.report.notes)
+                if is_doubtful and not problem.kept.keys() & {"replicas", "accumulation"}:
+                    self._tried[repr(outcome.options)] = Error("It may change the results.")
+                    self._say("The function mixes samples, so the batch stays whole")
+                    continue
+                self._allow_for_mesh(outcome.report.replicas)
                 if any(getattr(outcome.options, k) != v for k, v in problem.kept.items()):
                     self._tried[repr(outcome.options)] = Error("It changes an option that is set.")
                 space.keep(space["ipus_per_replica"] >= len(outcome.report.ipus))
@@ -158,6 +177,17 @@ class Search:
                 sizes = Sizes.of(self._prepared.source, self._prepared.program, size, trips)
                 return Probe(outcome.report, sizes, size, trips)
         raise refusals[-1]
+
+    def _allow_for_mesh(self, devices: int) -> None:
+        """Each IPU that the options ask for is this many, under the model's own shardings."""
+        problem, space = self.problem, self._space
+        if devices > problem.ipus and (problem.target.ipus or problem.ipus > 1):
+            raise NoPlanError(
+                f"No plan fits {_ipus(problem)}: the model's own mesh takes {devices}. Allow more "
+                "IPUs, or use a smaller mesh."
+            )
+        used = space["replicas"] * space["tensor_parallel"] * space["ipus_per_replica"]
+        space.keep(used <= max(1, problem.ipus // devices))
 
     def _visit(self, index: int) -> None:
         self._open[index] = False

@@ -109,6 +109,11 @@ class Arguments:
         """The arguments that are not static, as trees of shapes."""
         return self._unflatten(self.shapes.values())
 
+    def require(self, chosen: Collection[Position], what: str) -> None:
+        known = {*range(-self.count, self.count), *self._titles.values(), *self.names}
+        for position in (each for each in chosen if each not in known):
+            raise Error(f"{what} has {position!r}, but the call has no such argument.")
+
     def names_at(self, chosen: Collection[Position]) -> list[str]:
         """The leaves of some arguments, each chosen by its number or by its name."""
         titles = {

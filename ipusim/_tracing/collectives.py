@@ -71,7 +71,10 @@ def translate(
             operands = [e.op("reduce", x, axes=local, op=_REDUCTIONS[name]) for x in operands]
         return e.emit("all_reduce", operands, groups=groups, op=_REDUCTIONS[name]).outputs
     if name == "ppermute":
-        pairs = tuple((row[a], row[b]) for row in rows for a, b in ints(params["perm"]))
+        # This one alone counts in the mesh's order, whatever that of its axes.
+        pairs = tuple(
+            (row[a], row[b]) for row in map(sorted, rows) for a, b in ints(params["perm"])
+        )
         return e.emit("permute", operands, pairs=pairs).outputs
     if name in _GATHERS:
         gathered = e.op("all_gather", *operands, groups=groups)

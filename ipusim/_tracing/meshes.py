@@ -92,7 +92,13 @@ def _can_open(eqn: JaxprEqn, replicas: int) -> bool:
     outer = {axis for _, axes in named for axis in axes} - own
     has_callback = any(each.primitive.name in CALLBACKS for each in inside)
     is_known = all(name in COLLECTIVES for name, _ in named) and len(outer) <= (replicas > 1)
-    return is_known and not has_callback and not compat.has_effects(eqn)
+    return is_known and not (has_callback or compat.has_effects(eqn) or _hides_collective(eqn))
+
+
+def _hides_collective(eqn: JaxprEqn) -> bool:
+    """As a linear solver does, whose bodies stay JAX's, and would find no axis of that name."""
+    solvers = (each for each in _equations(eqn) if each.primitive.name == "custom_linear_solve")
+    return any(named_axes(inner.params) for each in solvers for inner in _equations(each))
 
 
 class _Axes:

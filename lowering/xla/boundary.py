@@ -31,8 +31,8 @@ def with_rows(program: Program, given: Mapping[str, Any]) -> Values:
         if port.rows_of and (whole := port.rows_of[0]) in given:
             _, shape, start, stop = port.rows_of
             copies = has_replicas.get(REPLICAS, 1) if port.per_replica else 1
-            rows = jnp.reshape(given[whole], (copies, -1, *shape))[:, :, start:stop]
-            values[name] = rows
+            rows = jnp.reshape(given[whole], (copies, _slots(given[whole], copies, shape), *shape))
+            values[name] = rows[:, :, start:stop]
             values.pop(whole, None)
     return values
 
@@ -76,7 +76,8 @@ class MeshValues:
         if not _is_separate(port):
             return x
         copies = self._sizes[0] if port.per_replica else 1
-        x = jnp.reshape(x, (copies, *[1] * (rank - 1), -1, *(port.whole or port.shard_of or ())))
+        shape = port.whole or port.shard_of or ()
+        x = jnp.reshape(x, (copies, *[1] * (rank - 1), _slots(x, copies, shape), *shape))
         for axis, position, groups in port.splits:
             x = _cut(x, self._names.index(axis), self._size(axis), rank + 1 + position, groups)
         if port.shard_of is not None:
@@ -125,6 +126,10 @@ class MeshValues:
 
     def _size(self, axis: str) -> int:
         return self._sizes[self._names.index(axis)]
+
+
+def _slots(x: Any, copies: int, shape: Shape) -> int:
+    return np.size(x) // (copies * math.prod(shape)) if math.prod(shape) else 1
 
 
 def _is_separate(port: Port) -> bool:

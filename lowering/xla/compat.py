@@ -195,16 +195,16 @@ def add_backend(name: str, start: Callable[[], Any]) -> None:
         xla_bridge._backends[name] = start()
         return
     xla_bridge.register_backend_factory(name, start, priority=-1, fail_quietly=False)
-    if listed := jax.config.jax_platforms:
+    if listed := jax.config.values["jax_platforms"]:
         platforms = dict.fromkeys([*listed.split(","), name, "cpu"])
         jax.config.update("jax_platforms", ",".join(platforms))
 
 
 def cpu_client(devices: int | None) -> Any:
     """By default with as many devices as the CPU's own backend has."""
-    from jax._src.lib import xla_client
+    from jax._src.lib import xla_client  # type: ignore[attr-defined]
 
-    stated = jax.config.jax_num_cpu_devices
+    stated = jax.config.values["jax_num_cpu_devices"]
     return xla_client.make_cpu_client(num_devices=devices or (stated if stated > 0 else None))
 
 
@@ -254,6 +254,7 @@ def lowering_of(lower: Callable[[], object]) -> Lowering:
 @functools.cache
 def _patch_lowering() -> None:
     from jax._src import pjit
+    from jax._src.stages import DeviceAssignmentMismatchError
 
     original: Any = getattr(pjit, "_resolve_and_lower", None)
     if not original or " ".join(inspect.signature(original).parameters) != _LOWERING_PARAMETERS:
@@ -262,10 +263,13 @@ def _patch_lowering() -> None:
             "they cannot be emulated unchanged. Upgrade ipusim, or call ipusim.jit yourself."
         )
 
-    def lower(args: Iterable[Any], **params: Any) -> Any:
+    def lower(args: Iterable[Any], is_asked_for: bool = False, **params: Any) -> Any:
+        """`is_asked_for` by `.lower()`, and not by a call."""
         args = list(args)
+        if params["lowering_platforms"]:
+            return original(args, **params)
         lowering = given = _lowering(original, args, params)
-        if getattr(_catching, "is_on", False) and _is_asked_for(sys._getframe(1)):
+        if is_asked_for and getattr(_catching, "is_on", False):
             raise _Caught(lowering)
         for replace in _interceptors:
             lowering = replace(lowering)
@@ -275,12 +279,59 @@ def _patch_lowering() -> None:
             params["jaxpr"] = _with_debug_info(lowering.jaxpr, given.jaxpr)
         return original(args, **params)
 
+    ahead: Any = jax.stages.Traced.lower
+
+    def lower_ahead(traced: Any, **options: Any) -> Any:
+        """The newest JAX does not take this way through `_resolve_and_lower` by itself."""
+        if any(options.values()):  # it is for export, or for another platform
+            return ahead(traced, **options)
+        lo = traced.lojax
+        try:
+            computation = lower(**_ahead_of_time(traced), is_asked_for=True)
+        except DeviceAssignmentMismatchError:
+            return ahead(traced)  # which explains it
+        types = {"in_types": lo._in_types, "out_types": lo._out_types}
+        return jax.stages.Lowered(computation, lo.args_info, lo.out_tree, **types)
+
     pjit._resolve_and_lower = lower  # type: ignore[assignment]
+    jax.stages.Traced.lower = lower_ahead  # type: ignore[method-assign,assignment]
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code is original.__code__:
+            given = {name: frame.f_locals[name] for name in _LOWERING_PARAMETERS.split()}
+        elif frame.f_code is ahead.__code__:
+            given = _ahead_of_time(frame.f_locals["self"])
+        else:
+            continue
+        given["jaxpr"] = _with_debug_info(given["jaxpr"], given["jaxpr"])  # past JAX's cache
+        _lower_again(frame, functools.partial(lower, **given))
+        return
 
 
-def _is_asked_for(caller: FrameType) -> bool:
-    """By `.lower()`, and not by a call that is made while its function is traced."""
-    return caller.f_code.co_name == "lower"
+def _ahead_of_time(traced: Any) -> dict[str, Any]:
+    """The arguments of `_resolve_and_lower`."""
+    rest = {"lowering_platforms": None, "lowering_parameters": mlir.LoweringParameters()}
+    return {
+        "args": traced.lojax._meta_tys_flat,
+        **traced.lojax._params,
+        **rest,
+        "pgle_profiler": None,
+    }
+
+
+def _lower_again(begun: FrameType, lower: Callable[[], Any]) -> None:
+    """A lowering that starts the backends is under way when a plugin loads. So its last step,
+    which makes its result, is replaced once."""
+    from jax._src.interpreters import pxla
+
+    usual = pxla.MeshComputation
+
+    def last_step(*args: Any, **kwargs: Any) -> Any:
+        if all(frame is not begun for frame, _ in traceback.walk_stack(sys._getframe())):
+            return usual(*args, **kwargs)
+        pxla.MeshComputation = usual  # type: ignore[misc]
+        return lower()
+
+    pxla.MeshComputation = last_step  # type: ignore[assignment,misc]
 
 
 def _with_debug_info(jaxpr: Any, like: Any) -> Any:
@@ -321,7 +372,7 @@ def _is_jaxs_own(jaxpr: Any) -> bool:
     if " at " in source and _JAX_FOLDER not in source:
         return False
     # Or did a user jit a public function, as in `jax.jit(jnp.dot)`?
-    callers = itertools.islice((frame for frame, _ in traceback.walk_stack(None)), 8)
+    callers = itertools.islice((frame for frame, _ in traceback.walk_stack(sys._getframe())), 16)
     call = next((frame for frame in callers if frame.f_code.co_name == "cache_miss"), None)
     function = call and call.f_locals.get("fun")
     name = getattr(function, "__name__", "")
@@ -335,7 +386,7 @@ def _devices_of(place: Any) -> list[Any]:
 
 
 def _default_device() -> Any:
-    chosen = jax.config.jax_default_device
+    chosen = jax.config.values["jax_default_device"]
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 

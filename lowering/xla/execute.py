@@ -167,7 +167,8 @@ def _run_replicas(
 
 def _fold(function: Callable[..., Any], count: int, own: Any, shared: Any) -> Any:
     if count > 1:
-        names = {"axis_name": FOLD_AXIS, "spmd_axis_name": axis_of_folded_replicas()}
-        return jax.vmap(function, (0, None), axis_size=count, **names)(own, shared)
+        spread = axis_of_folded_replicas()
+        folded = jax.vmap(function, (0, None), 0, FOLD_AXIS, count, spmd_axis_name=spread)
+        return folded(own, shared)
     results = function(jax.tree.map(lambda x: x[0], own), shared)
     return jax.tree.map(lambda x: x[None], results)

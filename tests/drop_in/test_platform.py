@@ -52,14 +52,22 @@ def test_exec_ends_with_a_table(tmp_path):
     )
     folder = tmp_path / "reports"
     finished = python("-m", "ipusim", "exec", "--target", "bow-pod16", "--reports", folder, script)
+    assert finished.returncode == 3, finished.stderr
     first, *_, last = finished.stdout.splitlines()
-    assert (finished.returncode, first, last.split()[:3]) == (
-        3,
+    assert (first, last.split()[:3]) == (
         "16 1472",
         ["huge", "1", "overflows"],
     )
     assert "huge on bow-pod16 does not fit" in finished.stderr
     assert [path.name for path in folder.iterdir()] == ["001-huge.json"]
+
+
+@pytest.mark.parametrize("ahead_of_time", ["", ".lower(1.0).compile()"])
+def test_the_program_that_starts_the_backends_is_emulated_too(ahead_of_time, tmp_path):
+    code = f"import jax; assert jax.jit(lambda x: 2 * x){ahead_of_time}(3.0) == 6"
+    finished = python("-c", code, JAX_PLATFORMS="ipu", IPUSIM_REPORTS=str(tmp_path))
+    assert finished.returncode == 0, finished.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["001-lambda.json"]
 
 
 def test_merely_installed_it_does_nothing():

@@ -119,6 +119,27 @@ def test_throughput_leaves_ipus_for_copies_where_latency_takes_them():
         ipusim.plan_inference(jnp.sin, TOKEN, goal="speed")
 
 
+def test_a_plan_counts_the_ipus_of_the_models_own_mesh():
+    mesh = jax.sharding.AbstractMesh((8,), ("a",), (jax.sharding.AxisType.Auto,))
+    rows = jax.NamedSharding(mesh, jax.P("a"))
+    given = jnp.dot, Shaped((4096, 64), "float32", sharding=rows), Shaped((64, 64), "float32")
+    settings = {"target": "pod16", "trials": 4, "progress": False, "resident_argnums": 1}
+    assert max(plan.ipus for plan in ipusim.plan_inference(*given, **settings)) <= 16
+    with pytest.raises(ipusim.NoPlanError, match="mesh takes 8"):
+        ipusim.plan_inference(*given, ipus=4, **settings)
+
+
+def test_a_plan_keeps_a_batch_whole_if_its_samples_mix():
+    x = Shaped((4096, 64), "float32")
+    plans = ipusim.plan_inference(lambda x: x - x.mean(0), x, ipus=4, trials=4, progress=False)
+    assert {(plan.options.replicas, plan.options.accumulation) for plan in plans} == {(1, 1)}
+
+
+def test_a_resident_argument_must_exist():
+    with pytest.raises(ipusim.Error, match="no such argument"):
+        ipusim.jit(jnp.sin, resident_argnums=1)(1.0)
+
+
 def test_a_plan_that_cannot_fit_says_how_many_ipus_would_do():
     weights, x = [Shaped((8192, 8192), "float32")] * 6, Shaped((4, 8192), "float32")
 

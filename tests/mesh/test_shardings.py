@@ -31,7 +31,7 @@ def collectives(function, *arguments):
 
 
 def test_an_abstract_mesh_needs_no_devices():
-    mesh = AbstractMesh((8, 16), ("data", "model"))
+    mesh = AbstractMesh((8, 16), ("data", "model"), (AxisType.Auto,) * 2)
     shapes = [(1024, 4096), (4096, 16384), (16384, 4096)]
     specs = P("data"), P(None, "model"), P("model")
     arguments = [
@@ -104,6 +104,33 @@ def test_a_trainer_differentiates_a_shard_map():
     trainer = ipusim.Trainer(loss(mapped_mlp(mesh_of(data=2, model=2))), optax.sgd(1.0))
     state, _ = trainer.step(trainer.init((A, B)), X)
     assert_close(state.params, jax.tree.map(jnp.subtract, (A, B), jax.grad(loss(mlp))((A, B), X)))
+
+
+def ring_against_the_meshs_order(x):
+    return jax.lax.ppermute(x, ("b", "a"), [(n, (n + 1) % 4) for n in range(4)])
+
+
+def solved(x):
+    return jax.lax.custom_linear_solve(lambda y: jax.lax.psum(1.0 + 0 * y, "a") * y, x, halved)
+
+
+def halved(_, x):
+    return x / jax.lax.psum(1.0 + 0 * x, "a")
+
+
+@pytest.mark.parametrize(
+    ("body", "x"), [(ring_against_the_meshs_order, X), (solved, X), (jnp.sin, X[:, :0])]
+)
+def test_odd_maps_give_jaxs_values(body, x):
+    both = P(("a", "b"))
+    mapped = jax.shard_map(
+        body, mesh=mesh_of(a=2, b=2), in_specs=both, out_specs=both, check_vma=False
+    )
+    try:
+        expected = jax.jit(mapped)(x)
+    except RuntimeError:
+        pytest.skip("This JAX refuses a ppermute against the mesh's order.")
+    assert_close(ipusim.jit(mapped)(x), expected)
 
 
 def test_nested_pmaps_are_one_mesh():

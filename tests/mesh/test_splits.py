@@ -62,6 +62,21 @@ def test_a_scan_is_cut_over_a_pipeline():
     assert sum(rows) == 4
 
 
+def test_what_is_joined_from_a_cut_scan_is_joined_in_every_micro_batch():
+    def loss(w, x):
+        y, rows = jax.lax.scan(lambda h, w: (jnp.tanh(h @ w), h.sum(0)), x, w.swapaxes(0, 1))
+        return y.var(), rows
+
+    w, x = random_like((Shaped((8, 4, 8), "float32"), Shaped((4, 8), "float32")))
+
+    def stepped(**options):
+        trainer = ipusim.Trainer(loss, decoders.OPTIMIZER, has_aux=True, options=options)
+        return trainer.run(trainer.init(w), x, {ipusim.gradient_of("value"): "sum"})
+
+    cut = stepped(accumulation=2, ipus_per_replica=2, offload="accumulators")
+    assert_close(cut, stepped(accumulation=2))
+
+
 @pytest.mark.parametrize("options", [{"accumulation": 2}, {"io_tiles": 32}])
 def test_offloading_streams_one_layer_a_trip(options):
     program = assert_trains_as_jax_does(tiny(), offload=EVERYTHING, **options)

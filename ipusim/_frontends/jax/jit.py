@@ -221,12 +221,13 @@ def jit(
         raise Error(f"ipusim.jit has no argument {name!r}. {suggest(name, known)}")
     if jit_arguments.get("backend") == "ipu":  # which is where it runs anyway
         del jit_arguments["backend"]
-    static = {"static_argnums": static_argnums, "static_argnames": static_argnames}
+    static: dict[str, Any] = {"static_argnums": static_argnums, "static_argnames": static_argnames}
     donation = {"donate_argnums": donate_argnums, "donate_argnames": donate_argnames}
     donated = (*as_tuple(donate_argnums), *as_tuple(donate_argnames))
 
     def analyse(arguments: Arguments) -> TracedCall:
         batch = None if batch_argnums is None else arguments.names_at(as_tuple(batch_argnums))
+        arguments.require(as_tuple(resident_argnums), "resident_argnums")
         changing = [*_in_modules(arguments), *arguments.names_at(donated)]
         held = changing, arguments.names_at(as_tuple(resident_argnums))
         shardings = jit_arguments.get("in_shardings"), jit_arguments.get("out_shardings")
@@ -242,7 +243,7 @@ def jit(
         compiled = CompiledFunction(
             function, machine, chosen, analyse, static, passed_on, None, boxing
         )
-        roles = {"batch_argnums": batch_argnums, "resident_argnums": resident_argnums}
+        roles: Any = {"batch_argnums": batch_argnums, "resident_argnums": resident_argnums}
         again = functools.partial(
             jit, target=machine, options=chosen, **static, **passed_on, **roles
         )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from ipusim._frontends.jax import modules
 from ipusim._frontends.jax.modules import Box
@@ -35,10 +36,7 @@ def packed(params: Any, model_state: Any) -> tuple[Any, Any]:
 
 def _halves(box: Box, trains: Any) -> tuple[Box, Box]:
     is_nnx = isinstance(box.structure, modules.Shared)
-    mask = [
-        next(trains) if is_nnx else jax.dtypes.issubdtype(x.dtype, jax.numpy.inexact)
-        for x in box.arrays
-    ]
+    mask = [next(trains) if is_nnx else jnp.issubdtype(x.dtype, jnp.inexact) for x in box.arrays]
     pairs = [
         (x, None) if is_weight else (None, x) for x, is_weight in zip(box.arrays, mask, strict=True)
     ]
@@ -66,7 +64,7 @@ def after_loss(params: Any, own: Any, before: Any) -> Any:
     if not isinstance(before, ModuleState):
         return own
     _, after = packed(params, own)
-    if jax.tree.structure(after.variables) != jax.tree.structure(before.variables):
+    if len({jax.tree.structure(each.variables) for each in (before, after)}) > 1:
         raise Error(
             "The loss function added variables to its module, or removed some. Call the module "
             "once before `init`, or take what it sows out again with nnx.pop."

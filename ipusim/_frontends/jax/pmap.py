@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import AxisType
 
 from ipusim._core.functions import trace_function
 from ipusim._core.limits import check_replicas
@@ -178,7 +179,7 @@ def _as_shard_map(
     out_axes: Any,
 ) -> Any:
     """Inside another of ipusim's functions, a pmap adds an axis to that one's mesh."""
-    mesh = jax.sharding.AbstractMesh((axis.size,), (axis.name,))  # type: ignore[arg-type]
+    mesh = jax.sharding.AbstractMesh((axis.size,), (axis.name,), (AxisType.Auto,))  # type: ignore[arg-type]
     specs = [jax.P() if at is None else jax.P(*[None] * at, axis.name) for at in in_axes]
 
     def one(*parts: Any) -> Any:

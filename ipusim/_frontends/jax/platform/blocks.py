@@ -63,7 +63,7 @@ def report(
         return jitted.report(*args, **kwargs)
     run = runs.current()
     machine = targets.target(target or (run.target if run else "gc200"))
-    chosen = resolve(options or (run and run.options))
+    chosen = resolve(options or (run.options if run else None))
     if not hasattr(jitted, "lower"):
         return jit(jitted, target=machine, options=chosen).report(*args, **kwargs)
     lowering = compat.lowering_of(lambda: jitted.lower(*args, **kwargs))

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 from ipusim.ir.axes import Reduce
 from ipusim.ir.editing import Emitter, clone, with_entry
@@ -79,8 +80,14 @@ class _Runs:
     def _whole(self, x: Tensor) -> Tensor:
         if x in self._parts and x not in self._wholes:
             axis, parts = self._parts[x]
-            self._wholes[x] = self._e.op("concat", *parts, axis=axis)
+            with self._beside(parts[-1]):
+                self._wholes[x] = self._e.op("concat", *parts, axis=axis)
         return self._wholes.get(x, x)
+
+    def _beside(self, x: Tensor) -> AbstractContextManager[object]:
+        """What is made of a micro-batch's tensor must not wait for the update that reads it."""
+        maker = next((op for op in reversed(self._e.graph.ops) if x in op.outputs), None)
+        return self._e.like(maker) if maker else nullcontext()
 
     def _part(self, x: Tensor, form: object, number: int) -> Tensor:
         if not isinstance(form, Split):
@@ -88,7 +95,8 @@ class _Runs:
         if x in self._parts and self._parts[x][0] == form.axis:
             return self._parts[x][1][number]
         start, stop = (x.shape[form.axis] // self._count * n for n in self._runs[number])
-        return self._e.slice_axis(self._whole(x), form.axis, start, stop)
+        with self._beside(whole := self._whole(x)):
+            return self._e.slice_axis(whole, form.axis, start, stop)
 
     def _emit(self, op: Op, cut: Cut) -> list[Op]:
         is_reversed = isinstance(op, Loop) and op.reverse
