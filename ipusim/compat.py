@@ -5,18 +5,22 @@ import pkgutil
 import sys
 
 from ipusim._frontends.jax.platform import backend
+from ipusim._graphcore import strictness
 from ipusim.ir.errors import Error
 from ipusim.tessellate_ipu import _fork
 
 __all__ = ["install"]
 
 
-def install() -> None:
+def install(strict: bool | None = None) -> None:
     """Make `popxl`, `popart` and `tessellate_ipu`, and their submodules, import ipusim's modules.
 
     JAX also gains a backend named "ipu", and the flags of Graphcore's fork of it.
-    Call it before the program's own imports. Calling it again changes nothing.
+    Call it before the program's own imports. With `strict`, a setting that the SDK refuses is
+    refused, and not just warned of. A later call changes only that, and only if it says so.
     """
+    if strict is not None:
+        strictness.is_strict = strict
     # Every alias is entered now. An import hook would bind each submodule on its package as it
     # was asked for, over functions of the same name such as `popxl.ops.call`.
     modules = {}

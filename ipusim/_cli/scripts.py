@@ -1,9 +1,11 @@
 """`ipusim exec`: someone's script, on the emulator."""
 
 import os
-import runpy
 import sys
+import traceback
+import types
 from collections.abc import Sequence
+from pathlib import Path
 
 import jax
 
@@ -12,6 +14,8 @@ from ipusim._cli.sources import as_script
 from ipusim._core import runs
 from ipusim._report import Report
 from ipusim._report.units import format_bytes, format_seconds
+from ipusim._tracing.scopes import is_library
+from ipusim.ir.errors import Error
 
 
 def run(script: str, arguments: Sequence[str], target: str | None, folder: str | None) -> None:
@@ -28,13 +32,28 @@ def run(script: str, arguments: Sequence[str], target: str | None, folder: str |
         emulation = runs.start()
         emulation.is_read = True
         try:
-            runpy.run_path(path, run_name="__main__")
+            _run_as_main(os.path.abspath(path))
         finally:
             # Without either flag, standard output is the script's alone.
             if emulation.reports:
                 print(
                     _table(emulation.reports), file=sys.stdout if target or folder else sys.stderr
                 )
+
+
+def _run_as_main(path: str) -> None:
+    """As Python does. `runpy` would make `sys.argv[0]` absolute along with `__file__`."""
+    main, launcher = types.ModuleType("__main__"), sys.modules["__main__"]
+    main.__file__, sys.modules["__main__"] = path, main
+    try:
+        exec(compile(Path(path).read_bytes(), path, "exec"), vars(main))
+    except Error as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [each for each in frames if not is_library(each.filename)][-1]
+        error.add_note(f"At {own.filename}:{own.lineno}. --traceback shows the calls.")
+        raise
+    finally:
+        sys.modules["__main__"] = launcher
 
 
 def _table(reports: Sequence[Report]) -> str:

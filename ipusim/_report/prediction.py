@@ -7,8 +7,10 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Literal
 
+import ipusim._report.popvision as popvision
 from ipusim._report.parts import Fix, IpuReport, MeshAxis, OpCost, Span, StageCost, StepRow
 from ipusim.ir.errors import Error, suggest
 from ipusim.ir.graph import Origin
@@ -67,6 +69,16 @@ class Prediction:
     def fits(self) -> bool:
         """No tile of any IPU overflows."""
         return self.peak_tile_bytes <= self.target.bytes_per_tile
+
+    @property
+    def compilation(self) -> SimpleNamespace:
+        """As in PopVision: `.tiles[i].memory.total.excludingGaps`."""
+        return popvision.compilation(self.ipus)
+
+    @property
+    def execution(self) -> SimpleNamespace:
+        """As in PopVision: `.totalCycles.total`."""
+        return popvision.execution(self.cycles)
 
     @property
     def margin_bytes(self) -> int:

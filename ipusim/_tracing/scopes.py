@@ -54,7 +54,7 @@ def locate(eqn: JaxprEqn, settings: Settings, origin: Origin) -> tuple[Settings,
     names, is_backward = compat.scopes(eqn)
     if not origin.node:
         for code, instruction in compat.frames(eqn):
-            if not _is_library(code.co_filename):
+            if not is_library(code.co_filename):
                 line = compat.line_of(eqn, code, instruction)
                 origin = Origin(code.co_filename, line, origin.module)
                 break
@@ -89,6 +89,6 @@ def _scoped(
 
 
 @functools.cache
-def _is_library(file: str) -> bool:
+def is_library(file: str) -> bool:
     in_library = any(folder in file for folder in _LIBRARY_FOLDERS)
     return in_library or file.startswith(_OWN_FOLDERS) or file in _LIBRARY_FILES

@@ -2,7 +2,7 @@
 
 import enum
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import onnx
@@ -86,6 +86,10 @@ def local_settings(hints: Mapping[str, Any]) -> dict[str, Any]:
 
 
 _INPUT, _VARIABLE = "popart.input_settings", "popart.variable_settings"
+_SDK_FIELDS = {
+    _INPUT: ("__tile_set", "__exchange_strategy", "__replicated_stream_mode"),
+    _VARIABLE: ("__comm_group_type", "__comm_group_size", "__variable_settings"),
+}
 
 
 def store_settings(info: onnx.ValueInfoProto, given: InputSettings | VariableSettings) -> None:
@@ -101,11 +105,22 @@ def store_settings(info: onnx.ValueInfoProto, given: InputSettings | VariableSet
     info.metadata_props.add(key=key, value=json.dumps(numbers))
 
 
+def _from_the_sdk(model: onnx.ModelProto) -> Iterator[tuple[str, onnx.StringStringEntryProto]]:
+    """Its builder writes each number into the model's metadata, under a key and a tensor's id."""
+    values = {entry.key: entry.value for entry in model.metadata_props}
+    for key, fields in _SDK_FIELDS.items():
+        ids = (name.partition("/")[2] for name in values if name.partition("/")[0] in fields)
+        for id in dict.fromkeys(ids):
+            numbers = ", ".join(values.get(f"{field}/{id}", "0") for field in fields)
+            yield id, onnx.StringStringEntryProto(key=key, value=f"[{numbers}]")
+
+
 def stored_settings(
-    graph: onnx.GraphProto,
+    model: onnx.ModelProto,
 ) -> tuple[dict[str, InputSettings], dict[str, VariableSettings]]:
     inputs, variables = {}, {}
-    for id, entry in ((info.name, each) for info in graph.input for each in info.metadata_props):
+    own = ((info.name, each) for info in model.graph.input for each in info.metadata_props)
+    for id, entry in (*_from_the_sdk(model), *own):
         try:
             if entry.key == _INPUT:
                 tiles, strategy, mode = json.loads(entry.value)

@@ -22,6 +22,17 @@ if TYPE_CHECKING:
     from ipusim.popxl.context import Graph
 
 _IDS = itertools.count(100)
+# These results are named after their operand. Programs sort tensors by name, to pair them.
+_SUFFIXES = {
+    "Reshape": "_reshaped",
+    "Transpose": "_T",
+    "Split": "_split_{}",
+    "ReplicatedAllGather": "_all_gathered",
+    "ReplicatedAllReduce": "_all_reduce",
+    "ReplicatedReduceScatter": "_reduce_scattered",
+    "ReplicaShardedSlice": "_sharded_slice",
+    "ReplicatedSlice": "_replicated_slice",
+}
 
 
 class Node(Op):
@@ -42,6 +53,8 @@ class Node(Op):
 
     @property
     def result_name(self) -> str:
+        if suffix := _SUFFIXES.get(self.type.removesuffix("Inplace")):
+            return self.inputs[0].name + suffix.format(len(self.outputs))
         return re.sub("(?<=[a-z])(?=[A-Z])", "_", self.type).lower() + "_out"
 
     def add_result(self, spec: TensorSpec, name: str, place: Place | None = None) -> Tensor:

@@ -260,6 +260,15 @@ def test_commands_that_need_no_jax_do_not_load_it():
     assert done.returncode == 0 and "gc200" in done.stdout and " jax" not in done.stderr
 
 
+def test_exec_names_the_line_of_an_error():
+    Path("script.py").write_text(
+        "import sys, popxl\nprint(__file__, *sys.argv)\npopxl.variable(1.0)"
+    )
+    done = python("-m", "ipusim", "exec", "script.py")
+    assert done.stdout.split() == [str(Path("script.py").absolute()), "script.py"]
+    assert "script.py:3" in done.stderr
+
+
 def test_exec_runs_a_script_that_imports_popxl():
     Path("beside.py").write_text("STATUS = 7")
     Path("script.py").write_text(

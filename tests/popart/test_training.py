@@ -3,6 +3,7 @@
 import functools
 import json
 import runpy
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -291,8 +292,36 @@ def test_a_pipeline_without_accumulation_takes_turns():
 def test_placement_is_all_or_none():
     with pytest.raises(Refused, match="Only some ops"):
         train(lambda b, y, layer: layer and b.virtualGraph(y, 1), **MANUAL)
-    with pytest.raises(Refused, match="Off"):
-        train(on_ipus, ipus=2)
+
+
+def test_marks_are_dropped_while_virtual_graphs_are_off():
+    assert "ipu_copy" not in train(on_ipus, ipus=2)[1]
+
+
+def test_phases_take_the_ipus_in_turn():
+    phased = TRANSFORMS["phases"] | {"mark": lambda b, y, layer: b.executionPhase(y, layer)}
+    found, text = train(**phased)
+    assert "ipu=1" in text
+    for pair in zip(found, plain()[0], strict=True):
+        assert_same(*pair)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"aliasZeroCopy": True},
+        {"enableExplicitMainLoops": True},
+        {"createImplicitPipeliningFwdOnlyProgram": True},
+        {"enableDistributedReplicatedGraphs": True, "globalReplicaOffset": -1},
+    ],
+)
+def test_what_popart_refuses_warns_unless_strict(options, monkeypatch):
+    with pytest.warns(IpusimWarning) as caught:
+        train(**options)
+    assert any("PopART refuses it" in str(each.message) for each in caught)
+    monkeypatch.setattr("ipusim._graphcore.strictness.is_strict", True)
+    with pytest.raises(Refused), warnings.catch_warnings(action="ignore"):
+        train(**options)
 
 
 def test_overlapped_streams():

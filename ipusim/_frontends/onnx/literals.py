@@ -28,8 +28,9 @@ def recorded(model: onnx.ModelProto) -> list[str]:
 
 
 def record(model: onnx.ModelProto, names: list[str]) -> None:
-    """Notes the literals in a copy that lacks the exporter's metadata, and may be saved."""
-    for number, name in enumerate(names):
+    """Notes the literals in a copy that lacks some of the exporter's notes, and may be saved."""
+    known = recorded(model)
+    for number, name in enumerate((name for name in names if name not in known), len(known)):
         model.metadata_props.add(key=f"{_RECORD}.{number}", value=name)
 
 

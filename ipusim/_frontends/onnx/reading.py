@@ -136,12 +136,16 @@ def _too_deep() -> str:
 def _without_weights(model: onnx.ModelProto) -> onnx.ModelProto:
     copy = onnx.ModelProto(ir_version=model.ir_version)
     copy.opset_import.extend(model.opset_import)
+    copy.metadata_props.extend(model.metadata_props)
+    for field in ("producer_name", "producer_version", "domain", "model_version", "doc_string"):
+        if model.HasField(field):  # type: ignore[arg-type]
+            setattr(copy, field, getattr(model, field))
     if protos.nesting(model.graph.node) > limits.NESTING:
         raise Error(_too_deep())
     copy.functions.extend(model.functions)
     if model.HasField("graph"):
         copy.graph.name = str(model.graph.name)
-        for field in ("node", "input", "output", "sparse_initializer"):
+        for field in ("node", "input", "output", "sparse_initializer", "metadata_props"):
             getattr(copy.graph, field).extend(getattr(model.graph, field))
     return copy
 

@@ -132,7 +132,7 @@ def scatter(
             f"without initial values, {reduction} takes one of {', '.join(_SCATTER_TYPES)}, and "
             f"not {data.dtype}"
         )
-    return scatter_reduce(
+    return graphcore_scatter_reduce(
         data,
         indices,
         size=axis_size if initial is None else None,
@@ -142,6 +142,31 @@ def scatter(
         group_size=group_size,
         broadcast_index=bool(enable_index_broadcast),
     )
+
+
+def graphcore_scatter_reduce(data: Tensor, indices: Tensor, initial: Tensor, **rest: Any) -> Tensor:
+    """Under "none", PopART gives a slot's gradient to all that were sent there, as for a sum."""
+
+    def scattered(data: Tensor, indices: Tensor, initial: Tensor, **changes: Any) -> Tensor:
+        return scatter_reduce(data, indices, initial=initial, **rest | changes)
+
+    if rest["reduction"] != "none" or not jnp.issubdtype(data.dtype, jnp.floating):
+        return scattered(data, indices, initial)
+
+    def slope(primals: Any, tangents: Any) -> Any:
+        data, indices, initial = primals
+
+        def with_that_slope(sent: Tensor, start: Tensor) -> Tensor:
+            if start is None:
+                return scattered(sent, indices, None, reduction="sum")
+            total = scattered(sent, indices, jnp.zeros_like(start), reduction="sum")
+            return total + scattered(jnp.zeros_like(sent), indices, start)
+
+        return scattered(*primals), jax.jvp(with_that_slope, (data, initial), tangents[::2])[1]
+
+    function = jax.custom_jvp(lambda *operands: scattered(*operands))
+    function.defjvp(slope)
+    return function(data, indices, initial)
 
 
 @graphcore("Sort")

@@ -17,12 +17,14 @@ from ipusim._graphcore.session_options import (
     shared_options,
     warn_of_unused,
 )
+from ipusim._graphcore.strictness import object_to
 from ipusim._operators import protos
 from ipusim._operators.errors import describe_node
 from ipusim.ir.errors import IpusimWarning
 from ipusim.popart import _hints, _names
 from ipusim.popart._data_flow import DataFlow
 from ipusim.popart._patterns import Patterns
+from ipusim.popart._sessions import refusals
 from ipusim.popart._sessions.model import Model
 
 # By the values of PopART's enums.
@@ -69,17 +71,12 @@ class Placement:
                 f"Pipelining requires more than 1 IPU (currently {available}) and a "
                 f"virtualGraphMode other than Off (currently {mode.name})."
             )
-        if marked and mode is VirtualGraphMode.Off:
-            raise popart_exception(
-                "virtualGraphMode is Off, but some ops have a virtual graph. Set it to "
-                "VirtualGraphMode.Manual."
-            )
         if not marked and mode is VirtualGraphMode.Manual:
             raise popart_exception(
                 "virtualGraphMode is Manual, but no op has a virtual graph. Make the ops inside "
                 "`with builder.virtualGraph(n):`, or use VirtualGraphMode.Auto."
             )
-        self._by_hand = bool(marked) and mode is not VirtualGraphMode.Auto
+        self._by_hand = bool(marked) and mode not in (VirtualGraphMode.Auto, VirtualGraphMode.Off)
         self.ipus = (
             max(marked) + 1 if self._by_hand else available if mode is VirtualGraphMode.Auto else 1
         )
@@ -97,6 +94,13 @@ class Placement:
         used = sorted({each[_hints.PHASE] for each in hints if _hints.PHASE in each})
         self._phase_numbers = {phase: n for n, phase in enumerate(used)} if self.phases > 1 else {}
         self.phases = len(self._phase_numbers) or self.phases
+        self._stages = 1  # IPUs that take the phases in turn
+        if self.phases > 1 and self._phase_numbers and not self._by_hand:
+            stages = max(given.executionPhaseSettings.stages, 1)
+            if stages > available and device.type is not DeviceType.Cpu:
+                object_to(f"The phases have {stages} stages, but a replica has {available} IPUs.")
+            else:
+                self._stages, self.ipus = stages, max(phase % stages for phase in used) + 1
 
     def train_without_overlap(self, steps: int) -> None:
         """Where every micro-batch updates the weights, overlapping them would read stale ones."""
@@ -125,6 +129,8 @@ class Placement:
             settings["stage"] = hints[_hints.STAGE]
         if self.phases > 1 and _hints.PHASE in hints:
             settings["phase"] = self._phase_numbers[hints[_hints.PHASE]]
+            if self._stages > 1:
+                settings["ipu"] = hints[_hints.PHASE] % self._stages
         return settings
 
     def require_all_or_none(self, nodes: Sequence[onnx.NodeProto]) -> None:
@@ -181,6 +187,8 @@ def option_fields(
         },
         "when_out_of_memory": when_full,
     }
+    for problem in refusals.problems(given, model, bool(fields["overlap_streams"]), training):
+        object_to(problem)
     if serialization.factor > 1:
         fields |= {
             "batch_serialization": serialization.factor,

@@ -61,7 +61,7 @@ class Model:
         for id in (id for id in (*self.streams, *self.weights) if id.startswith(_names.GRADIENT)):
             raise popart_exception(f"The id {id!r} starts with a reserved prefix. Rename it.")
 
-        self.input_settings, variables = _hints.stored_settings(graph)
+        self.input_settings, variables = _hints.stored_settings(self.proto)
         self.broadcast = {
             id
             for id, settings in self.input_settings.items()

@@ -88,7 +88,10 @@ def cast(t: Tensor, data_type: dtypes.dtype) -> Tensor:
     if data_type._is_float8:
         raise BadType(f"cast cannot make {data_type}. Use ops.pow2scale_cast_to_fp8.")
     to = data_type._device
-    return compute("Cast", lambda x, to: x.astype(to), t, to=to, result_dtypes=[data_type])
+    name = f"{t.name}_{data_type.name}"
+    return compute(
+        "Cast", lambda x, to: x.astype(to), t, to=to, result_dtypes=[data_type], result_name=name
+    )
 
 
 def cast_if_needed(t: Tensor, data_type: dtypes.dtype) -> Tensor:

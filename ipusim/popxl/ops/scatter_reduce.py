@@ -5,7 +5,7 @@ from typing import Any, Literal, get_args
 from jax import Array
 
 from ipusim._graphcore.errors import BadValue
-from ipusim._operators import scatter_reduce as _scatter_reduce
+from ipusim._operators.graphcore.indexing import graphcore_scatter_reduce
 from ipusim.popxl._checks import one_of
 from ipusim.popxl._kernels import compute
 from ipusim.popxl._tensor import Tensor
@@ -61,4 +61,4 @@ def grouped_scatter_reduce(
 
 
 def _reduced(data: Array, indices: Array, initial: Array | None = None, **arguments: Any) -> Array:
-    return _scatter_reduce.scatter_reduce(data, indices, initial=initial, **arguments)
+    return graphcore_scatter_reduce(data, indices, initial, **arguments)

@@ -64,13 +64,22 @@ def _running_mean(t: Array, x: Array, step: Any) -> Array:
 
 def accumulate_moving_average_(t: Tensor, X: Tensor, f: Scalar) -> Tensor:
     """`f*t + (1 - f)*X`"""
-    return overwrite("Accumulate", lambda t, x, f: weighted_sum(t, x, f, 1 - f), t, X, f=f)
+    return overwrite("Accumulate", lambda t, x, f: _moving_average(t, _as_in(t, x), f), t, X, f=f)
+
+
+def _moving_average(t: Array, x: Array, f: Any) -> Array:
+    return weighted_sum(t, x, _as_in(t, f), _as_in(t, 1 - f))
+
+
+def _as_in(moment: Array, x: Any) -> Any:
+    """PopART works in a moment's own type, where the errors of its bias correction cancel."""
+    return _float(jnp.asarray(x, np.float16)) if moment.dtype == np.float16 else x
 
 
 def accumulate_moving_average_square_(t: Tensor, X: Tensor, f: Scalar) -> Tensor:
     """`f*t + (1 - f)*X**2`"""
     return overwrite(
-        "Accumulate", lambda t, x, f: weighted_sum(t, widened(x) ** 2, f, 1 - f), t, X, f=f
+        "Accumulate", lambda t, x, f: _moving_average(t, widened(x) ** 2, f), t, X, f=f
     )
 
 
@@ -207,8 +216,8 @@ def _direction(
     if has_step:
         step, others = others[0] + 1, others[1:]
         time = _float(step).reshape(())
-        m = m / (1 - _float(beta1) ** time)
-        v = v if beta2 is None else v / (1 - _float(beta2) ** time)
+        m = _as_in(first, m / _as_in(first, 1 - _float(beta1) ** time))
+        v = v if beta2 is None else v / _as_in(second, 1 - _float(beta2) ** time)
     direction = m / ((jnp.sqrt(v) if root else v) + epsilon)
     if others:
         direction = direction + scaled(shaped_like(others[0], first), decay)
