@@ -6,6 +6,7 @@ import traceback
 import types
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -31,14 +32,27 @@ def run(script: str, arguments: Sequence[str], target: str | None, folder: str |
         ipusim.compat.install()
         emulation = runs.start()
         emulation.is_read = True
+        sys.addaudithook(_follow_variables)
         try:
             _run_as_main(os.path.abspath(path))
         finally:
             # Without either flag, standard output is the script's alone.
+            if (target or folder) and not emulation.reports:
+                print("ipusim: the script compiled no program for an IPU.", file=sys.stderr)
             if emulation.reports:
                 print(
                     _table(emulation.reports), file=sys.stdout if target or folder else sys.stderr
                 )
+
+
+def _follow_variables(event: str, details: tuple[Any, ...]) -> None:
+    """A script sets variables such as JAX_ENABLE_X64 before it imports JAX, which is past here."""
+    if event == "os.putenv":
+        variable, text = map(os.fsdecode, details)
+        if variable.startswith("JAX_") and (name := variable.lower()) in jax.config.values:
+            kind = type(jax.config.values[name])
+            is_true = text.lower() in ("y", "yes", "t", "true", "on", "1")
+            jax.config.update(name, is_true if kind is bool else int(text) if kind is int else text)
 
 
 def _run_as_main(path: str) -> None:

@@ -83,7 +83,7 @@ class Runner:
             return
         prepared, policy = self.prepared, self.prepared.options.when_out_of_memory
         if (run := runs.current()) and run.is_read:
-            run.add(prepared.report)
+            run.add(prepared.report, prepared.hash)
         for note in prepared.program.notes:
             warnings.warn(note, IpusimWarning, stacklevel=2)
         if policy != "ignore" and not prepared.report.fits:

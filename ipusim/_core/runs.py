@@ -24,17 +24,18 @@ class Run:
         self.is_read = is_read  # or else nobody could see its reports, and none are kept
         self.target, self.options, self._folder = target, options, folder
         self.reports: list[Report] = []
-        self._lock = threading.Lock()
+        self._lock, self._known = threading.Lock(), set[tuple[str, str]]()
         try:
             if folder:
                 folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise Error(f"Cannot keep reports in {folder}: {error.strerror}.") from None
 
-    def add(self, report: "Report") -> None:
+    def add(self, report: "Report", program_hash: str) -> None:
         with self._lock:
-            if report in self.reports:  # JAX compiles a program again when its arguments move
-                return
+            if (key := (report.name, program_hash)) in self._known:
+                return  # JAX compiles a program again when its arguments move
+            self._known.add(key)
             self.reports.append(report)
             if self._folder:
                 report.save(self._folder / _next_name(self._folder, report.name))

@@ -11,6 +11,7 @@ from ipusim._core.options import Options, planning_choices
 from ipusim._core.prepared import Prepared
 from ipusim.ir.graph import Op
 from ipusim.ir.mesh import REPLICAS, TENSOR_PARALLEL
+from ipusim.ir.ops.opaque import Opaque
 from ipusim.ir.program import Program
 from ipusim.lowering.tiles.coverage import Planned
 from ipusim.lowering.tiles.op_plan import OpPlan
@@ -33,8 +34,9 @@ def execute_tiled(prepared: Prepared, values: Mapping[str, Any]) -> Results:
         return round_to(x, None, np.dtype(np.float16), overflow, False)
 
     plans = _plans(program, prepared.for_host, options, prepared.target)
-    # A mesh of the user's takes the devices for itself.
+    # A mesh of the user's takes the devices for itself, and effects keep their order on one.
     is_free = dict(program.mesh).keys() <= {REPLICAS, TENSOR_PARALLEL}
+    is_free &= not any(isinstance(op, Opaque) and op.effects for op in program.ops())
     with sharing_tiles(program.replicas) if is_free else contextlib.nullcontext() as mesh:
         return execute(program, values, tiled_rules(plans, mesh, to_half))
 

@@ -269,6 +269,8 @@ def _patch_lowering() -> None:
         if params["lowering_platforms"]:
             return original(args, **params)
         lowering = given = _lowering(original, args, params)
+        if is_asked_for:
+            lowering = given = given._replace(is_jaxs_own=False)
         if is_asked_for and getattr(_catching, "is_on", False):
             raise _Caught(lowering)
         for replace in _interceptors:
@@ -369,14 +371,18 @@ def _lowering(original: Callable[..., Any], args: list[Any], params: dict[str, A
 
 def _is_jaxs_own(jaxpr: Any) -> bool:
     source = open_jaxpr(jaxpr)[0].debug_info.func_src_info
-    if " at " in source and _JAX_FOLDER not in source:
+    if (" at " in source and _JAX_FOLDER not in source) or "pmap.py" in source:
         return False
     # Or did a user jit a public function, as in `jax.jit(jnp.dot)`?
     callers = itertools.islice((frame for frame, _ in traceback.walk_stack(sys._getframe())), 16)
     call = next((frame for frame in callers if frame.f_code.co_name == "cache_miss"), None)
     function = call and call.f_locals.get("fun")
-    name = getattr(function, "__name__", "")
-    return not any(vars(module).get(name, 0) is function for module in (jax.numpy, jax.nn, lax))
+    while function is not None:
+        name, home = getattr(function, "__name__", "_"), inspect.getmodule(function)
+        if name[0] != "_" and any(getattr(m, name, 0) is function for m in (home, jax.numpy)):
+            return False
+        function = getattr(function, "__wrapped__", getattr(function, "func", None))
+    return True
 
 
 def _devices_of(place: Any) -> list[Any]:
@@ -400,7 +406,8 @@ def mapped_name(jaxpr: Any) -> str | None:
     inner = open_jaxpr(jaxpr)[0]
     is_pmap = "pmap.py" in inner.debug_info.func_src_info
     equations = (e for eqn in inner.eqns if is_pmap for e in inner_equations(eqn))
-    return next((codes[-1].co_name for codes in map(callers_outside_jax, equations) if codes), None)
+    names = (codes[-1].co_name for codes in map(callers_outside_jax, equations) if codes)
+    return next(names, "pmap" if is_pmap else None)
 
 
 def callers_outside_jax(eqn: JaxprEqn) -> list[CodeType]:

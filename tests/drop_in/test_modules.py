@@ -68,6 +68,51 @@ def test_a_new_variable_arrives(nnx, network):
     assert_close(model.seen, 2 * X)
 
 
+def test_a_donated_module_lives_on_and_a_returned_one_is_the_same(nnx, network):
+    model, twin = network(), network()
+    run = ipusim.jit(lambda model, x: (model(x), model.norm), donate_argnums=0)
+    for _ in range(2):
+        y, norm = run(model, X)
+        assert_close(y, twin(X))
+    assert norm is model.norm
+
+
+def test_changes_of_structure_arrive(nnx, network):
+    def rebuild(model):
+        model.eval()
+        model.extra = nnx.Linear(4, 2, rngs=nnx.Rngs(1))
+        del model.again
+
+    model, twin = network(), network()
+    drop = model.drop
+    ipusim.jit(rebuild)(model), rebuild(twin)
+    assert_close(model, twin)
+    assert drop.deterministic
+
+
+def test_changes_that_cannot_come_back_are_warned_of(nnx):
+    drop, options = nnx.Dropout(0.5, rngs=nnx.Rngs(0)), {"replicas": 2}
+    with pytest.warns(ipusim.IpusimWarning, match="lost when a batch is split"):
+        assert ipusim.jit(lambda drop, x: drop(x), options=options)(drop, X).shape == X.shape
+
+
+def test_a_call_after_lowering_still_changes_a_module(nnx, network):
+    model, twin, run = network(), network(), ipusim.jit(lambda model, x: model(x))
+    assert_close(run.lower(model, X).compile()(model, X), run(model, X))
+    twin(X)
+    assert_close(model, twin)
+
+
+def test_optax_masks_see_an_nnx_state(nnx, network):
+    model = network()
+    mask = jax.tree.map(lambda w: w.ndim == 2, nnx.state(model, nnx.Param))
+    optimizer = optax.chain(optax.masked(optax.set_to_zero(), mask), optax.sgd(0.1))
+    trainer = ipusim.Trainer(loss, optimizer)
+    after = trainer.step(trainer.init(model), X)[0].params
+    assert_close(after.first, model.first)
+    assert (after.norm.bias[...] != 0).all()
+
+
 def test_split_state_is_not_changed(nnx, network):
     graph, state = nnx.split(network())
     before = copy.deepcopy(state)
@@ -111,6 +156,7 @@ def descended(model, x):
 
 
 def test_an_equinox_module_goes_in_and_comes_out():
+    assert_close(ipusim.jit(mlp)()(X[0]), mlp()(X[0]))
     step = ipusim.jit(descended)
     assert_close(step(step(mlp(), X), X)(X[0]), descended(descended(mlp(), X), X)(X[0]))
     assert "MLP/Linear" in step.report(mlp(), X).cycles_by("module")
@@ -123,14 +169,14 @@ def test_a_trainer_takes_an_equinox_module():
 
 def test_a_reference_is_changed():
     def bump(counter, x):
-        counter[1:] += x
+        counter[1:] += jax.nn.relu(x)
         return counter[...].sum()
 
     counter, compiled = jax.new_ref(jnp.zeros(3)), ipusim.jit(bump)
     assert [compiled(counter, 1.0), compiled(counter, 2.0)] == [2, 6]
     assert counter[...].tolist() == [0, 3, 3]
     assert compiled.report(counter, 1.0).fits
-    with ipusim.emulate():
+    with ipusim.emulate(options={"numerics": "ipu"}):
         assert jax.jit(bump)(counter, 1.0) == 8
         assert jax.jit(lambda x: bump(counter, x))(1.0) == 10
     assert counter[...].tolist() == [0, 5, 5]

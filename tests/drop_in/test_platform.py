@@ -42,7 +42,8 @@ def test_an_unchanged_script_gives_its_values_and_a_report_a_program(tmp_path):
 def test_exec_ends_with_a_table(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(
-        "import jax, jax.numpy as jnp\n"
+        "import os; os.environ['JAX_ENABLE_X64'] = '1'\n"
+        "import jax, jax.numpy as jnp; assert jnp.ones(1).dtype == 'float64'\n"
         "print(len(jax.devices('ipu')), jax.devices()[0].num_tiles)\n"
         "def opted_out(x): return x + 1\n"
         "def huge(x): return (x[:, None] * x).cumsum(0)\n"
@@ -113,8 +114,8 @@ def test_eager_calls_give_no_report_but_an_eager_scan_does():
         jnp.searchsorted(jnp.sort(X[0]), 0.5)
         assert run.reports == []
         jax.lax.scan(lambda total, row: (total + row, None), X[0], X)
-        jax.jit(jnp.dot)(X, X), jax.jit(jax.nn.softmax)(X)
-    assert [report.name for report in run.reports] == ["scan", "dot", "softmax"]
+        jax.jit(jax.vmap(jnp.dot))(X, X), jax.jit(jax.nn.softmax)(X), jax.jit(jnp.linalg.inv)(X)
+    assert [report.name for report in run.reports] == ["scan", "dot", "softmax", "inv"]
 
 
 def test_only_outermost_programs_are_reported_and_ipusims_own_once():

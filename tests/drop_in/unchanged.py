@@ -56,8 +56,8 @@ def with_pmap(x):
         loss, gradients = jax.lax.pmean(jax.value_and_grad(loss_of)(weights, x), "i")
         return descended(weights, gradients), loss
 
-    step, copy = jax.pmap(pmap_step, "i"), jax.pmap(lambda x: x)
-    weights, x = copy(([np.stack([x / len(x)] * 4)] * 2, x.reshape(4, -1, len(x))))
+    step, weights = jax.pmap(pmap_step, "i"), [np.stack([x / len(x)] * 4)] * 2
+    x = x.reshape(4, -1, len(x))
     while True:
         weights, loss = step(weights, x)
         yield loss

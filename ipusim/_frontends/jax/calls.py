@@ -39,8 +39,12 @@ class TracedCall:
         return checked(jax.tree.unflatten(self._tree, results), fault)
 
     def _run_on(self, *leaves: Any) -> tuple[list[Any], Any]:
-        values = map(self._argument, self._names, map(to_ir, (*leaves, *self._function.captured)))
-        outputs, fault = differentiable(self._run, self._as_imported, self.prepared)(*values)
+        given = (*leaves, *self._function.captured)
+        values, run = map(self._argument, self._names, map(to_ir, given)), self._run
+        # JAX cannot pass a reference through a custom derivative.
+        if not any(isinstance(jax.typeof(x), jax.ref.AbstractRef) for x in given):
+            run = differentiable(run, self._as_imported, self.prepared)  # type: ignore[assignment]
+        outputs, fault = run(*values)
         return [self._result(position, y) for position, y in enumerate(outputs)], fault
 
     def _argument(self, name: str, x: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
+from ipusim._core.batches import BatchSplit
 from ipusim._core.collector import paused_collector
 from ipusim._core.options import Options, resolve
 from ipusim._core.prepared import Prepared
@@ -65,7 +66,9 @@ class CompiledFunction:
         def trace(*args: Any, **kwargs: Any) -> _Ticket:
             original = getattr(given, "call", None) or (args, kwargs)
             if boxing and boxing.is_needed(*original):
-                raise NeedsBoxes
+                if getattr(given, "call", None):
+                    raise NeedsBoxes
+                boxing.is_on = True  # so that no call finds what `lower` has traced without boxes
             ticket, arguments = _Ticket(next(tickets)), Arguments(fun, args, kwargs)
             shardings = arguments.shardings_in(*original)
             with paused_collector():
@@ -112,15 +115,12 @@ class CompiledFunction:
         return self._prepared(*args, **kwargs)
 
     def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
-        args, kwargs = self._boxed(args, kwargs)
         return self._jitted.lower(*args, **kwargs)
 
     def trace(self, *args: Any, **kwargs: Any) -> jax.stages.Traced:
-        args, kwargs = self._boxed(args, kwargs)
         return self._jitted.trace(*args, **kwargs)
 
     def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = self._boxed(args, kwargs)
         shapes = unwrap(self._jitted.eval_shape(*args, **kwargs))
         return plain_result(shapes) if self._boxing else shapes
 
@@ -130,10 +130,10 @@ class CompiledFunction:
         self._calls.clear()
 
     def _boxed(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        is_needed = self._boxing and self._boxing.is_needed(args, kwargs)
-        return (
-            self._boxing.boxed(args, kwargs)[:2] if self._boxing and is_needed else (args, kwargs)
-        )
+        if not self._boxing or not self._boxing.is_needed(args, kwargs):
+            return args, kwargs
+        self._boxing.is_on = True
+        return self._boxing.boxed(args, kwargs)[:2]
 
     def _prepared(self, *args: Any, **kwargs: Any) -> Prepared:
         args, kwargs = self._boxed(args, kwargs)
@@ -239,7 +239,7 @@ def jit(
         passed_on = {**donation, **jit_arguments}
         fixed = {*as_tuple(static_argnums), *as_tuple(static_argnames)}
         pairs = (pair for pair in enumerate(parameter_names(function)) if fixed & {*pair})
-        boxing = Boxing(fixed.union(*pairs))
+        boxing = Boxing(fixed.union(*pairs), bool(donated), _obstacle(chosen, jit_arguments))
         compiled = CompiledFunction(
             function, machine, chosen, analyse, static, passed_on, None, boxing
         )
@@ -251,6 +251,14 @@ def jit(
         return compiled
 
     return compile_function if fun is None else compile_function(fun)
+
+
+def _obstacle(options: Options, jit_arguments: Mapping[str, Any]) -> str:
+    """Why changes to an NNX argument could not come back."""
+    if BatchSplit.of(options).parts > 1:
+        return "when a batch is split"
+    is_sharded = any(jit_arguments.get(name) for name in ("in_shardings", "out_shardings"))
+    return "with in_shardings or out_shardings" if is_sharded else ""
 
 
 def _in_modules(arguments: Arguments) -> list[str]:

@@ -56,35 +56,40 @@ def is_nnx(x: Any) -> bool:
     return bool(nnx()) and isinstance(x, nnx().Pytree | nnx().Variable)
 
 
-def _is_array(x: Any) -> bool:
+def is_array(x: Any) -> bool:
     return isinstance(x, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
 
 
-def _needs_filter(x: Any) -> bool:
+def needs_filter(x: Any) -> bool:
     """One of nothing but arrays and floats is an ordinary pytree."""
     library = sys.modules.get("equinox")
     is_module = library is not None and isinstance(x, library.Module)
-    return is_module and not all(_is_array(y) or type(y) is float for y in jax.tree.leaves(x))
+    return is_module and not all(is_array(y) or type(y) is float for y in jax.tree.leaves(x))
 
 
-def _is_whole(x: Any) -> bool:
+def is_whole(x: Any) -> bool:
     """What `nnx.split` gave is the user's own way to a pure function, and stays as it is."""
-    return is_nnx(x) or _needs_filter(x) or (bool(nnx()) and isinstance(x, nnx().State))
+    return is_nnx(x) or needs_filter(x) or (bool(nnx()) and isinstance(x, nnx().State))
 
 
-def has_modules(tree: Any) -> bool:
+def has_modules(tree: Any, with_nnx: bool = True) -> bool:
     if not (nnx() or "equinox" in sys.modules):
         return False
-    return any(is_nnx(x) or _needs_filter(x) for x in jax.tree.leaves(tree, is_leaf=_is_whole))
+    leaves = jax.tree.leaves(tree, is_leaf=is_whole)
+    return any((with_nnx and is_nnx(x)) or needs_filter(x) for x in leaves)
+
+
+def nnx_objects(tree: Any) -> list[Any]:
+    return list(filter(is_nnx, jax.tree.leaves(tree, is_leaf=is_whole))) if nnx() else []
 
 
 def boxed(tree: Any, with_nnx: bool = True) -> tuple[Any, list[Any]]:
     """The tree with a `Box` for each module, and the NNX objects among those."""
-    leaves, structure = jax.tree.flatten(tree, is_leaf=_is_whole)
+    leaves, structure = jax.tree.flatten(tree, is_leaf=is_whole)
     nodes = list(filter(is_nnx, leaves)) if with_nnx else []
     boxes = iter(_nnx_boxes(nodes))
     leaves = [
-        next(boxes) if nodes and is_nnx(x) else _filtered(x) if _needs_filter(x) else x
+        next(boxes) if nodes and is_nnx(x) else filtered(x) if needs_filter(x) else x
         for x in leaves
     ]
     return jax.tree.unflatten(structure, leaves), nodes
@@ -117,10 +122,10 @@ def is_box(x: Any) -> bool:
     return isinstance(x, Box)
 
 
-def _filtered(module: Any) -> Box:
+def filtered(module: Any) -> Box:
     leaves, tree = jax.tree.flatten(module)
-    arrays = {name: x for name, x in zip(leaf_names(module), leaves, strict=True) if _is_array(x)}
-    others = tuple((n, type(x), x) for n, x in enumerate(leaves) if not _is_array(x))
+    arrays = {name: x for name, x in zip(leaf_names(module), leaves, strict=True) if is_array(x)}
+    others = tuple((n, type(x), x) for n, x in enumerate(leaves) if not is_array(x))
     return Box(tuple(arrays), tuple(arrays.values()), _Filtered(tree, others))
 
 
@@ -134,9 +139,3 @@ def _nnx_boxes(nodes: list[Any]) -> list[Box]:
         names = tuple(name.removesuffix("/value") for name in leaf_names(own))
         owned.append(Box(names, tuple(jax.tree.leaves(own)), Shared(graph, states, number)))
     return owned
-
-
-def is_parameter(nodes: list[Any]) -> list[bool]:
-    """For each array of these NNX objects, in the order of their boxes."""
-    variables = jax.tree.leaves(nnx().split(nodes)[1], is_leaf=is_nnx)
-    return [isinstance(each, nnx().Param) for each in variables for _ in jax.tree.leaves(each)]

@@ -16,6 +16,7 @@ from ipusim._core.options import Options, resolve
 from ipusim._core.prepared import Prepared
 from ipusim._frontends.jax.calls import TracedCall, reused_buffers
 from ipusim._frontends.jax.jit import CompiledFunction
+from ipusim._frontends.jax.mutation import Boxing
 from ipusim._tracing.arguments import Arguments, as_tuple, for_each_leaf
 from ipusim._tracing.collectives import ReplicaAxis
 from ipusim.ir.errors import Error, IpusimWarning
@@ -154,8 +155,9 @@ def pmap(
         return _as_shard_map(arguments, leaves, axis, list(axes.values()), out_axes)
 
     static = {"static_argnums": as_tuple(static_broadcasted_argnums)}
+    boxing = Boxing(static["static_argnums"], bool(donated), "under pmap")
     compiled = CompiledFunction(
-        fun, machine, chosen, analyse, static, {"donate_argnums": donated}, nested
+        fun, machine, chosen, analyse, static, {"donate_argnums": donated}, nested, boxing
     )
     again = functools.partial(
         pmap,

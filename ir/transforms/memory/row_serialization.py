@@ -116,7 +116,7 @@ class SerializeRows(Pass):
 def _softmax_operands(graph: Graph) -> Iterator[tuple[Tensor, int]]:
     """Each with the axis that is normalised, whether or not it has become a composite op."""
     found = [
-        (op.inputs[0], op.body.ops)
+        (op.inputs[0], [inner for below in op.body.graphs() for inner in below.ops])
         for op in graph.ops
         if isinstance(op, Composite) and op.name in SOFTMAXES and not op.gradient
     ]

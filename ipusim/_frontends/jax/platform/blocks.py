@@ -56,13 +56,13 @@ def report(
     Nothing runs, and shapes are enough.
     """
     if isinstance(jitted, CompiledFunction):
-        if target or options:
+        if target is not None or options is not None:
             raise Error(
                 "A function from ipusim.jit has its own target and options. Set them there."
             )
         return jitted.report(*args, **kwargs)
     run = runs.current()
-    machine = targets.target(target or (run.target if run else "gc200"))
+    machine = targets.target((run.target if run else "gc200") if target is None else target)
     chosen = resolve(options or (run.options if run else None))
     if not hasattr(jitted, "lower"):
         return jit(jitted, target=machine, options=chosen).report(*args, **kwargs)

@@ -81,6 +81,9 @@ class _Backward:
         insides = [y for op in self._forward - survey.fixed for y in op.outputs]
         insides = [y for y in insides if y is not region.result and y in self._made_from_source()]
         meeting = {op for y in insides for op in survey.readers(y) if self._may_belong(op)}
+        if not meeting and region.name == "softmax":  # its custom derivative reads only the result
+            readers = (op for y in (region.result, self._result) for op in survey.readers(y))
+            meeting = set(filter(self._may_belong, readers))
         if not meeting:
             return []
         op = min(meeting, key=survey.position.__getitem__)

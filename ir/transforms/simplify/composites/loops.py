@@ -68,7 +68,8 @@ class _Pair:
     def repeat(self, region: Region, beside: list[Op], survey: Survey) -> dict[Tensor, Tensor]:
         ops = sorted({*region.ops, *beside}, key=survey.position.__getitem__)
         insides = [y for op in ops for y in op.outputs if y is not region.result]
-        if not any(y in self._rows for y in insides):
+        kept = [*insides, region.result] if region.name == "softmax" else insides
+        if not any(y in self._rows for y in kept):
             return {}
         body = self._backward.body
         copies = {x: self._brought(x) for x in free_inputs(ops)}
