@@ -25,6 +25,11 @@ def size_of(mesh: Mesh) -> int:
     return math.prod(size for _, size in mesh)
 
 
+def users_axes(mesh: Mesh) -> list[str]:
+    """Those that come from the user's shardings and maps, and not from options."""
+    return [name for name, _ in mesh if name not in (REPLICAS, TENSOR_PARALLEL)]
+
+
 def groups_along(mesh: Mesh, axes: Iterable[str]) -> Groups:
     """The replicas that differ only along these axes. One that the mesh lacks has size 1."""
     names = [name for name, _ in mesh]

@@ -117,9 +117,8 @@ class Runner:
             fed[RUN_SEED] = digest(seeds or values.values(), self.prepared.options.seed)
         is_tiled = self.prepared.options.execution == "tiled"
         results = tiled.execute_tiled(self.prepared, fed) if is_tiled else execute(program, fed)
-        for name in results.outputs.keys() & {buffer.name for buffer in program.buffers()} - set(
-            program.output_names
-        ):
+        buffers = {buffer.name for buffer in program.buffers()} - set(program.output_names)
+        for name in results.outputs.keys() & buffers:
             x = results.outputs[name]
             x = jnp.swapaxes(x, 0, 1) if self._replicas > 1 else x
             results.outputs[name] = x[0] if len(x) == 1 else x

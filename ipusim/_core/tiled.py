@@ -10,7 +10,7 @@ import numpy as np
 from ipusim._core.options import Options, planning_choices
 from ipusim._core.prepared import Prepared
 from ipusim.ir.graph import Op
-from ipusim.ir.mesh import REPLICAS, TENSOR_PARALLEL
+from ipusim.ir.mesh import users_axes
 from ipusim.ir.ops.opaque import Opaque
 from ipusim.ir.program import Program
 from ipusim.lowering.tiles.coverage import Planned
@@ -35,8 +35,8 @@ def execute_tiled(prepared: Prepared, values: Mapping[str, Any]) -> Results:
 
     plans = _plans(program, prepared.for_host, options, prepared.target)
     # A mesh of the user's takes the devices for itself, and effects keep their order on one.
-    is_free = dict(program.mesh).keys() <= {REPLICAS, TENSOR_PARALLEL}
-    is_free &= not any(isinstance(op, Opaque) and op.effects for op in program.ops())
+    has_effects = any(isinstance(op, Opaque) and op.effects for op in program.ops())
+    is_free = not (users_axes(program.mesh) or has_effects)
     with sharing_tiles(program.replicas) if is_free else contextlib.nullcontext() as mesh:
         return execute(program, values, tiled_rules(plans, mesh, to_half))
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from ipusim.ir.mesh import REPLICAS, TENSOR_PARALLEL
+from ipusim.ir.mesh import users_axes
 from ipusim.ir.ports import Buffer
 from ipusim.ir.program import Program
 from ipusim.lowering.xla import boundary
@@ -62,8 +62,7 @@ def _execute_on_mesh(
     mesh = boundary.MeshValues(program)
     values = {name: mesh.dealt(name, x) for name, x in given.items()}
     # A mesh of the user's has its own devices. If they are not known, XLA places the replicas.
-    folds = bool(dict(program.mesh).keys() - {REPLICAS, TENSOR_PARALLEL})
-    folds = folds and not settled_devices()
+    folds = bool(users_axes(program.mesh)) and not settled_devices()
     outputs, state, fault = _execute(mesh.flat_program, values, overrides, folds)
     outputs = {name: mesh.output(name, x) for name, x in outputs.items()}
     state = {name: mesh.state(name, x).reshape(np.shape(given[name])) for name, x in state.items()}

@@ -64,9 +64,10 @@ class CompiledFunction:
         given = self._given = threading.local()
 
         def trace(*args: Any, **kwargs: Any) -> _Ticket:
-            original = getattr(given, "call", None) or (args, kwargs)
+            of_call = getattr(given, "call", None)
+            original = of_call or (args, kwargs)
             if boxing and boxing.is_needed(*original):
-                if getattr(given, "call", None):
+                if of_call:
                     raise NeedsBoxes
                 boxing.is_on = True  # so that no call finds what `lower` has traced without boxes
             ticket, arguments = _Ticket(next(tickets)), Arguments(fun, args, kwargs)

@@ -47,9 +47,8 @@ def suspended() -> Iterator[None]:
 
 def _replacement(lowering: Lowering) -> Lowering:
     run = runs.current()
-    if run is None or _state.is_busy or not _is_users(lowering):
-        return lowering
-    if not runs.blocks.run and lowering.devices[0].client not in emulated_clients:
+    is_on_ipu = runs.blocks.run or lowering.devices[0].client in emulated_clients
+    if run is None or _state.is_busy or not is_on_ipu or not _is_users(lowering):
         return lowering
     with suspended():
         return programs.emulated(lowering, run.target, run.options)
@@ -60,12 +59,9 @@ def _is_users(lowering: Lowering) -> bool:
     equations = compat.open_jaxpr(lowering.jaxpr)[0].eqns
     if lowering.is_jaxs_own:
         equations = [inner for eqn in equations for inner in compat.inner_equations(eqn)]
-    author = _author(equations)
-    return (
-        not author.startswith(_EMULATORS)
-        if author
-        else not lowering.is_jaxs_own and bool(equations)
-    )
+    if author := _author(equations):
+        return not author.startswith(_EMULATORS)
+    return not lowering.is_jaxs_own and bool(equations)
 
 
 def _author(equations: Iterable[JaxprEqn]) -> str | None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from ipusim.ir.editing import Emitter, clone_program, rewrite
 from ipusim.ir.graph import Op, Tensor, Trait, constant
-from ipusim.ir.mesh import REPLICAS, TENSOR_PARALLEL, Mesh, groups_along, size_of
+from ipusim.ir.mesh import REPLICAS, TENSOR_PARALLEL, Mesh, groups_along, size_of, users_axes
 from ipusim.ir.ops.exchange import Grouped, Permute, ReplicaIndex
 from ipusim.ir.ops.shardings import Constraint, Manual
 from ipusim.ir.passes import Pass
@@ -38,7 +38,7 @@ class Partition(Pass):
     precedes = ("ShardOptimizerState", "MergeCollectives", "Offload", "MainLoops")
 
     def run(self, program: Program) -> None:
-        axes = [name for name, _ in program.mesh if name not in (REPLICAS, TENSOR_PARALLEL)]
+        axes = users_axes(program.mesh)
         is_manual = any(isinstance(op, Manual) for op in program.ops())
         if len(axes) > 1 and not is_manual:  # an axis is cut blind to the later ones
             axes = min(axes, axes[::-1], key=lambda order: _trial(program, order))
