@@ -4,6 +4,7 @@ import importlib
 import pkgutil
 import sys
 
+from ipusim._bridges import finder
 from ipusim._frontends.jax.platform import backend
 from ipusim._graphcore import strictness
 from ipusim.ir.errors import Error
@@ -12,10 +13,20 @@ from ipusim.tessellate_ipu import _fork
 __all__ = ["install"]
 
 
-def install(strict: bool | None = None) -> None:
-    """Make `popxl`, `popart` and `tessellate_ipu`, and their submodules, import ipusim's modules.
+# The SDK has a module for each op, mostly of the op's name. These are the others.
+_OP_MODULES = {
+    "popxl.ops": "argminmax batch_norm code_copy l1 l2 lamb logsum negative_log_likelihood pool "
+    "random random_seed roialign scaled_add sumsquare",
+    "popxl.ops.collectives": "collectives",
+    "popxl.ops.var_updates": "accumulate adam_updater adam_var_update copy_var_update",
+}
 
-    JAX also gains a backend named "ipu", and the flags of Graphcore's fork of it.
+
+def install(strict: bool | None = None) -> None:
+    """Make `popxl`, `popart`, `popdist` and `tessellate_ipu` import ipusim's modules.
+
+    popxl-addons then imports without compiling anything. JAX gains a backend named "ipu", and
+    the flags of Graphcore's fork of it.
     Call it before the program's own imports. With `strict`, a setting that the SDK refuses is
     refused, and not just warned of. A later call changes only that, and only if it says so.
     """
@@ -23,12 +34,15 @@ def install(strict: bool | None = None) -> None:
         strictness.is_strict = strict
     # Every alias is entered now. An import hook would bind each submodule on its package as it
     # was asked for, over functions of the same name such as `popxl.ops.call`.
-    modules = {}
+    modules = {"popdist": importlib.import_module("ipusim.popdist")}
     for name in ("ipusim.popart", "ipusim.popxl", "ipusim.tessellate_ipu"):
         package = importlib.import_module(name)
         below = [found.name for found in pkgutil.walk_packages(package.__path__, f"{name}.")]
         for each in (name, *below):
             modules[each.removeprefix("ipusim.")] = importlib.import_module(each)
+    for name, others in _OP_MODULES.items():
+        for member in (*modules[name].__all__, *others.split()):
+            modules.setdefault(f"{name}.{member}", modules[name])
     for alias, module in modules.items():
         if sys.modules.get(alias, module) is not module:
             raise Error(
@@ -36,5 +50,6 @@ def install(strict: bool | None = None) -> None:
                 "before the program's own imports."
             )
     sys.modules.update(modules)
+    finder.install()
     backend.register()
     _fork.install()

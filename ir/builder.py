@@ -301,9 +301,9 @@ class Builder:
 
 
 def caller_origin() -> Origin:
-    """The line that called into ipusim."""
-    frame = sys._getframe(1)
-    while frame.f_back and str(frame.f_globals.get("__package__")).split(".")[0] == "ipusim":
+    """The line that called into ipusim, or into Graphcore's layers on top of it."""
+    frame, libraries = sys._getframe(1), ("ipusim", "popxl_addons", "contextlib")
+    while frame.f_back and str(frame.f_globals.get("__name__")).split(".")[0] in libraries:
         frame = frame.f_back
     return Origin(frame.f_code.co_filename, frame.f_lineno)
 

@@ -167,7 +167,8 @@ def execute(arguments: argparse.Namespace) -> int:
     """Run a JAX, PopXL or PopART script unchanged, and list its programs."""
     from ipusim._cli import scripts
 
-    scripts.run(arguments.script, arguments.arguments, arguments.target, arguments.reports)
+    a = arguments
+    scripts.run(a.script, a.arguments, a.target, a.reports, a.report_only)
     return 0
 
 

@@ -107,6 +107,11 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     script = add("exec", commands.execute, "[FLAG...] SCRIPT.py [ARGUMENT...]")
     script.add_argument("--target", help="a chip, a pod or a TOML file")
     script.add_argument("--reports", metavar="FOLDER", help="gets a report of each program")
+    script.add_argument(
+        "--report-only",
+        action="store_true",
+        help="keep no variable's data, report on the first session, and end the script",
+    )
     script.add_argument("script", metavar="SCRIPT.py")
     script.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGUMENT")
 

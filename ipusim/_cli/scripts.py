@@ -18,8 +18,23 @@ from ipusim._report.units import format_bytes, format_seconds
 from ipusim._tracing.scopes import is_library
 from ipusim.ir.errors import Error
 
+_ADDONS = "graphcore/popxl-addons with `pip install --no-deps`, and then 'ipusim[addons]'"
+# What to install for the modules that Graphcore's programs import, where it has another name.
+_PACKAGES = {
+    "examples_utils": "graphcore/examples-utils",
+    "git": "'ipusim[addons]'",
+    "more_itertools": "'ipusim[addons]'",
+    "popxl_addons": _ADDONS,
+    "simple_parsing": "simple-parsing==0.0.19.post1",
+    "sklearn": "scikit-learn",
+    "yaml": "pyyaml",
+}
 
-def run(script: str, arguments: Sequence[str], target: str | None, folder: str | None) -> None:
+
+def run(
+    script: str, arguments: Sequence[str], target: str | None, folder: str | None, stops: bool
+) -> None:
+    """With `stops`, the first program is reported on in full, and never run."""
     with as_script(script, arguments) as path:
         if target:
             ipusim.target(target)
@@ -31,18 +46,18 @@ def run(script: str, arguments: Sequence[str], target: str | None, folder: str |
         jax.config.update("jax_platforms", "ipu")
         ipusim.compat.install()
         emulation = runs.start()
-        emulation.is_read = True
+        emulation.is_read, emulation.is_report_only = True, stops
+        is_asked = target or folder or stops  # or else standard output is the script's alone
         sys.addaudithook(_follow_variables)
         try:
             _run_as_main(os.path.abspath(path))
+        except runs.Reported:
+            print(emulation.reports[0])
         finally:
-            # Without either flag, standard output is the script's alone.
-            if (target or folder) and not emulation.reports:
-                print("ipusim: the script compiled no program for an IPU.", file=sys.stderr)
             if emulation.reports:
-                print(
-                    _table(emulation.reports), file=sys.stdout if target or folder else sys.stderr
-                )
+                print(_table(emulation.reports), file=sys.stdout if is_asked else sys.stderr)
+            elif is_asked:
+                print("ipusim: the script compiled no program for an IPU.", file=sys.stderr)
 
 
 def _follow_variables(event: str, details: tuple[Any, ...]) -> None:
@@ -65,6 +80,11 @@ def _run_as_main(path: str) -> None:
         frames = traceback.extract_tb(error.__traceback__)
         own = [each for each in frames if not is_library(each.filename)][-1]
         error.add_note(f"At {own.filename}:{own.lineno}. --traceback shows the calls.")
+        raise
+    except ModuleNotFoundError as error:
+        name = (error.name or getattr(error.__cause__, "name", None) or "").partition(".")[0]
+        if name and name not in sys.modules:
+            error.add_note(f"ipusim does not supply {name}. Install {_PACKAGES.get(name, 'it')}.")
         raise
     finally:
         sys.modules["__main__"] = launcher

@@ -44,6 +44,9 @@ class Runner:
     """
 
     def __init__(self, prepared: Prepared) -> None:
+        if (run := runs.of_process) and run.is_report_only:
+            run.add(prepared.report, prepared.hash)
+            raise runs.Reported
         self.prepared = prepared
         source, options = prepared.source, prepared.options
         self._replicas = options.replicas

@@ -22,6 +22,7 @@ class Run:
         self, target: Target, options: Options, folder: Path | None = None, is_read: bool = True
     ) -> None:
         self.is_read = is_read  # or else nobody could see its reports, and none are kept
+        self.is_report_only = False  # variables keep no data, and the first session ends the run
         self.target, self.options, self._folder = target, options, folder
         self.reports: list[Report] = []
         self._lock, self._known = threading.Lock(), set[tuple[str, str]]()
@@ -59,6 +60,14 @@ of_process: Run | None = None
 
 def current() -> Run | None:
     return blocks.run or of_process
+
+
+def is_report_only() -> bool:
+    return of_process is not None and of_process.is_report_only
+
+
+class Reported(BaseException):
+    """Ends a script, past its own `except Exception`."""
 
 
 def start() -> Run:

@@ -118,22 +118,29 @@ def _imported(kernel: _Kernel, specs: tuple[Spec, ...]) -> ir.Graph:
     return trace_flat(lambda *operands: kernel(*operands), specs, kernel.type)
 
 
-_GRADIENTS_OF = {
-    "NlllWithSoftmaxGradDirect": "cross_entropy"
-}  # ops that are a library op's gradient
+# Ops that are a library op, or its gradient, though their bodies would not be recognised.
+_LIBRARY_OPS = {
+    "CrossEntropySharded": ("cross_entropy", False),
+    "CrossEntropyShardedGrad": ("cross_entropy", True),
+    "LayerNormDistributed": ("layer_norm", False),
+    "LayerNormDistributedGrad": ("layer_norm", True),
+    "NlllWithSoftmaxGradDirect": ("cross_entropy", True),
+}
 
 
 @functools.lru_cache(maxsize=4096)
 def _as_library_op(body: ir.Graph, forward: ir.Graph | None = None) -> ir.Graph:
     """A function's body, or that of the gradient of `forward`, as a composite op if it is one."""
-    recognised = clone(forward or body)
-    regions = recognise(recognised)
-    name = _GRADIENTS_OF.get(body.name) or (forward and regions and regions[0].name)
-    if not name:
-        return recognised if regions else body
+    if body.name in _LIBRARY_OPS:
+        name, is_gradient = _LIBRARY_OPS[body.name]
+    else:
+        regions = recognise(recognised := clone(forward or body))
+        if not (forward and regions):
+            return recognised if regions else body
+        name, is_gradient = regions[0].name, True
     e = ir.Emitter(ir.Graph(body.name))
     operands = [e.parameter(x.spec) for x in body.inputs]
-    attrs = {"name": name, "body": anonymous(clone(body)), "gradient": True}
+    attrs = {"name": name, "body": anonymous(clone(body)), "gradient": is_gradient}
     e.graph.outputs = e.emit("composite", operands, **attrs).outputs
     return e.graph
 

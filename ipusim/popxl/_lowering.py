@@ -50,12 +50,16 @@ class _Lowering:
             for x in (x for x in node.inputs if x not in values):
                 raise popart_exception(
                     f"{node} reads {x}, which is not on the chip. Reach a remote variable with "
-                    "ops.remote_load, and give the main graph its inputs with ops.host_load."
+                    "ops.remote_load, and give the main graph its inputs with ops.host_load. "
+                    "What a pipeline or repeat_graph has moved can be read only inside it."
                 )
             b.origin = node.origin
             results = self._emit(b, node, [values[x] for x in node.inputs])
             op = ops[node] = b.graph.ops[-1]
-            op.settings, op.after = node.settings, tuple(ops[earlier] for earlier in node.after)
+            op.settings, op.after = (
+                node.settings,
+                tuple(ops[earlier] for earlier in node.predecessors),
+            )
             if isinstance(node, Call) and isinstance(op, Block):
                 op.check_order = False  # PopXL asks no order of what a call copies back
             for tensor, result in zip(node.outputs, results, strict=False):
@@ -107,7 +111,7 @@ class _Lowering:
         trip = _wrapper(node.callee.name, node, [operands[n] for n in order])
         inputs = dict(reversed(list(zip(order, trip.graph.inputs, strict=True))))
         graph = callee.graph
-        outputs = [*graph.outputs[:fed], *(graph.inputs[n] for n in kept)]
+        outputs = [*(graph.outputs[n] for n in node.fed_back), *(graph.inputs[n] for n in kept)]
         body = dataclasses.replace(graph, outputs=outputs)
         trip.graph.outputs = trip.block(body, *(inputs[n] for n in range(len(operands)))).outputs
         carried = [operands[n] for n in order[: len(outputs)]]

@@ -13,7 +13,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ipusim import ir
-from ipusim._graphcore.internals import Op
+from ipusim._graphcore.errors import Unsupported
+from ipusim._graphcore.internals import ExecutionContext
 from ipusim.ir.builder import caller_origin
 from ipusim.popxl._tensor import Place, Tensor, TensorSpec
 from ipusim.popxl.context import get_current_context
@@ -21,7 +22,7 @@ from ipusim.popxl.context import get_current_context
 if TYPE_CHECKING:
     from ipusim.popxl.context import Graph
 
-_IDS = itertools.count(100)
+IDS = itertools.count(100)
 # These results are named after their operand. Programs sort tensors by name, to pair them.
 _SUFFIXES = {
     "Reshape": "_reshaped",
@@ -35,14 +36,20 @@ _SUFFIXES = {
 }
 
 
-class Node(Op):
+class Node:
     """One op, with the settings of the `with` blocks in which it was made."""
 
     callees: tuple[Graph, ...] = ()
+    is_erased = False
 
     def __init__(self, type: str, inputs: Sequence[Tensor]) -> None:
         context = get_current_context()
-        self.id, self.type, self.graph = next(_IDS), type, context.graph
+        if context.execution is not ExecutionContext.Normal:
+            raise Unsupported(
+                f"{type} cannot run in {context.execution.name}. Only a remote variable's load "
+                "and store can."
+            )
+        self.id, self.type, self.graph = next(IDS), type, context.graph
         self.inputs, self.outputs = list(inputs), list[Tensor]()
         self.settings, self.origin = context.settings, context.origin or caller_origin()
         self.after: tuple[Node, ...] = ()
@@ -52,6 +59,16 @@ class Node(Op):
         return Place(self.settings.ipu or 0, self.settings.tile_set)
 
     @property
+    def predecessors(self) -> tuple[Node, ...]:
+        """`after`, with each erased op replaced by those that it came after."""
+        found = (x.predecessors if x.is_erased else (x,) for x in self.after)
+        return tuple(dict.fromkeys(itertools.chain.from_iterable(found)))
+
+    @property
+    def overwrites(self) -> bool:
+        return False
+
+    @property
     def result_name(self) -> str:
         if suffix := _SUFFIXES.get(self.type.removesuffix("Inplace")):
             return self.inputs[0].name + suffix.format(len(self.outputs))
@@ -59,7 +76,7 @@ class Node(Op):
 
     def add_result(self, spec: TensorSpec, name: str, place: Place | None = None) -> Tensor:
         self.outputs.append(Tensor._create(self.graph, spec, name))
-        self.outputs[-1]._place = place or self.place
+        self.outputs[-1]._place, self.outputs[-1]._producer = place or self.place, self
         return self.outputs[-1]
 
     def add_to_graph(self, reads_at: Sequence[Place | None] | None = None) -> None:
@@ -70,10 +87,7 @@ class Node(Op):
         self.graph._nodes.append(self)
         self.after = get_current_context().order(self.graph, self)
         for hook in list(self.graph._hooks.values()):
-            hook(self)
-
-    def opType(self) -> str:
-        return self.type
+            hook(self.graph._pb_graph.op_view(self))
 
     def __repr__(self) -> str:
         return f"{self.type} at {self.origin}"
@@ -111,6 +125,10 @@ class Leaf(Node):
         super().__init__(type, inputs)
         self.body, self.gradient, self.writes, self.is_view = body, gradient, writes or {}, is_view
 
+    @property
+    def overwrites(self) -> bool:
+        return bool(self.writes)
+
 
 class Transfer(Leaf):
     """A load or a store. Those with one `merged` label share an exchange."""
@@ -140,6 +158,10 @@ class Call(Node):
         self.callee, self.callees = callee, (callee,)
         self.modified = {n for n, x in enumerate(callee._inputs) if x in callee._by_ref_inputs}
 
+    @property
+    def overwrites(self) -> bool:
+        return bool(self.modified)
+
     def return_also(self, output: Tensor) -> None:
         result = self.add_result(output.spec, output.name)
         result._place = output._place  # unknown, if the callee only hands an input back
@@ -149,6 +171,12 @@ class Repeat(Call):
     """Its `callees` hold the wrapper that PopXL shows as the body of a loop."""
 
     count: int
+
+    @property
+    def fed_back(self) -> list[int]:
+        """The positions of the callee's outputs that are the next trip's first inputs."""
+        wrapper = self.callees[0]
+        return [wrapper._nodes[0].outputs.index(y) for y in wrapper._outputs[1:]]
 
 
 class Conditional(Node):

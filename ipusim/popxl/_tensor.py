@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
 
 import numpy as np
@@ -90,6 +89,7 @@ class Tensor:
     _spec: TensorSpec
     _type = TensorType.ActGrad
     _place: Place | None = None  # from the op that makes it, or else the first that reads it
+    _producer: Any = None  # the node that makes it
     _in_sync = True
 
     __array_ufunc__ = None  # so that `ndarray + tensor` reaches the reflected operator
@@ -269,7 +269,11 @@ class Tensor:
 
     @property
     def _pb_tensor(self) -> Any:
-        return SimpleNamespace(id=self._id, tensorType=lambda: self._type)
+        return self._graph._pb_graph.tensor_view(self)
+
+    @classmethod
+    def _from_pb_tensor(cls, view: Any) -> Tensor:
+        return view.tensor
 
     def _known_place(self) -> Place:
         if self._place is None:

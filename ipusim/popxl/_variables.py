@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ipusim._core import runs
 from ipusim._graphcore.errors import BadValue
 from ipusim._graphcore.internals import TensorType
 from ipusim.popxl import dtypes
@@ -51,6 +52,14 @@ class Variable(WithData):
         """What ops read and write."""
         return self._resident_shard if self._remote else self
 
+    def _keep_on_chip(self, name: str | None) -> Tensor:
+        """A tensor that is loaded as the weights arrive, and stored as they leave."""
+        assert self._remote
+        buffer = self._remote[0]
+        spec = TensorSpec(buffer.tensor_shape, self.dtype, buffer.meta_shape)
+        self._resident_shard = Tensor._create(get_main_graph(), spec, name)
+        return self._resident_shard
+
     @property
     def location_info(self) -> TensorLocation:
         return TensorLocation(
@@ -92,7 +101,6 @@ def remote_variable(
 ) -> Variable:
     """A variable that is a slot of a remote buffer. Ops reach it by loads and stores."""
     array = _host_copy(data, dtype, downcast, log2_scale, nan_on_overflow)
-    remote_buffer.validate_tensor_matches_buffer(_spec(array, replica_grouping))
     return _variable(array, name, replica_grouping, retrieval_mode, (remote_buffer, offset))
 
 
@@ -119,9 +127,6 @@ def remote_replica_sharded_variable(
             f"not of {spec.shape}."
         )
     shards = remote_buffer._shard_over or _shard_count(spec, remote_buffer, replica_grouping)
-    flat = TensorSpec((math.prod(spec.shape),), spec.dtype)
-    is_whole = shards == 1 and remote_buffer.tensor_shape == spec.shape
-    remote_buffer.validate_tensor_matches_buffer(spec if is_whole else flat, shards)
     tensor = _variable(array, name, replica_grouping, retrieval_mode, (remote_buffer, offset))
     tensor._shards, remote_buffer.meta_shape = shards, spec.shape
     return tensor
@@ -163,12 +168,13 @@ def replica_sharded_variable(
     tensor = remote_replica_sharded_variable(
         array, buffer, 0, dtype, name, downcast, replica_grouping, retrieval_mode
     )
-    spec = TensorSpec(buffer.tensor_shape, dtype, tensor.shape)
-    tensor._resident_shard = Tensor._create(get_main_graph(), spec, f"{name or 't'}_rts")
-    return tensor, tensor._resident_shard
+    return tensor, tensor._keep_on_chip(f"{name or 't'}_rts")
 
 
 def _host_copy(data: Any, dtype: dtypes.dtype | None, downcast: bool, *float8: Any) -> np.ndarray:
+    if runs.is_report_only() and getattr(data, "ndim", 0) and np.prod(data.shape):
+        first = to_numpy(data[(slice(1),) * data.ndim], dtype, downcast, True, *float8)
+        return np.broadcast_to(first, tuple(data.shape))
     return to_numpy(data, dtype, downcast, not isinstance(data, np.memmap), *float8)
 
 

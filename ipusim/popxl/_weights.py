@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ipusim._core.runner import Runner, checked_array
-from ipusim._graphcore.errors import BadState, popart_exception
+from ipusim._graphcore.errors import BadState, BadValue, popart_exception
 from ipusim.popxl._variables import Variable
 from ipusim.popxl.utils import _to_device, _to_host
 
@@ -93,9 +93,15 @@ def _check(variable: Variable, replicas: int) -> None:
             f"{variable} is grouped for another number of replicas than {replicas}. "
             "Set ir.replication_factor before making groupings."
         )
-    if variable._remote and not 0 <= variable._remote[1] < variable._remote[0].entries:
-        buffer, offset = variable._remote
+    if variable._remote is None:
+        return
+    buffer, offset = variable._remote
+    if not 0 <= offset < buffer.entries:
         raise popart_exception(f"{variable} lies at the offset {offset}, outside {buffer}.")
+    size = math.ceil(variable.nelms / variable._shards)
+    if size != math.prod(buffer.tensor_shape) or variable.dtype is not buffer.tensor_dtype:
+        shards = f", in {variable._shards} shards," if variable._shards > 1 else ""
+        raise BadValue(f"{variable}{shards} does not match the slots of {buffer}.")
 
 
 def _by_group(variable: Variable) -> np.ndarray:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from ipusim._graphcore.errors import BadState, BadType, BadValue
+from ipusim._graphcore.internals import ExecutionContext
 from ipusim.ir.graph import Origin, Settings
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from ipusim.popxl.ir import Ir as Ir
 
 __all__ = [
+    "debug_context_frame_offset",
     "gcg",
     "get_current_context",
     "get_current_graph",
@@ -30,6 +32,7 @@ __all__ = [
     "io_tiles",
     "ipu",
     "name_scope",
+    "op_debug_context",
 ]
 
 _Node = TypeVar("_Node")
@@ -58,6 +61,7 @@ class Context:
     origin: Origin | None = None  # in place of the caller's line
     name_scopes: list[str] = field(default_factory=list)
     sequences: list[_Sequence] = field(default_factory=list)
+    execution: ExecutionContext = ExecutionContext.Normal
 
     @property
     def graph(self) -> Graph:
@@ -70,6 +74,10 @@ class Context:
         return self.settings.ipu or 0
 
     @property
+    def io_tile_set(self) -> bool:
+        return self.settings.tile_set == "io"
+
+    @property
     def in_sequence(self) -> SequenceMode | None:
         return self.sequences[-1].mode if self.sequences else None
 
@@ -80,6 +88,17 @@ class Context:
         after = tuple(self.sequences[-1].follows.get(graph, ()))
         self.sequences[-1].extend(graph, [node])
         return after
+
+    # What popxl-addons calls around the ops that it makes itself.
+
+    def _get_op_settings(self, name: str) -> Settings:
+        return self.settings
+
+    def _op_created(self, op: Any) -> None:
+        """An op has been ordered, and shown to the hooks, by the time that it is returned."""
+
+    def _add_in_sequence_topocons(self, op: Any) -> None:
+        op.node.after += self.order(op.node.graph, op.node)
 
 
 class _PerThread(threading.local):
@@ -158,6 +177,28 @@ def in_sequence(mode: SequenceMode = True) -> Iterator[SequenceMode]:
         for graph, nodes in sequences.pop().ends.items():
             if sequences:
                 sequences[-1].extend(graph, nodes)
+
+
+@contextlib.contextmanager
+def _execution_context(execution: ExecutionContext) -> Iterator[None]:
+    """For a remote load as the weights arrive, and the store that matches it as they leave."""
+    context = get_current_context()
+    before, context.execution = context.execution, execution
+    try:
+        yield
+    finally:
+        context.execution = before
+
+
+def op_debug_context(name: Any) -> Callable[..., Any]:
+    """A decorator, with or without a name. Every op records its user's line anyway."""
+    return name if callable(name) else lambda function: function
+
+
+@contextlib.contextmanager
+def debug_context_frame_offset(frames: int) -> Iterator[None]:
+    """Frames of libraries are skipped anyway."""
+    yield
 
 
 @contextlib.contextmanager

@@ -63,11 +63,15 @@ class dtype:
         return self._host if self._is_float8 else self._host.type
 
     def as_torch(self) -> Any:
-        if self._is_float8 or self in (uint16, uint32, uint64):
+        if not self._is_in_torch:
             raise BadType(f"torch has no counterpart of {self}.")
         import torch
 
         return getattr(torch, self.name)
+
+    @property
+    def _is_in_torch(self) -> builtins.bool:
+        return not self._is_float8 and self not in (uint16, uint32, uint64)
 
     @property
     def _is_float8(self) -> builtins.bool:
@@ -106,5 +110,15 @@ float32 = float = _define("float32")
 float64 = double = _define("float64", "float32")
 complex64 = _define("complex64")
 complex128 = _define("complex128", "complex64")
+
+_NP_TO_POPXL = {each._host: each for each in _BY_NAME.values()}
+
+
+def __getattr__(name: str) -> Any:
+    """The SDK's table of torch's types, which must not import torch until it is asked for."""
+    if name != "_PT_TO_POPXL":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return {each.as_torch(): each for each in _BY_NAME.values() if each._is_in_torch}
+
 
 __all__ = ["dtype", "np_dtype_float8_143", "np_dtype_float8_152", *_BY_NAME, *_ALIASES]

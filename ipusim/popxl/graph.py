@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import graphlib
 import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ipusim._graphcore.errors import BadState, BadType, BadValue, popart_exception
+from ipusim._graphcore.internals import Op
+from ipusim.popxl._bindings import GraphView
 from ipusim.popxl._nodes import Call, Node
 from ipusim.popxl._tensor import Constant, Tensor
 from ipusim.popxl._variables import Variable
@@ -29,7 +32,9 @@ class Graph:
     _outputs: list[Tensor]
     _by_ref_inputs: set[Tensor]
     _call_sites: list[Call]
-    _hooks: dict[int, Callable[[Node], Any]]
+    _hooks: dict[int, Callable[[Op], Any]]
+    _pb_graph: GraphView
+    _has_own_gradient = False  # which a caller's autodiff must be given
     _handles = itertools.count(1)
 
     def __init__(self) -> None:
@@ -40,7 +45,7 @@ class Graph:
         self = object.__new__(cls)
         self._ir, self._id, self._tensors, self._hooks = ir, id, {}, {}
         self._nodes, self._inputs, self._outputs, self._call_sites = [], [], [], []
-        self._by_ref_inputs = set()
+        self._by_ref_inputs, self._pb_graph = set(), GraphView(self)
         return self
 
     @property
@@ -93,7 +98,7 @@ class Graph:
             raise popart_exception(f"Graph {self.name} has no tensor with the id {tensor_id!r}.")
         return self._tensors[tensor_id]
 
-    def register_op_created_hook(self, fn: Callable[[Node], Any]) -> int:
+    def register_op_created_hook(self, fn: Callable[[Op], Any]) -> int:
         """Call `fn` with each op that is added to this graph. Returns a handle."""
         handle = next(self._handles)
         self._hooks[handle] = fn
@@ -103,17 +108,50 @@ class Graph:
         if self._hooks.pop(handle, None) is None:
             raise BadValue(f"Graph {self.name} has no hook with the handle {handle!r}.")
 
+    @classmethod
+    def _from_pb(cls, view: GraphView) -> Graph:
+        return view.graph
+
+    def _create_tensor_id(self, name: str | None = None) -> str:
+        """An id that no tensor has yet."""
+        return self._unused_id("/".join([*get_current_context().name_scopes, name or "t"]))
+
+    def _unused_id(self, name: str) -> str:
+        id = stem = self._scope + name
+        while id in self._tensors:
+            id = f"{stem}__t{next(self._ir._name_clashes)}"
+        return id
+
     @property
-    def _pb_graph(self) -> _GraphInternals:
-        return _GraphInternals(self)
+    def _scope(self) -> str:
+        return f"{self._id}/" if self._id else ""
 
     def _add_tensor(self, tensor: Tensor, name: str) -> None:
-        scope = f"{self._id}/" if self._id else ""
-        name = unique = "/".join([*get_current_context().name_scopes, name])
-        while scope + unique in self._tensors:
-            unique = f"{name}__t{next(self._ir._name_clashes)}"
-        tensor._graph, tensor._name, tensor._id = self, unique, scope + unique
-        self._tensors[tensor._id] = tensor
+        self._enter(tensor, self._create_tensor_id(name))
+
+    def _rename(self, tensor: Tensor, id: str) -> None:
+        del self._tensors[tensor._id]
+        self._enter(tensor, self._unused_id(id.removeprefix(self._scope)))
+
+    def _enter(self, tensor: Tensor, id: str) -> None:
+        tensor._graph, tensor._name, tensor._id = self, id.removeprefix(self._scope), id
+        self._tensors[id] = tensor
+
+    def _restore_order(self) -> None:
+        """Put each op after those that it needs, moving as few as will do."""
+        needs = {
+            node: [*node.predecessors, *(x._producer for x in node.inputs if x._graph is self)]
+            for node in self._nodes
+        }
+        latest = {node: position for position, node in enumerate(self._nodes)}
+        try:
+            order = list(filter(None, graphlib.TopologicalSorter(needs).static_order()))
+        except graphlib.CycleError as error:
+            raise popart_exception(f"These ops wait for each other: {error.args[1]}.") from None
+        for node in order:
+            latest[node] = max(latest[x] for x in (node, *filter(None, needs[node])))
+        rank = {node: (latest[node], position) for position, node in enumerate(order)}
+        self._nodes.sort(key=rank.__getitem__)
 
     def _add_output(self, tensor: Tensor) -> None:
         """Calls that exist already return it too."""
@@ -145,15 +183,3 @@ class Graph:
 
     def __repr__(self) -> str:
         return f"Graph[id={self._id}]"
-
-
-class _GraphInternals:
-    def __init__(self, graph: Graph) -> None:
-        self._graph, self.id = graph, graph.id
-
-    def getOps(self) -> list[Node]:
-        return list(self._graph._nodes)
-
-    def getOpSchedule(self, requireOptimalSchedule: bool = False) -> list[Node]:
-        """The order in which ops are added is always a valid one."""
-        return self.getOps()

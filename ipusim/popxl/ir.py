@@ -13,6 +13,7 @@ from ipusim._files import PathLike, write_text
 from ipusim._graphcore.errors import BadState, BadType, BadValue
 from ipusim._graphcore.session_options import SessionOptions
 from ipusim.ir.errors import IpusimWarning
+from ipusim.popxl._bindings import GraphView
 from ipusim.popxl._tensor import Tensor, TensorByRef, TensorSpec, graph_input, graph_output
 from ipusim.popxl.graph import Graph
 from ipusim.popxl.module import Module
@@ -30,7 +31,7 @@ class Ir:
 
     def __init__(self, replication: int | str = 1) -> None:
         self._id = next(self._ids)
-        self._pb_ir = _IrInternals()
+        self._pb_ir = _IrInternals(self)
         self._graphs = [Graph._create(self, "")]
         self._name_clashes, self._exchanges = itertools.count(), itertools.count()
         self._h2d_streams: dict[HostToDeviceStream, None] = {}  # those that ops use
@@ -143,8 +144,8 @@ class Ir:
 
 
 class _IrInternals:
-    def __init__(self) -> None:
-        self.options = SessionOptions()
+    def __init__(self, ir: Ir) -> None:
+        self.ir, self.options = ir, SessionOptions()
         self.options.enableInplaceAmbiguityChecking = True
         self.prepared = False
 
@@ -153,6 +154,14 @@ class _IrInternals:
 
     def isPrepared(self) -> bool:
         return self.prepared
+
+    def getAllGraphs(self) -> list[GraphView]:
+        return [graph._pb_graph for graph in self.ir._graphs]
+
+    def _leave_to_the_session(self, _: Any) -> None:
+        """A session simplifies every graph and shares its buffers, so these need not come early."""
+
+    setPatterns = applyPreAliasPatterns = applyInplacePattern = _leave_to_the_session
 
 
 def _count(name: str, value: Any) -> int:

@@ -6,6 +6,8 @@ from ipusim._graphcore.errors import BadValue
 
 __all__ = ["create_seeds", "two_uint32_to_uint64", "uint64_to_two_uint32"]
 
+MAX_UINT64 = 2**64 - 1
+
 
 def create_seeds(
     seed: int,

@@ -48,6 +48,11 @@ class RemoteBuffer:
             raise BadValue(f"A remote buffer has 1 or more entries, not {entries}.")
         self._entries = int(entries)
 
+    def set_remote_buffer_info(
+        self, tensor_dtype: dtypes.dtype, tensor_shape: Iterable[int], entries: int
+    ) -> None:
+        self._slot, self.entries = TensorSpec(tensor_shape, tensor_dtype), entries
+
     def validate_tensor_matches_buffer(self, t: Tensor | TensorSpec, num_shards: int = 1) -> None:
         """Raise a `ValueError` unless a slot holds `t`, or one of its `num_shards` shards."""
         if num_shards == 1:

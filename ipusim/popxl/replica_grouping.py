@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 
@@ -73,12 +74,14 @@ class ReplicaGrouping:
 
     @property
     def const_rg(self) -> ReplicaGrouping:
-        """The evenly spaced grouping with the largest groups that each lie in one of these."""
+        """The largest evenly spaced groups, at these groups' least gap, that lie within them."""
         count = len(self._assignment)
+        gaps = (b - a for group in self._groups for a, b in itertools.pairwise(group))
+        least = min(gaps, default=1)
         candidates = (
             _spaced(count, stride, size)
             for size in range(self.group_size, 0, -1)
-            for stride in range(1, count + 1)
+            for stride in [least if size > 1 else 1]
             if count % (stride * size) == 0
         )
         finer = next(
@@ -102,6 +105,10 @@ class ReplicaGrouping:
     def transpose(self) -> ReplicaGrouping:
         """The grouping whose group k holds the k-th member of each of these."""
         return self._from_assignment(self._ir_id, self._ranks)
+
+    @property
+    def _pb_replica_grouping(self) -> ReplicaGrouping:
+        return self
 
     @property
     def _ranks(self) -> list[int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
@@ -23,7 +24,7 @@ from ipusim._graphcore.errors import (
     popart_exception,
 )
 from ipusim._graphcore.session_options import explicit_options
-from ipusim.ir.errors import Error
+from ipusim.ir.errors import Error, IpusimWarning
 from ipusim.ir.verifier import verify
 from ipusim.lowering.tiles import targets
 from ipusim.lowering.tiles.targets import Target
@@ -86,7 +87,7 @@ class Session:
             self._runner = Runner(Prepared(program, self._device.target, chosen))
         self._weights = Weights(self._runner, ir.main_graph.variables, replicas)
         self._has_weights = False
-        self._attached_on_entry: list[bool] = []
+        self._was_attached_stack: list[bool] = []
         ir._pb_ir.prepared = True
 
     @property
@@ -96,6 +97,20 @@ class Session:
     @property
     def device(self) -> DeviceInfo:
         return self._device
+
+    @device.setter
+    def device(self, device: DeviceInfo) -> None:
+        """Another device of the chip that the program was prepared for."""
+        needed = ipu_count(self._ir) * self._ir.replication_factor
+        if self.is_attached:
+            raise BadState("The device cannot change while the session is attached to one.")
+        if device.target.tiles != self._device.target.tiles:
+            warnings.warn(
+                f"The program stays as it was prepared, for {self._device.target.name}.",
+                IpusimWarning,
+                stacklevel=2,
+            )
+        self._device = _device(device, self._ir, needed)
 
     @property
     def is_attached(self) -> bool:
@@ -184,6 +199,8 @@ class Session:
         return {
             x: self._weights.every_replica(x)
             if isinstance(x, Variable) and _returns_every_replica(x)
+            else x._data
+            if isinstance(x._data, np.memmap)
             else x._data.view()
             for x in tensors
         }
@@ -209,17 +226,24 @@ class Session:
             except BaseException:
                 self._device.detach()
                 raise
-        self._attached_on_entry.append(was_attached)
+        self._was_attached_stack.append(was_attached)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
-        if self._attached_on_entry.pop():
+        if self._was_attached_stack.pop():
             return
         try:
             if kind is None and self.weights_to_host_on_exit and self.is_attached:
                 self.weights_to_host()
         finally:
             self._device.detach()
+
+    def _full_input_shape(self, shape: Iterable[int]) -> tuple[int, ...]:
+        return (*self._leading, *shape)
+
+    @property
+    def _pb_session(self) -> _SessionInternals:
+        return _SessionInternals(self)
 
     def _require_attached(self, method: str) -> None:
         if not self.is_attached:
@@ -276,6 +300,23 @@ class Session:
             f"{self._leading + stream.shape}: num_host_transfers and the replication factor, each "
             "left out when it is 1, and then the stream's shape."
         )
+
+
+class _SessionInternals:
+    """The `popart` session that a PopXL one holds, as far as Graphcore's applications use it."""
+
+    def __init__(self, session: Session) -> None:
+        self._session, self.weightsFromHost = session, session.weights_from_host
+
+    def writeWeights(self, weights: Any) -> None:
+        for id, data in weights._arrays.items():
+            variable: Any = self._session.ir.main_graph.get_tensor(id)
+            variable._data[...] = self._session._new_value(variable, data)
+            self._session._weights.forget(variable)
+
+    def setEngineIsLoaded(self, is_loaded: bool) -> None:
+        """A device without its engine has lost the weights."""
+        self._session._has_weights &= is_loaded
 
 
 def _as_given(data: Any, dtype: dtypes.dtype) -> np.ndarray:

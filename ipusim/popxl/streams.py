@@ -13,7 +13,7 @@ from ipusim.popxl.context import get_main_graph
 __all__ = ["DeviceToHostStream", "HostToDeviceStream", "d2h_stream", "h2d_stream"]
 
 
-class _Stream:
+class Stream:
     _stream_tensor: Tensor
 
     def __init__(self, *args: object, **kwargs: object) -> None:
@@ -51,11 +51,11 @@ class _Stream:
         return f"{type(self).__name__}[{self.tensor_id} {self.dtype} {self.shape}]"
 
 
-class HostToDeviceStream(_Stream):
+class HostToDeviceStream(Stream):
     """What `ops.host_load` reads."""
 
 
-class DeviceToHostStream(_Stream):
+class DeviceToHostStream(Stream):
     """What `ops.host_store` writes."""
 
 

@@ -36,6 +36,7 @@ __all__ = [
     "constant",
     "graph_input",
     "graph_output",
+    "host_tensor_types",
     "remote_replica_sharded_variable",
     "remote_variable",
     "replica_sharded_buffer",
@@ -47,3 +48,4 @@ ScalarType = int | float | bool
 HostTensor = np.ndarray | Iterable[Any]  # torch tensors too
 HostScalarTensor = ScalarType | HostTensor
 TensorLike = Tensor | HostScalarTensor
+host_tensor_types = (np.ndarray, Iterable)

@@ -1,8 +1,8 @@
 """Plain data that says where a tensor lives."""
 
-import enum
 from dataclasses import dataclass
 
+from ipusim._graphcore.internals import ExecutionContext
 from ipusim._graphcore.placement import ReplicatedTensorSharding, TensorStorage, TileSet
 
 __all__ = [
@@ -12,15 +12,6 @@ __all__ = [
     "TensorStorage",
     "TileSet",
 ]
-
-
-class ExecutionContext(enum.Enum):
-    Normal = 0
-    AccumulateOuterFragment = 1
-    WeightsFromHostFragment = 2
-    WeightsToHostFragment = 3
-    OptimizerFromHostFragment = 4
-    Subgraph = 5
 
 
 @dataclass

@@ -56,6 +56,7 @@ from ipusim.popxl.ops._indexing import groupedgather as groupedgather
 from ipusim.popxl.ops._indexing import onehot as onehot
 from ipusim.popxl.ops._indexing import scatter as scatter
 from ipusim.popxl.ops._indexing import tied_gather as tied_gather
+from ipusim.popxl.ops._layers import REDUCTION_TYPE as REDUCTION_TYPE
 from ipusim.popxl.ops._layers import average_pool as average_pool
 from ipusim.popxl.ops._layers import batch_norm_inference as batch_norm_inference
 from ipusim.popxl.ops._layers import group_norm as group_norm

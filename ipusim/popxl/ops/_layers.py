@@ -1,7 +1,7 @@
 """Pooling, normalisation, resizing and losses. Channels are axis 1, and classes the last axis."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,8 @@ _COORDINATE_MODES = (
     *("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"),
     *("tf_half_pixel_for_nn", "tf_crop_and_resize"),
 )
-_REDUCTIONS = ("mean", "sum", "none")
+REDUCTION_TYPE = Literal["mean", "sum", "none"]
+_REDUCTIONS = get_args(REDUCTION_TYPE)
 
 
 def _onnx(op_type: str, *tensors: Tensor, **attributes: Any) -> Tensor:

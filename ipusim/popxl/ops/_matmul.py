@@ -80,7 +80,7 @@ def check_float8(op: str, log2_scale: Tensor, *operands: Tensor) -> None:
     for x in operands:
         if not x.dtype._is_float8:
             raise BadType(f"{op} with a log2_scale takes float8 operands, not {x}.")
-    if log2_scale.dtype is not dtypes.int32:
-        raise BadType(f"log2_scale must be of the dtype int32, but is {log2_scale}.")
     if log2_scale.shape:
         raise BadValue(f"log2_scale must be a scalar, but is {log2_scale}.")
+    if log2_scale.dtype is not dtypes.int32:
+        raise BadType(f"log2_scale must be of the dtype int32, but is {log2_scale}.")

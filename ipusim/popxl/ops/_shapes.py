@@ -167,9 +167,10 @@ def _sliced(x: Array, triples: Sequence[tuple[int, int, int]]) -> Array:
     return lax.rev(y, backwards) if backwards else y
 
 
-def subsample(t: Tensor, strides: Sequence[int]) -> Tensor:
+def subsample(t: Tensor, strides: int | Sequence[int]) -> Tensor:
     """Every `strides[i]`-th element along axis i."""
     check_operands("Subsample", [t])
+    strides = list(strides) if isinstance(strides, Iterable) else [strides]
     if len(strides) > t.rank:
         raise BadValue(f"{t} has too few axes for the strides {strides}.")
     return slice(t, step=strides)

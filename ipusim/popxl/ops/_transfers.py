@@ -5,11 +5,13 @@ from typing import Any
 
 import ipusim.ir as ir
 from ipusim._graphcore.errors import BadType, BadValue, Unsupported, popart_exception
+from ipusim._graphcore.internals import ExecutionContext
 from ipusim.popxl import dtypes
 from ipusim.popxl._checks import check_operands, one_of
 from ipusim.popxl._kernels import add_node
 from ipusim.popxl._nodes import GradientRule, Leaf, Transfer, emitted
 from ipusim.popxl._tensor import Constant, Place, Tensor, TensorSpec, as_tensor
+from ipusim.popxl._variables import Variable
 from ipusim.popxl.context import get_current_context, get_current_graph, get_ir, op_settings
 from ipusim.popxl.graph import Graph
 from ipusim.popxl.remote_buffer import RemoteBuffer
@@ -57,6 +59,8 @@ def remote_load(
     remote_buffer: RemoteBuffer, offset: int | Tensor, name: str | None = None
 ) -> Tensor:
     """The slot at `offset`."""
+    if get_current_context().execution is ExecutionContext.WeightsFromHostFragment:
+        return _variable_at(remote_buffer, offset)._keep_on_chip(name)
     name = name or f"id_{remote_buffer.remote_buffer_id}_remote_load"
     space = init(remote_buffer.tensor_shape, remote_buffer.tensor_dtype, f"{name}_init", "undef")
     return _remote_load("RemoteLoad", remote_buffer, offset, space, name)
@@ -75,7 +79,16 @@ def _remote_load(type: str, buffer: RemoteBuffer, offset: Any, t: Tensor, name: 
 
 def remote_store(remote_buffer: RemoteBuffer, offset: int | Tensor, t: Tensor) -> None:
     """Write `t` to the slot at `offset`."""
-    _remote("RemoteStore", "remote_store", remote_buffer, offset, t).add_to_graph()
+    is_leaving = get_current_context().execution is ExecutionContext.WeightsToHostFragment
+    if not (is_leaving and _variable_at(remote_buffer, offset)._resident_shard is t):
+        _remote("RemoteStore", "remote_store", remote_buffer, offset, t).add_to_graph()
+
+
+def _variable_at(buffer: RemoteBuffer, offset: int | Tensor) -> Variable:
+    for variable in get_ir().main_graph.variables:
+        if variable._remote == (buffer, offset):
+            return variable
+    raise Unsupported(f"Only a remote variable moves with the weights, and none is in {buffer}.")
 
 
 def _remote(type: str, kind: str, buffer: RemoteBuffer, offset: Any, t: Tensor) -> Transfer:

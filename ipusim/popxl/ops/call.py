@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ipusim._graphcore.errors import BadIndex, BadType, BadValue
+from ipusim._graphcore.errors import BadIndex, BadType, BadValue, popart_exception
 from ipusim.popxl._checks import check_in_graph
 from ipusim.popxl._nodes import Call, Repeat
 from ipusim.popxl._tensor import Tensor, constant
@@ -18,30 +18,30 @@ InputsDict = Mapping[Tensor, Any] | None
 class CallSiteInfo:
     """Relates the tensors of a called graph to those of its caller, the parent, at one call."""
 
-    _op: Call
+    _node: Call
 
     def __init__(self, node: Any) -> None:
-        self._op = node
+        self._node = node
         # The leading inputs and outputs of the called graph that the parent has no tensor for.
         self._hidden = (2, 1) if isinstance(node, Repeat) else (0, 0)
 
     @property
     def called_graph(self) -> Graph:
-        return self._op.callees[0]
+        return self._node.callees[0]
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
-        return tuple(self._op.inputs)
+        return tuple(self._node.inputs)
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:
-        return tuple(self._op.outputs)
+        return tuple(self._node.outputs)
 
     def parent_input(self, idx: int) -> Tensor:
-        return _entry(self._op.inputs, idx - self._hidden[0], "input")
+        return _entry(self._node.inputs, idx - self._hidden[0], "input")
 
     def parent_output(self, idx: int) -> Tensor:
-        return _entry(self._op.outputs, idx, "output")
+        return _entry(self._node.outputs, idx, "output")
 
     def graph_to_parent_input_index(self, idx: int) -> int:
         return idx
@@ -73,15 +73,19 @@ class CallSiteInfo:
         self, parent_tensor: Tensor, infer_modified_regions: bool = False
     ) -> None:
         """Pass an input by reference at this call alone. What the graph writes is copied back."""
-        if parent_tensor not in self._op.inputs:
+        if parent_tensor not in self._node.inputs:
             raise BadValue(f"{parent_tensor} is not an input of this call.")
-        self._op.modified.add(self._op.inputs.index(parent_tensor))
+        self._node.modified.add(self._node.inputs.index(parent_tensor))
+
+    @property
+    def _op(self) -> Any:
+        return self._node.graph._pb_graph.op_view(self._node)
 
     def _pairs(self) -> Iterable[tuple[Tensor, Tensor]]:
         """Each tensor of the called graph with the parent's: inputs first."""
         graph = self.called_graph
-        yield from zip(graph._inputs[self._hidden[0] :], self._op.inputs, strict=False)
-        yield from zip(graph._outputs[self._hidden[1] :], self._op.outputs, strict=False)
+        yield from zip(graph._inputs[self._hidden[0] :], self._node.inputs, strict=False)
+        yield from zip(graph._outputs[self._hidden[1] :], self._node.outputs, strict=False)
 
 
 def call(graph: Graph, *inputs: Any, inputs_dict: InputsDict = None) -> tuple[Tensor, ...]:
@@ -136,6 +140,9 @@ def _is_spread(value: Any) -> bool:
 def _argument(caller: Graph, parameter: Tensor, value: Any) -> Tensor:
     if isinstance(value, Tensor):
         check_in_graph(caller, **{f"The input for {parameter.name!r}": value})
+        mine, theirs = ([size for size in x.shape if size != 1] for x in (value, parameter))
+        if mine != theirs or value.dtype._device != parameter.dtype._device:
+            raise popart_exception(f"{value} has another type than the input {parameter}.")
         return value
     try:
         return constant(value, parameter.dtype)

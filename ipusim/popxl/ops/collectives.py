@@ -46,6 +46,11 @@ CollectiveOps = Literal["add", "mean", "mul", "min", "max", "and", "or", "square
 Group = ReplicaGrouping | None
 
 
+def to_collective_op(op: CollectiveOps) -> str:
+    """What a C++ op's binding takes for `op`."""
+    return one_of("op", op, COLLECTIVE_REDUCTIONS)
+
+
 def replicated_all_reduce(t: Tensor, op: CollectiveOps = "add", group: Group = None) -> Tensor:
     """The reduction over the replica's group. It has no gradient."""
     return _all_reduce("ReplicatedAllReduce", t, op, group, {})

@@ -19,26 +19,26 @@ class ConditionalCallSiteInfo(CallSiteInfo):
     """`called_graph` is the pair of branches. The parent's inputs are the condition, then those
     of the then branch, then those of the else branch."""
 
-    _op: Conditional  # type: ignore[assignment]
+    _node: Conditional  # type: ignore[assignment]
 
     @property
     def called_graph(self) -> Any:
-        return self._op.callees
+        return self._node.callees
 
     def is_parent_index_in_then_branch(self, idx: int) -> bool:
-        if not 0 < idx < len(self._op.inputs):
+        if not 0 < idx < len(self._node.inputs):
             raise BadIndex(f"Input {idx} of the conditional is not one of a branch.")
-        return idx in self._op.operands_of[0]
+        return idx in self._node.operands_of[0]
 
     def graph_to_parent_input_index(self, idx: int, then_branch: bool = True) -> int:
-        positions = self._op.operands_of[0 if then_branch else 1]
+        positions = self._node.operands_of[0 if then_branch else 1]
         if not 0 <= idx < len(positions):
             raise BadIndex(f"The branch has {len(positions)} inputs, and so no input {idx}.")
         return positions[idx]
 
     def parent_to_graph_input_index(self, idx: int) -> int:
         branch = 0 if self.is_parent_index_in_then_branch(idx) else 1
-        return self._op.operands_of[branch].index(idx)
+        return self._node.operands_of[branch].index(idx)
 
     def graph_to_parent_output_index(self, idx: int, then_branch: bool = True) -> int:
         self.parent_output(idx)
@@ -52,7 +52,7 @@ class ConditionalCallSiteInfo(CallSiteInfo):
         raise Unsupported(_BY_REFERENCE)
 
     def _pairs(self) -> Iterable[tuple[Tensor, Tensor]]:
-        node = self._op
+        node = self._node
         for branch, positions in zip(node.callees, node.operands_of, strict=True):
             yield from zip(branch._inputs, (node.inputs[n] for n in positions), strict=False)
             yield from zip(branch._outputs, node.outputs, strict=False)

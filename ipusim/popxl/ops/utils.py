@@ -8,8 +8,13 @@ __all__ = [
     "cast_if_needed",
     "check_in_graph",
     "check_tensor_ipu_and_tile_set",
+    "convert_optional_float",
     "handle_negative_axis",
 ]
+
+
+def convert_optional_float(v: float | None) -> float | None:
+    return None if v is None else float(v)
 
 
 def handle_negative_axis(t: Tensor, axis: int) -> int:

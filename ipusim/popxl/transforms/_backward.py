@@ -93,6 +93,10 @@ class Differentiator:
     def _callee_info(
         self, callee: Graph, given: Gradients, wanted: Sequence[bool]
     ) -> GradGraphInfo:
+        if callee._has_own_gradient and callee not in self.known:
+            raise popart_exception(
+                f"{callee.name} has a hand-written gradient. Pass it in called_graphs_grad_info."
+            )
         if self._share and callee not in self.known:
             self.known[callee] = self.differentiate(callee, callee.outputs, callee.inputs, False)
         if callee in self.known:
@@ -198,7 +202,7 @@ def _dependents(graph: Graph, sources: Sequence[Tensor]) -> set[Tensor]:
     """The tensors that may vary differentiably with `sources`."""
     active = set(sources)
     for node in graph._nodes:
-        if (isinstance(node, Leaf) and node.writes) or (isinstance(node, Call) and node.modified):
+        if node.overwrites:
             raise popart_exception(
                 f"{graph.name} cannot be differentiated, since {node} writes in place. "
                 "Use the op without the trailing underscore, and `x = x + y` for `x += y`."

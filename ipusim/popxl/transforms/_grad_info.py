@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from ipusim._graphcore import internals
 from ipusim._graphcore.errors import BadType
+from ipusim._graphcore.internals import ExpectedConnectionType as ExpectedConnectionType
+from ipusim.popxl._bindings import GraphView
 from ipusim.popxl._tensor import Tensor
 from ipusim.popxl.graph import Graph
 from ipusim.popxl.ops.call import CallSiteInfo
-
-
-class ExpectedConnectionType(enum.Enum):
-    Fwd = "Fwd"  # the value of a forward tensor
-    FwdGrad = "FwdGrad"  # its gradient
 
 
 @dataclass(frozen=True)
 class ExpectedConnection:
     connection_type: ExpectedConnectionType
     fwd_tensor: Tensor
+
+    @classmethod
+    def _from_pb(cls, graph: GraphView, each: internals.ExpectedConnection) -> ExpectedConnection:
+        return cls(each.type, graph.graph.get_tensor(each.fwdId))
+
+    @property
+    def _pb_ec(self) -> internals.ExpectedConnection:
+        return internals.ExpectedConnection(self.fwd_tensor.id, self.connection_type)
 
 
 class GradGraphInfo:
@@ -51,6 +57,17 @@ class GradGraphInfo:
             *(ExpectedConnection(value, x) for x in values),
         )
         self.expected_outputs = tuple(ExpectedConnection(gradient, x) for x in found)
+        return self
+
+    @classmethod
+    def _from_pb(cls, ir: Any, forward: GraphView, info: internals.BwdGraphInfo) -> GradGraphInfo:
+        self = object.__new__(cls)
+        self.graph = next(view.graph for view in ir.getAllGraphs() if view.id == info.bwdGraphId)
+        self.forward_graph = forward.graph
+        self.expected_inputs, self.expected_outputs = (
+            tuple(ExpectedConnection._from_pb(forward, each) for each in connections)
+            for connections in (info.expectedInputs, info.expectedOutputs)
+        )
         return self
 
     @property
@@ -88,7 +105,8 @@ class GradGraphInfo:
         return {fwd_call_info.graph_to_parent(x): dx for x, dx in gradients.items()}
 
     def __repr__(self) -> str:
-        return f"GradGraphInfo[{self.graph.name} of {self.forward_graph.name}]"
+        fields = ("graph", "forward_graph", "expected_inputs", "expected_outputs")
+        return f"GradGraphInfo[{', '.join(f'{key}={getattr(self, key)}' for key in fields)}]"
 
 
 def _require_call_of(graph: Graph, site: CallSiteInfo) -> None:
