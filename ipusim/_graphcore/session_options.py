@@ -1,5 +1,6 @@
 """`SessionOptions`, and the fields of `ipusim.Options` that mean the same in PopART and PopXL."""
 
+import copy
 import dataclasses
 import enum
 import warnings
@@ -163,6 +164,8 @@ class _Honoured:
         default_factory=ReplicatedCollectivesSettings
     )
     instrumentWithHardwareCycleCounter: bool = False
+    disableGradAccumulationTensorStreams: bool = False
+    disableOptimizerStateTensorStreams: bool = False
 
     # The IR always has these forms, so asking for them is granted.
     explicitRecomputation: bool = False
@@ -192,8 +195,7 @@ class SessionOptions(_Honoured):
     enableNonStableSoftmax: bool = False
     enableFullyConnectedPass: bool = True
     enableSerializedMatmuls: bool = True
-    disableGradAccumulationTensorStreams: bool = False
-    disableOptimizerStateTensorStreams: bool = False
+    _enableRngStateManagement: bool = False
     enableLoadAndOffloadRNGState: bool = False
     hardwareInstrumentations: set[Instrumentation] = field(
         default_factory=lambda: {Instrumentation.Outer}
@@ -256,6 +258,12 @@ class SessionOptions(_Honoured):
             raise BadType(f"{name} takes a {type(old).__name__}, not {value!r}.")
         object.__setattr__(self, name, value)
 
+    def _snapshot(self) -> "SessionOptions":
+        """A copy that later changes to these options, or to their groups, do not reach."""
+        names = (each.name for each in dataclasses.fields(self))
+        kept = (name for name in names if name != "compilationProgressLogger")
+        return dataclasses.replace(self, **{name: copy.copy(getattr(self, name)) for name in kept})
+
     def enableExplicitIR(self, enable: bool) -> None:
         self.explicitRecomputation = self.useHostCopyOps = self.enableExplicitMainLoops = enable
 
@@ -298,6 +306,7 @@ _WITHOUT_EFFECT = [
 _SESSION_ONLY = [
     *(name for name in _HONOURED if name.endswith(("Settings", "Strategy", "Type"))),
     *("enableGradientAccumulation", "enablePipelining", "autoRecomputation", "mergeVarUpdate"),
+    *("disableGradAccumulationTensorStreams", "disableOptimizerStateTensorStreams"),
 ]
 _PARTIALS = {"": "float32", "float": "float32", "half": "float16"}
 _SYNTHETIC_DATA = ("off", "zeros", "normal", "uniform")

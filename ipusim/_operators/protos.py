@@ -80,6 +80,14 @@ def to_array(tensor: onnx.TensorProto) -> np.ndarray:
             math.prod(tensor.dims) > 8 * tensor.ByteSize()
         ):
             raise ValueError(f"it has too little data for its shape {list(tensor.dims)}")
+        count = math.prod(tensor.dims)
+        if (
+            tensor.data_type == tensor.FLOAT16
+            and len(tensor.int32_data) == (count + 1) // 2 < count
+        ):
+            # PopART writes two halves to a number.
+            halves = np.array(tensor.int32_data, np.int32).view(np.float16)
+            return halves[:count].reshape(tensor.dims)
         return numpy_helper.to_array(tensor)
     except Exception as error:
         raise Error(f"{what} cannot be read: {first_line(error)}") from None

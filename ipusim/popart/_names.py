@@ -13,3 +13,6 @@ RANDOM_SEED = "randomSeed___"
 SLOTS = {"accl": "Accl___", "accl1": "Accl1___", "accl2": "Accl2___", "accl3": "Accl3___"}
 OPTIMIZER_STATE = (ACCUMULATOR, STEP, *SLOTS.values())
 OUTPUT = "out/"  # of an anchor in the IR, where it must differ from an input of the same id
+SCALE_FACTOR = "lossScaleUpdateFactor"  # what automatic loss scaling multiplies the scale by
+SCALE_COUNTER = "Histogram_counter"  # its steps since it last looked at the gradients
+SCALING_STATE = (SCALE_FACTOR, SCALE_COUNTER)

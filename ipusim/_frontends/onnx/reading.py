@@ -8,7 +8,7 @@ import os
 import stat
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -42,21 +42,36 @@ _LOOKALIKES: dict[bytes | tuple[bytes, ...], str] = {
 }
 
 
+class Parsed(NamedTuple):
+    """A model, with the raw bytes of each initializer beside it if they have been taken out."""
+
+    model: onnx.ModelProto
+    buffers: list[np.ndarray | None]
+    path: Path | None
+    label: str
+
+
 def read_model(source: Source) -> Stored:
     """A copy of the model whose main graph has no initializers, and those by name."""
+    return separate(parse(source))
+
+
+def parse(source: Source) -> Parsed:
     source = _expanded(source)
-    path = Path(source).absolute() if isinstance(source, str | os.PathLike) else None
     if isinstance(source, onnx.ModelProto):
-        model, tensors = _without_weights(source), source.graph.initializer
-        buffers: list[np.ndarray | None] = [None] * len(tensors)
-    else:
-        model, buffers = _parse(source)
-        tensors = model.graph.initializer
-    whole = source if isinstance(source, onnx.ModelProto) else model
+        return Parsed(source, [None] * len(source.graph.initializer), None, _label(source))
+    path = Path(source).absolute() if isinstance(source, str | os.PathLike) else None
+    return Parsed(*_parse(source), path, _label(source))
+
+
+def separate(parsed: Parsed) -> Stored:
+    whole, buffers, path, label = parsed
+    # A copy, since protobuf frees nothing of a message until all of it goes.
+    model, tensors = _without_weights(whole), whole.graph.initializer
     constants = literals.find(whole)
     if not model.HasField("graph") or not model.opset_import:
         missing = "opset" if model.HasField("graph") else "graph"
-        raise Error(f"{_label(source)} is not a whole ONNX model: it has no {missing}")
+        raise Error(f"{label} is not a whole ONNX model: it has no {missing}")
 
     weights: dict[str, Weight] = {}
     external = sum(math.prod(t.dims) * _bits(t) // 8 for t in tensors if is_external(t))
@@ -68,26 +83,14 @@ def read_model(source: Source) -> Stored:
         weights[tensor.name] = weight if stays_on_disk else Weight.of(weight.read())
     for sparse in model.graph.sparse_initializer:
         weights[sparse.values.name] = Weight.of(protos.to_dense(sparse))
-    model.graph.ClearField("initializer")
     model.graph.ClearField("sparse_initializer")
     for tensor in _inner_tensors(model):
         if is_external(tensor):
             array = _weight(tensor, None, path).read()
             tensor.CopyFrom(onnx.numpy_helper.from_array(array, tensor.name))
-    # Protobuf frees nothing of a message until all of it goes.
-    model = _without_weights(model)
     literals.separate(whole.graph, model.graph, weights)
     literals.record(model, constants)
     return model, weights
-
-
-def load_proto(source: Source) -> onnx.ModelProto:
-    """The model as one message with its weights inside, under the same checks."""
-    model, weights = read_model(source)
-    model.graph.initializer.extend(
-        onnx.numpy_helper.from_array(weight.read(), name) for name, weight in weights.items()
-    )
-    return model
 
 
 def _expanded(source: Source) -> Source:

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import numpy_helper
 
 from ipusim._files import PathLike
 from ipusim._graphcore.errors import BadType, BadValue, as_popart_errors, popart_exception
@@ -20,7 +19,9 @@ from ipusim.popart._building.ai_graphcore import AiGraphcore
 from ipusim.popart._building.ai_onnx import AiOnnx
 from ipusim.popart._building.annotations import Annotations
 from ipusim.popart._building.writer import DEFAULT_OPSET, GraphWriter, as_ids, make_attribute
-from ipusim.popart._model_files import read_proto, save_externally, write_bytes
+from ipusim.popart._files.external import save_externally
+from ipusim.popart._files.models import StoredModel, write_bytes
+from ipusim.popart._files.tensors import typed_tensor
 from ipusim.popart._tensor_info import DataType, TensorInfo, data_type, to_numpy
 
 
@@ -30,7 +31,7 @@ class Builder(Annotations):
     def __init__(
         self, modelProtoOrFilename: Any = None, opsets: Mapping[str, int] | None = None
     ) -> None:
-        model = None if modelProtoOrFilename is None else read_proto(modelProtoOrFilename)
+        model = None if modelProtoOrFilename is None else StoredModel(modelProtoOrFilename).whole()
         with as_popart_errors():
             self._writer = GraphWriter(model)
         for domain, version in (opsets or {}).items():
@@ -149,7 +150,7 @@ class Builder(Annotations):
         writer, array = self._writer, np.array(initVal, order="C")
         data_type(array.dtype)
         id = writer.new_id(str(debugContext or debugPrefix or "init_input"))
-        writer.graph.initializer.append(numpy_helper.from_array(array, id))
+        writer.graph.initializer.add().CopyFrom(typed_tensor(array, id))
         if not writer.parent:
             writer.add_input(id, Spec(array.shape, array.dtype))
             _hints.store_settings(writer.graph.input[-1], variableSettings)

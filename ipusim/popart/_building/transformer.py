@@ -12,7 +12,8 @@ from ipusim._graphcore.errors import as_popart_errors, popart_exception
 from ipusim._operators import protos
 from ipusim._operators.values import convert, numpy_dtype
 from ipusim.ir.graph import is_float
-from ipusim.popart._model_files import read_proto, save_externally
+from ipusim.popart._files.external import save_externally
+from ipusim.popart._files.models import StoredModel
 from ipusim.popart._tensor_info import DataType
 
 
@@ -22,7 +23,7 @@ def _conversion(old: DataType, new: DataType) -> Callable[["GraphTransformer"], 
 
 class GraphTransformer:
     def __init__(self, modelProtoOrFilename: Any) -> None:
-        self._model = read_proto(modelProtoOrFilename)
+        self._model = StoredModel(modelProtoOrFilename).whole()
 
     def getModelProto(self) -> bytes:
         return self._model.SerializeToString()
@@ -85,7 +86,7 @@ class GraphTransformer:
             attributes = [each for node in graph.node for each in node.attribute]
             for tensor in (*graph.initializer, *(each.t for each in attributes)):
                 if tensor.data_type == old.value:
-                    array = numpy_helper.to_array(tensor)
+                    array = protos.to_array(tensor)
                     if clip:
                         array = np.asarray(array.clip(np.iinfo(dtype).min, np.iinfo(dtype).max))
                     with as_popart_errors():

@@ -1,6 +1,5 @@
 """A model as a session sees it: streams, weights, and any optimizer state that was saved in it."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,6 @@ import onnx
 from ipusim import _literals
 from ipusim._frontends.onnx import literals
 from ipusim._frontends.onnx.boundary import read_port
-from ipusim._frontends.onnx.reading import read_model
 from ipusim._graphcore.errors import popart_exception
 from ipusim._graphcore.placement import ReplicatedStreamMode, VariableRetrievalMode
 from ipusim._operators import protos
@@ -19,7 +17,7 @@ from ipusim._operators.graphcore.domain import DOMAIN
 from ipusim.ir.graph import Spec
 from ipusim.ir.ops.exchange import Groups
 from ipusim.popart import _hints, _names
-from ipusim.popart._model_files import with_external_data
+from ipusim.popart._files.models import StoredModel
 from ipusim.popart._tensor_info import InputShapeInfo, to_numpy
 
 
@@ -44,11 +42,14 @@ class Grouping:
 
 class Model:
     def __init__(self, source: Any, shapes: InputShapeInfo, replicas: int) -> None:
-        self.proto, stored = read_arrays(source)
+        self.file = StoredModel(source)
+        self.proto, stored = self.file.proto, self.file.arrays
         self.opsets = {"": 10, DOMAIN: 1, **protos.opsets_of(self.proto)}
         graph = self.proto.graph
         self.saved_state = {
-            id: x for id, x in stored.items() if id.startswith(_names.OPTIMIZER_STATE)
+            id: x
+            for id, x in stored.items()
+            if id.startswith(_names.OPTIMIZER_STATE) or id in _names.SCALING_STATE
         }
         self.weights = {id: x for id, x in stored.items() if id not in self.saved_state}
         self.literals = _literals.BY_MODEL[self] = set(literals.recorded(self.proto))
@@ -82,23 +83,6 @@ class Model:
             if replicas > 1:
                 returns_all = variables[id].retrievalMode is VariableRetrievalMode.AllReplicas
                 self.groupings[id] = Grouping(groups, returns_all)
-
-    def with_values(self, arrays: Mapping[str, np.ndarray]) -> onnx.ModelProto:
-        model = onnx.ModelProto()
-        model.CopyFrom(self.proto)
-        inputs = {each.name for each in model.graph.input}
-        for id, array in arrays.items():
-            tensor = onnx.numpy_helper.from_array(array, id)
-            model.graph.initializer.append(tensor)
-            if id not in inputs and id not in self.weights:
-                info = onnx.helper.make_tensor_value_info(id, tensor.data_type, array.shape)
-                model.graph.input.append(info)
-        return model
-
-
-def read_arrays(source: Any) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
-    proto, weights = read_model(with_external_data(source))
-    return proto, {id: weight.read() for id, weight in weights.items()}
 
 
 def _stream(info: onnx.ValueInfoProto, shapes: InputShapeInfo) -> Spec:

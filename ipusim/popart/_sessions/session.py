@@ -1,6 +1,5 @@
 """`InferenceSession` and `TrainingSession`."""
 
-import copy
 import json
 import math
 import secrets
@@ -32,13 +31,13 @@ from ipusim.ir.errors import IpusimWarning, suggest
 from ipusim.ir.graph import Spec
 from ipusim.popart import _names
 from ipusim.popart._data_flow import DataFlow
+from ipusim.popart._files.models import StoredModel, write_bytes
 from ipusim.popart._host_io import IStepIO, PyWeightsIO
-from ipusim.popart._model_files import write_bytes
 from ipusim.popart._optimizers import Optimizer
 from ipusim.popart._patterns import Patterns
 from ipusim.popart._sessions import configuration, ir_json
 from ipusim.popart._sessions.ir_json import IrSerializationFormat
-from ipusim.popart._sessions.model import Model, read_arrays
+from ipusim.popart._sessions.model import Model
 from ipusim.popart._sessions.preparation import prepare
 from ipusim.popart._sessions.weights import HostWeights
 from ipusim.popart._tensor_info import InputShapeInfo, TensorInfo
@@ -64,9 +63,9 @@ class Session:
         _require(flow, DataFlow, "dataFlow")
         _require(device, DeviceInfo, "deviceInfo")
         self.dataFlow, self._device = flow, device
-        self._given = given = copy.copy(
-            _require(options or SessionOptions(), SessionOptions, "userOptions")
-        )
+        self._given = given = _require(
+            options or SessionOptions(), SessionOptions, "userOptions"
+        )._snapshot()
         self.replicationFactor = given.getGlobalReplicationFactor()
         self.accumulationFactor = given.getAccumulationFactor()
         configuration.check_factors(given, device, bool(objective))
@@ -238,8 +237,7 @@ class Session:
         ignoreWeightsInModelWithoutCorrespondingHostWeight: bool = False,
     ) -> None:
         self._require_variable_weights("resetHostWeights")
-        with as_popart_errors():
-            _, arrays = read_arrays(modelProtoOrFilename)
+        arrays = StoredModel(modelProtoOrFilename).arrays
         # A file may hold the optimizer's state for literals, which are not trained.
         unused = {p + id for p in _names.OPTIMIZER_STATE for id in self._model.literals}
         arrays = {id: x for id, x in arrays.items() if id not in unused}
@@ -263,7 +261,22 @@ class Session:
             and self._device.type is not DeviceType.OfflineIpu
         ):
             self.weightsToHost()
-        write_bytes(filename, self._model.with_values(self._host.as_stored()).SerializeToString())
+        self._model.file.save(filename, self._saved_arrays())
+
+    def updateExternallySavedTensorLocations(
+        self, fromLocation: PathLike, toLocation: PathLike
+    ) -> None:
+        """Copy a file of external tensors, and have `modelToHost` write the copy from now on."""
+        self._model.file.move(fromLocation, toLocation)
+
+    def _saved_arrays(self) -> dict[str, np.ndarray]:
+        left_out = [_names.ACCUMULATOR]  # it is empty between steps
+        if self._given.disableOptimizerStateTensorStreams:
+            left_out += [_names.STEP, *(_names.SLOTS[f"accl{n}"] for n in (1, 2, 3))]
+            if self._given.disableGradAccumulationTensorStreams:  # SGD's one tensor is both
+                left_out.append(_names.SLOTS["accl"])
+        stored = self._host.as_stored()
+        return {id: x for id, x in stored.items() if not id.startswith(tuple(left_out))}
 
     def _require_variable_weights(self, method: str) -> None:
         if self._constant_weights:

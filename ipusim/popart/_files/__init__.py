@@ -1,0 +1,1 @@
+"""Models as PopART reads and writes them."""
