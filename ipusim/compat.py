@@ -29,6 +29,7 @@ def install(strict: bool | None = None) -> None:
         below = [found.name for found in pkgutil.walk_packages(package.__path__, f"{name}.")]
         for each in (name, *below):
             modules[each.removeprefix("ipusim.")] = importlib.import_module(each)
+    modules["popart_core"] = modules["popart.popart_core"]
     for alias, module in modules.items():
         if sys.modules.get(alias, module) is not module:
             raise Error(
