@@ -29,6 +29,7 @@ _MANDATORY = frozenset(
 )
 _DEFAULT = _MANDATORY.union(
     [
+        "AbsGradOp",
         "AdamDecompose",
         "AdaptiveDecompose",
         "ContiguateIpuCopyIndices",

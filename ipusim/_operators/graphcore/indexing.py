@@ -194,5 +194,12 @@ def bucketize(x: Tensor, boundaries: Tensor, *, right: int = 0) -> Tensor:
     if boundaries.ndim != 1:
         raise Error(f"the boundaries must be a vector, not of shape {boundaries.shape}")
     common = np.int32 if is_integer(x.dtype) and is_integer(boundaries.dtype) else np.float32
-    values, edges = jnp.asarray(x, common)[..., None], jnp.asarray(boundaries, common)
-    return jnp.sum(edges <= values if right else edges < values, -1, dtype=np.int32)
+    values, edges = jnp.asarray(x, common), jnp.asarray(boundaries, common)
+    # A bisection, which also settles where NaN goes (last) and what unsorted boundaries give.
+    low, high = jnp.zeros(x.shape, np.int32), jnp.full(x.shape, len(edges), np.int32)
+    for _ in range(len(edges).bit_length()):
+        middle = (low + high) >> 1
+        edge = jnp.take(edges, middle, mode="clip")
+        is_before = (edge > values if right else edge >= values) | (low == high)
+        low, high = jnp.where(is_before, low, middle + 1), jnp.where(is_before, middle, high)
+    return low

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ipusim._operators.graphcore import readings
 from ipusim._operators.graphcore.domain import graphcore, surroundings
 from ipusim._operators.node import Node
 from ipusim._operators.standard.normalization import batch_normalization, group_norm
@@ -100,26 +101,21 @@ def lstm(
     outputFullSequence: int = 1,
 ) -> tuple[Tensor, Tensor]:
     """`weights` is [4, inputs + hidden, hidden]: the forget, input, cell and output gates."""
-    steps, batch, inputs = x.shape
-    hidden = weights.shape[-1]
-    projected = jnp.einsum("tbi,gih->tgbh", x, weights[:, :inputs])
+    as_onnx = [1, 3, 0, 2]  # input, output, forget, cell
+    inputs = x.shape[-1]
+    w, r = (
+        jnp.concatenate([part[gate].T for gate in as_onnx])[None]
+        for part in (weights[:, :inputs], weights[:, inputs:])
+    )
     if biases is not None:
-        projected = projected + biases[:, None]
-    recurrent = jnp.asarray(weights[:, inputs:])
-
-    def step(state: Any, now: Any) -> Any:
-        (h, c), (time, gates) = state, now
-        keep, write, candidate, read = gates + jnp.einsum("bi,gih->gbh", h, recurrent)
-        new_c = jax.nn.sigmoid(keep) * c + jax.nn.sigmoid(write) * jnp.tanh(candidate)
-        new_h = jax.nn.sigmoid(read) * jnp.tanh(new_c)
-        if lengths is None:
-            return (new_h, new_c), new_h
-        live = (time < lengths.astype(np.int32))[:, None]
-        return (jnp.where(live, new_h, h), jnp.where(live, new_c, c)), jnp.where(live, new_h, 0)
-
-    start = jnp.zeros((2, batch, hidden), x.dtype) if initial is None else initial
-    (h, c), outputs = lax.scan(step, (start[0], start[1]), (jnp.arange(steps), projected))
-    return outputs if outputFullSequence else h, c
+        biases = jnp.concatenate([*(biases[gate] for gate in as_onnx), jnp.zeros(biases.size, x.dtype)])
+        biases = biases[None]
+    start = () if initial is None else (initial[:1], initial[1:])
+    lengths = None if lengths is None else lengths.astype(np.int32)
+    outputs, h, c = readings.lstm(x, w, r, biases, lengths, *start)
+    if start and lengths is not None:  # an empty sequence keeps its state, which ONNX clears
+        h, c = (jnp.where(lengths[:, None] > 0, *each) for each in zip((h, c), start, strict=True))
+    return outputs[:, 0] if outputFullSequence else h[0], c[0]
 
 
 # The polynomial pieces of a B-spline by degree, with the highest power first.

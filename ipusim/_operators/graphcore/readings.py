@@ -9,13 +9,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from onnx import GraphProto
 
 from ipusim._operators.node import Node
 from ipusim._operators.registry import operator
-from ipusim._operators.standard import elementwise, indexing, reductions, resize
+from ipusim._operators.standard import control_flow, convolution, elementwise, indexing, recurrent, reductions, resize
 from ipusim._operators.standard.reductions import Axes
-from ipusim._operators.values import Tensor, narrow, on_host
+from ipusim._operators.values import Tensor, narrow, normalize_axis, on_host, widened
 from ipusim.ir.graph import is_float
 
 DIALECT = "popart"
@@ -121,3 +123,77 @@ def _one_hot(
     """A negative index does not count from the end."""
     classes = node.allocate([*indices.shape, int(depth.item())])[-1]
     return indexing.one_hot(indices, values, classes, axis)
+
+
+@reading("Mul", since=7, folds=True)
+def _multiply(node: Node, a: Tensor, b: Tensor) -> Tensor:
+    """Halves that are scaled by one float32 stay halves."""
+    node.allocate(jnp.broadcast_shapes(a.shape, b.shape))
+    for halves, factor in ((a, b), (b, a)):
+        if (halves.dtype, factor.dtype, factor.size) == (np.float16, np.float32, 1):
+            return node.xp.multiply(widened(halves), factor).astype(np.float16)
+    return node.xp.multiply(a, b)
+
+
+@reading("Scatter", "ScatterElements")
+def _scatter(node: Node, x: Tensor, indices: Tensor, updates: Tensor, **attributes: Any) -> Tensor:
+    """As in PyTorch, only the corner of the updates that the indices cover is used."""
+    if indices.ndim == updates.ndim and indices.shape != updates.shape:
+        updates = updates[tuple(map(slice, indices.shape))]
+    return indexing.scatter_elements(node, x, indices, updates, **attributes)
+
+
+@reading("ConvTranspose")
+def _conv_transpose(*operands: Tensor, auto_pad: str = "NOTSET", **attributes: Any) -> Tensor:
+    """To reach `output_shape`, an odd element is cut from the other end than ONNX's."""
+    if attributes.get("output_shape"):
+        auto_pad = "SAME_LOWER" if auto_pad == "SAME_UPPER" else "SAME_UPPER"
+    return convolution.conv_transpose(*operands, auto_pad=auto_pad, **attributes)
+
+
+@reading("LSTM")
+def lstm(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor = None,
+    lengths: Tensor = None,
+    *rest: Tensor,
+    **attributes: Any,
+) -> tuple[Tensor, ...]:
+    """PopART's two LSTMs agree to the bit, with or without lengths, so all take one form here."""
+    if bias is not None:
+        total = jnp.add(*jnp.split(bias, 2, -1))
+        bias = jnp.concatenate([total, jnp.zeros_like(total)], -1)
+    if lengths is None and not attributes.get("layout"):
+        lengths = np.full(x.shape[1], len(x), np.int32)
+    return recurrent.lstm(x, w, r, bias, lengths, *rest, **attributes)
+
+
+@reading("Scan", since=9, narrows=False)
+def _scan(
+    node: Node, *operands: Tensor, body: GraphProto, num_scan_inputs: int, **attributes: Any
+) -> tuple[Tensor, ...]:
+    """A vector is read in rows of one element, and the results are joined rather than stacked.
+
+    A body that declares the shapes of its rows, as an exported one does, gets ONNX's meaning.
+    """
+    carried = len(operands) - num_scan_inputs
+    scan = functools.partial(control_flow.scan, node, body=body, num_scan_inputs=num_scan_inputs)
+    if any(info.type.tensor_type.HasField("shape") for info in body.input[carried:]):
+        return scan(*operands, **attributes)
+    scanned = operands[carried:]
+    if axes := attributes.pop("scan_input_axes", ()):
+        attributes["scan_input_axes"] = list(map(normalize_axis, axes, (x.ndim for x in scanned)))
+    joined = attributes.pop("scan_output_axes", ())
+    rows = (x[:, None] if x.ndim == 1 else x for x in scanned)
+    results = scan(*operands[:carried], *rows, **attributes)
+    stacks = zip(results[carried:], joined or [0] * (len(results) - carried), strict=True)
+    return *results[:carried], *(_joined(*each) for each in stacks)
+
+
+def _joined(stack: Tensor, axis: int) -> Tensor:
+    if stack.ndim == 1:
+        return stack
+    axis = normalize_axis(axis, stack.ndim - 1)
+    return lax.collapse(jnp.moveaxis(stack, 0, axis), axis, axis + 2)

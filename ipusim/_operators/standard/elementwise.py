@@ -159,9 +159,10 @@ def clip(node: Node, x: Tensor, min: Any = None, max: Any = None) -> Tensor:
     x = x if node.xp is np else narrow(x)
 
     def scalar(bound: Any, upper: bool) -> Tensor:
-        if isinstance(bound, float):
+        bound = np.array(bound) if isinstance(bound, float) else bound
+        if bound is not None and is_float(bound.dtype):
             with np.errstate(over="ignore"):
-                bound = np.array(bound).astype(x.dtype)
+                bound = bound.astype(x.dtype)
         return None if bound is None else _narrow_bound(node, bound.reshape(()), upper=upper)
 
     return clipped(x, scalar(min, upper=False), scalar(max, upper=True), node.xp)

@@ -48,7 +48,8 @@ def batch_normalization(
             widened(old) * momentum + new * (1 - momentum)
             for old, new in zip((mean, variance), current, strict=True)
         ]
-        statistics = tuple(each.astype(mean.dtype) for each in (*running, *current))
+        dtypes = (mean.dtype, variance.dtype) * 2
+        statistics = tuple(map(jnp.astype, (*running, *current), dtypes))
         mean, variance = current
     factor = _per_channel(scale, data) * lax.rsqrt(_per_channel(variance, data) + epsilon)
     y = (data - _per_channel(mean, data)) * factor + _per_channel(bias, data)
