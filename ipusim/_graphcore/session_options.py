@@ -281,7 +281,6 @@ _WITHOUT_EFFECT = [
     *(
         f"{group}.{name}"
         for group, names in {
-            "automaticLossScalingSettings": "toTrackTensors gradientTensorTrackingMethod",
             "executionPhaseSettings": "schedule weightIOSchedule activationIOSchedule "
             "optimizerStateIOSchedule accumulatorIOSchedule",
             "batchSerializationSettings": "batchSchedule concatOnVirtualGraphChange "

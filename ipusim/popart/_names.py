@@ -5,6 +5,7 @@ from ipusim.ir.transforms.training.autodiff import GRADIENT_PREFIX
 GRADIENT = GRADIENT_PREFIX
 ACCUMULATOR = "Accum___"
 TO_UPDATE = "AcclIntoUpdate___"
+REDUCED = "FinalReducedGradient___"
 STEP = "Step___"
 UPDATED = "UpdatedVar___"
 RESTORED = "Restored___"

@@ -71,6 +71,7 @@ class ClipNormSettings:
 
 class Optimizer:
     _DEFAULTS: ClassVar[Mapping[str, float]] = {}  # under the keys of `insertSpecific`
+    _has_scaled_state = False
 
     def __init__(
         self,
@@ -108,7 +109,7 @@ class Optimizer:
     def __getattr__(self, name: str) -> Any:
         """`learningRates()`, `momentums()`, `beta1s()` and so on."""
         key = name.removesuffix("s")
-        if key == name or key not in self._DEFAULTS:
+        if (key == name) != (key == "nesterov") or key not in self._DEFAULTS:
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
         specific = {id: own[key] for id, own in self._specific.items() if key in own}
         return lambda: OptimizerValueMap(self._values[key], specific)
@@ -257,6 +258,7 @@ class Adam(Optimizer):
     ) -> None:
         self._mode, self._decay_mode = mode, weight_decay_mode
         self._types = {"accl1": _state_type(accl1_type), "accl2": _state_type(accl2_type)}
+        self._has_scaled_state = bool(scaled_optimizer_state)
         if scaled_optimizer_state:  # it guards half state against underflow, as float32 does
             self._types = {}
         super().__init__(values, clip_norm_settings, accum_type)

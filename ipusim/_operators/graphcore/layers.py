@@ -108,7 +108,9 @@ def lstm(
         for part in (weights[:, :inputs], weights[:, inputs:])
     )
     if biases is not None:
-        biases = jnp.concatenate([*(biases[gate] for gate in as_onnx), jnp.zeros(biases.size, x.dtype)])
+        biases = jnp.concatenate(
+            [*(biases[gate] for gate in as_onnx), jnp.zeros(biases.size, x.dtype)]
+        )
         biases = biases[None]
     start = () if initial is None else (initial[:1], initial[1:])
     lengths = None if lengths is None else lengths.astype(np.int32)

@@ -15,7 +15,15 @@ from onnx import GraphProto
 
 from ipusim._operators.node import Node
 from ipusim._operators.registry import operator
-from ipusim._operators.standard import control_flow, convolution, elementwise, indexing, recurrent, reductions, resize
+from ipusim._operators.standard import (
+    control_flow,
+    convolution,
+    elementwise,
+    indexing,
+    recurrent,
+    reductions,
+    resize,
+)
 from ipusim._operators.standard.reductions import Axes
 from ipusim._operators.values import Tensor, narrow, normalize_axis, on_host, widened
 from ipusim.ir.graph import is_float

@@ -35,7 +35,8 @@ class Forward:
     """The traced model.
 
     Attributes:
-        tensors: The IR's tensor for each input, weight and wanted id.
+        tensors: The IR's tensor for each input, weight and wanted id, and for those of `halves`
+            that are float16.
         specs: The type of every id, with 64-bit types as the model has them.
     """
 
@@ -48,8 +49,9 @@ class Forward:
         surroundings: Surroundings,
         training: bool,
         constant_weights: bool,
+        halves: Collection[str] = (),
     ) -> None:
-        self._model, self._nodes, self._settings_of = model, nodes, settings_of
+        self._model, self.nodes, self._settings_of = model, nodes, settings_of
         self._training = training
         self.specs = {**model.streams, **model.weight_specs}
         self._varying = {*model.streams, *(() if constant_weights else model.weights)}
@@ -68,7 +70,10 @@ class Forward:
         results = [id for id in dict.fromkeys([*wanted, *written.values()]) if id in defined]
 
         def evaluate(*values: Value) -> list[Value]:
-            return self._evaluate(dict(zip(inputs, values, strict=True)), results)
+            found = self._evaluate(dict(zip(inputs, values, strict=True)))
+            known = (id for id in halves if id in self.specs and id not in results)
+            results.extend([id for id in known if self.specs[id].dtype == np.float16])
+            return [jnp.asarray(narrow(found[id], f"Tensor {id!r}")) for id in results]
 
         with surrounded_by(surroundings):
             graph = trace(evaluate, *map(abstract, inputs.values()), name="maingraph").graph
@@ -92,7 +97,7 @@ class Forward:
     def needed(self, wanted: Collection[str]) -> list[onnx.NodeProto]:
         """The nodes behind `wanted`, apart from those that only compute constants."""
         ids, nodes = set(wanted), []
-        for node in reversed(self._nodes):
+        for node in reversed(self.nodes):
             if not ids.isdisjoint(node.output) and not self._varying.isdisjoint(node.output):
                 ids.update(protos.names_read(node))
                 nodes.append(node)
@@ -101,13 +106,13 @@ class Forward:
     def leading_to(self, loss: str) -> set[str]:
         """The ids that have a gradient, if only one of zeros."""
         ids = {loss}
-        for node in reversed(self._nodes):
+        for node in reversed(self.nodes):
             if node.op_type != "Detach" and not ids.isdisjoint(node.output):
                 read = (id for id in protos.names_read(node) if id in self.specs)
                 ids.update(id for id in read if is_float(self.specs[id].dtype))
         return ids
 
-    def _evaluate(self, given: dict[str, Value], results: Sequence[str]) -> list[Value]:
+    def _evaluate(self, given: dict[str, Value]) -> Mapping[str, Value]:
         model = self._model
         key = (
             jax.random.wrap_key_data(given[_names.RANDOM_SEED], impl="threefry2x32")
@@ -126,10 +131,10 @@ class Forward:
             evaluator.provenance.record_source(
                 given[id], functools.partial(model.weights.__getitem__, id)
             )
-        values = evaluator.evaluate(onnx.GraphProto(node=self._nodes), {**self._constants, **given})
-        for node in self._nodes:
+        values = evaluator.evaluate(onnx.GraphProto(node=self.nodes), {**self._constants, **given})
+        for node in self.nodes:
             self._record(node, values)
-        return [jnp.asarray(narrow(values[id], f"Tensor {id!r}")) for id in results]
+        return values
 
     def _around(self, node: onnx.NodeProto) -> contextlib.AbstractContextManager[None]:
         return scopes.annotate(node=node_name(node), **self._settings_of(node))

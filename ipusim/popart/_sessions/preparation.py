@@ -12,6 +12,7 @@ from ipusim._core.runner import RUN_COUNT
 from ipusim._graphcore.devices import DeviceInfo, DeviceType
 from ipusim._graphcore.errors import popart_exception
 from ipusim._graphcore.session_options import SessionOptions
+from ipusim._graphcore.strictness import object_to
 from ipusim._operators.graphcore.domain import Surroundings
 from ipusim._operators.values import device_dtype
 from ipusim._tracing.importer import distinguish_names
@@ -22,7 +23,7 @@ from ipusim.popart import _names
 from ipusim.popart._data_flow import DataFlow
 from ipusim.popart._optimizers import Optimizer
 from ipusim.popart._patterns import Patterns
-from ipusim.popart._sessions import configuration
+from ipusim.popart._sessions import configuration, loss_scaling
 from ipusim.popart._sessions.forward import Forward, with_fused_softmax
 from ipusim.popart._sessions.model import Model
 from ipusim.popart._sessions.training import Training
@@ -68,8 +69,13 @@ def prepare(
         raise popart_exception(f"The options need {needed} IPUs. Ask for a device with that many.")
     anchors = flow.anchors()
     asked = [id.removeprefix(_names.GRADIENT) for id in anchors if id.startswith(_names.GRADIENT)]
+    scaling, watched = given.automaticLossScalingSettings, []
     if trains and patterns.SoftmaxGradDirect:
-        nodes = with_fused_softmax(nodes, asked)
+        nodes = with_fused_softmax(nodes, [*asked, *(scaling.toTrackTensors or ())])
+    if scaling.enabled:
+        for problem in loss_scaling.problems(given, objective[1] if objective else None):
+            object_to(problem)
+        watched = loss_scaling.candidates(scaling, nodes)
     surroundings = Surroundings(options.replicas, given.groupNormStridedChannelGrouping)
     # What a pipeline restores for the backward pass is what it stashed in the forward pass.
     restored = {
@@ -80,13 +86,13 @@ def prepare(
     wanted = [*anchors, *asked, *restored.values(), *(objective or ())[:1]]
     is_constant = bool(given.constantWeights) and not trains
     forward = Forward(
-        model, nodes, wanted, placement.settings_of, surroundings, trains, is_constant
+        model, nodes, wanted, placement.settings_of, surroundings, trains, is_constant, watched
     )
     placement.require_all_or_none(forward.needed(wanted))
 
     tensors, specs, training = forward.tensors, forward.specs, None
     if objective:
-        training = Training(forward, model, *objective, given, options, asked)
+        training = Training(forward, model, *objective, given, options, anchors)
         tensors = tensors | training.tensors
         # A gradient has the type of its tensor, however wide.
         specs = specs | {

@@ -1,30 +1,33 @@
 """Adds the gradients and the optimizer's step to a forward program."""
 
-import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from ipusim import optimizers
 from ipusim._core.options import Options
 from ipusim._core.training_step import TrainingStep, apply_optimizer
 from ipusim._graphcore.errors import popart_exception
 from ipusim._graphcore.session_options import MeanReductionStrategy, ReductionType, SessionOptions
 from ipusim._operators import protos
 from ipusim._operators.errors import describe_node
+from ipusim._tracing.importer import trace
 from ipusim._tracing.values import abstract
 from ipusim.ir.editing import Emitter
-from ipusim.ir.graph import Graph, Residence, Spec, Tensor, constant, is_float
+from ipusim.ir.graph import Graph, Residence, Section, Spec, Tensor, constant, is_float
 from ipusim.ir.ports import Port, Role
 from ipusim.ir.transforms.training.activity import dependents
 from ipusim.popart import _names
 from ipusim.popart._optimizers import Adam, Optimizer
+from ipusim.popart._sessions import scalars
 from ipusim.popart._sessions.forward import Forward
+from ipusim.popart._sessions.loss_scaling import AutomaticScaling
 from ipusim.popart._sessions.model import Model
 
 _SCALE = _names.LOSS_SCALING + "FLOAT"
+_BINS = _names.ACCUMULATOR + "autoLossScaleStats"
 _SET_BY_HOST = ("hyperparams", "per_weight", "max_norms")  # of an optimizer's state
 
 
@@ -45,7 +48,7 @@ class Training:
         optimizer: Optimizer,
         options: SessionOptions,
         chosen: Options,
-        asked: Collection[str],
+        anchors: Collection[str],
     ) -> None:
         self._forward, self._model, self._options = forward, model, options
 
@@ -64,18 +67,29 @@ class Training:
             "NoBias"
         )
 
-        self._optimizer, self._constants = self._built(optimizer), optimizer._constants()
-        self._add_state()
+        self._optimizer, self._constants = optimizer._build(self.weights), optimizer._constants()
         differentiable = forward.leading_to(loss)
+        auto = options.automaticLossScalingSettings
+        self._scaling = (
+            AutomaticScaling(auto, forward, self.weights, differentiable) if auto.enabled else None
+        )
+        tracked = self._scaling.tracked if self._scaling else []
+        self._add_state()
+        asked = (
+            id.removeprefix(_names.GRADIENT) for id in anchors if id.startswith(_names.GRADIENT)
+        )
         sources = [
             id for id in asked if id in differentiable and not forward.tensors[id].is_constant
         ]
         _refuse_partial_scatters(forward, differentiable)
-        wrt = {id: forward.tensors[id] for id in (*sources, *self.weights)}
-        found = self._step.differentiate(self._state[_SCALE], list(wrt.values()))
+        wrt = {id: forward.tensors[id] for id in (*sources, *tracked, *self.weights)}
+        scale = self.tensors["finalLossScale"] = self._final_scale(target)
+        found = self._step.differentiate(scale, list(wrt.values()))
         gradients = dict(zip(wrt, found, strict=True))
         self.tensors |= {_names.GRADIENT + id: gradient for id, gradient in gradients.items()}
-        self._update([self._total(id, gradients[id]) for id in self.weights])
+        self._derived = set(anchors) - {*forward.tensors, *self.tensors}
+        counts = self._count_large([gradients[id] for id in tracked])
+        self._update([self._total(id, gradients[id]) for id in self.weights], counts)
 
     def hyper_parameters(self, replacement: Optimizer) -> dict[str, np.ndarray]:
         """The variables that change when `replacement` takes over."""
@@ -86,28 +100,11 @@ class Training:
                     f"Can not replace the optimizer: {key[1]} is constant in one of the two, and "
                     "differs in the other. Give it as (value, False) in both."
                 )
-        built = self._built(replacement)
-        state = built.adopt(self._template)
-        names, scale = self._names[0], built.loss_scaling
-
+        built = replacement._build(self.weights)
+        state, names = built.adopt(self._template), self._names[0]
         values = _by_name(*([getattr(each, f) for f in _SET_BY_HOST] for each in (names, state)))
-        if not self._options.automaticLossScalingSettings.enabled:
-            values[_SCALE] = np.asarray(scale.init().scale)
+        values[_SCALE] = np.asarray(built.loss_scaling.init().scale)
         return {name: value for name, value in values.items() if name in self.initial}
-
-    def _built(self, optimizer: Optimizer) -> optimizers.Optimizer:
-        built, auto = optimizer._build(self.weights), self._options.automaticLossScalingSettings
-        if not auto.enabled:
-            return built
-        first = optimizer.getLossScalingVal()
-        scaling = optimizers.AutomaticLossScaling(
-            first,
-            bin_edge=auto.binEdgeLocation,
-            threshold=auto.thresholdUpperCountProportion,
-            period=auto.updatePeriod,
-            max_scale=max(first, optimizers.AutomaticLossScaling.max_scale),
-        )
-        return dataclasses.replace(built, loss_scaling=scaling)
 
     def _add_state(self) -> None:
         model, program = self._model, self._forward.program
@@ -120,12 +117,10 @@ class Training:
             {id: rows[id][0] if id in rows else model.weights[id] for id in self.weights}
         )
         scale = self._optimizer.loss_scaling.init()
-        self._names = (
-            _state_names(state),
-            type(scale)(_SCALE, *(_names.LOSS_SCALING + f for f in scale._fields[1:])),
-        )
+        self._names = _state_names(state), type(scale)(_SCALE)
         self._template = state._replace(accl=None, accl1=None, accl2=None, accl3=None)
         self.initial = _by_name(self._names, (state, scale))
+        self.initial |= self._scaling.initial if self._scaling else {}
         self.owners = {
             p + id: id
             for id in self.weights
@@ -134,7 +129,7 @@ class Training:
         }
 
         fixed = [_hyper_name(id, field) for id, field in self._constants]
-        if ("", "lossScaling") in self._constants and len(scale) == 1:
+        if ("", "lossScaling") in self._constants:
             fixed.append(_SCALE)
         self._state = {
             name: constant(self.initial.pop(name)) for name in fixed if name in self.initial
@@ -145,6 +140,47 @@ class Training:
             port = Port(role, per_replica=self.owners.get(name) in model.groupings)
             program.declare(x, name, Residence.DEVICE, port)
 
+    def _final_scale(self, loss: Tensor) -> Tensor:
+        if not self._scaling:
+            return self._state[_SCALE]
+        graph = self._forward.program.main
+        e = Emitter(graph)
+        with e.like(graph.producers().get(loss), recompute=None):
+            return e.op("mul", self._state[_SCALE], self._state[_names.SCALE_FACTOR])
+
+    def _count_large(self, gradients: Sequence[Tensor]) -> list[Tensor]:
+        """For each watched gradient, its elements in the upper bin over the whole step."""
+        if not self._scaling:
+            return []
+        counts = [self._backward(self._scaling.count_large, x) for x in gradients]
+        size = sum(x.size for x in gradients)
+        self._watched = size * self._micro_batches * self._options.getGlobalReplicationFactor()
+        if _BINS in self._derived:
+            self._add_bins(counts, size)
+        return [self._step.total(count, dtype=count.dtype) for count in counts]
+
+    def _add_bins(self, counts: Sequence[Tensor], size: int) -> None:
+        """The sizes of the two bins so far in this step, on each replica."""
+
+        def grown(bins: Any, *parts: Any) -> Any:
+            upper = jnp.stack(parts).astype(np.uint32).sum()
+            kept = jnp.where(bins.sum() == np.uint32(size * self._micro_batches), 0, bins)
+            return kept + jnp.stack([np.uint32(size) - upper, upper])
+
+        program, replicas = self._forward.program, self._options.getGlobalReplicationFactor()
+        bins = Emitter(program.main).parameter(Spec((2,), np.dtype(np.uint32)))
+        program.declare(bins, "bins", Residence.DEVICE, Port(Role.MODEL_STATE, per_replica=True))
+        self.initial["bins"] = np.zeros((replicas, 2) if replicas > 1 else 2, np.uint32)
+        self._step.assign(bins, new := self._backward(grown, bins, *counts))
+        self.tensors[_BINS] = self._backward(lambda x: x.astype(np.float32), new)
+
+    def _backward(self, function: Callable[..., Any], *operands: Tensor) -> Tensor:
+        e = Emitter(self._forward.program.main)
+        with e.like(section=Section.BACKWARD):
+            return e.inline(trace(function, *(abstract(x.spec) for x in operands)).graph, operands)[
+                0
+            ]
+
     def _total(self, id: str, gradient: Tensor) -> Tensor:
         """The step's gradient of a weight, with the loss scale still in it."""
         options, grouping = self._options, self._model.groupings.get(id)
@@ -154,20 +190,20 @@ class Training:
             mean = "running" if strategy is MeanReductionStrategy.Running else "final"
         groups = grouping.groups if grouping else None
         total = self._step.total(gradient, mean, groups, self._accumulator_type)
+        self.tensors[_names.REDUCED + id] = total
         if self._micro_batches > 1:
             self.tensors[_names.ACCUMULATOR + id] = self._step.accumulators[gradient]
         return total
 
-    def _update(self, gradients: list[Tensor]) -> None:
+    def _update(self, gradients: list[Tensor], counts: list[Tensor]) -> None:
         weights = {id: self._forward.tensors[id] for id in self.weights}
-        arguments = weights, dict(zip(self.weights, gradients, strict=True)), self._state
+        arguments = weights, dict(zip(self.weights, gradients, strict=True)), self._state, counts
         shapes = jax.tree.map(lambda x: abstract(x.spec), arguments)
         variables = weights | self._state
         for name, new in self._step.update(self._next_values, shapes, *arguments).items():
             if name in variables:
                 self._step.assign(variables[name], new)
             self.tensors[_names.UPDATED + name if name in weights else name] = new
-        self.tensors["finalLossScale"] = self._state[_SCALE]
         for id in self.weights:
             self.tensors[_names.STEP + id] = self.tensors[_names.STEP]
             # As in PopART, an anchored weight has had its update unless that is put off.
@@ -175,35 +211,29 @@ class Training:
                 self.tensors[id] = self.tensors[_names.UPDATED + id]
 
     def _next_values(
-        self, weights: dict[str, Any], gradients: dict[str, Any], values: Mapping[str, Any]
+        self,
+        weights: dict[str, Any],
+        gradients: dict[str, Any],
+        values: Mapping[str, Any],
+        counts: list[Any],
     ) -> dict[str, Any]:
         state, scale = jax.tree.map(values.__getitem__, self._names)
-        new, next_state, next_scale, unscaled = apply_optimizer(
-            self._optimizer, weights, gradients, state, scale
+        final = scale.scale * values[_names.SCALE_FACTOR] if self._scaling else scale.scale
+        new, next_state, _, unscaled = apply_optimizer(
+            self._optimizer, weights, gradients, state, scale._replace(scale=final)
         )
+        if self._scaling:
+            is_finite = jnp.array([jnp.isfinite(x).all() for x in gradients.values()], bool).all()
+            new, next_state = jax.tree.map(
+                lambda *both: jnp.where(is_finite, *both), (new, next_state), (weights, state)
+            )
+            share = sum(counts) / np.float32(max(self._watched, 1))
+            new |= self._scaling.next_values(values, final, share, is_finite)
         next_state = next_state._replace(**{field: getattr(state, field) for field in _SET_BY_HOST})
-        leaves = jax.tree.leaves(self._names), jax.tree.leaves((next_state, next_scale))
+        leaves = jax.tree.leaves(self._names), jax.tree.leaves((next_state, scale))
         new[_SCALE + "16"] = scale.scale.astype(np.float16)
-        if "dampening" in state.hyperparams:
-            new |= _sgd_intermediates(state, unscaled, scale.scale)
+        new |= scalars.intermediates(state, unscaled, final, self._derived)
         return new | dict(zip(*leaves, strict=True))
-
-
-def _sgd_intermediates(state: Any, gradients: Mapping[str, Any], scale: Any) -> dict[str, Any]:
-    """What PopART's SGD computes on the way, so that it can be anchored."""
-    found = {}
-    for id in ("", *gradients):
-        own = {**state.hyperparams, **state.per_weight.get(id, {})}
-        kept = 1 - own["dampening"]
-        rate = own["learning_rate"] * kept
-        if not id or id in state.per_weight:
-            suffix = _hyper_name(id, "") + ("" if id else "FLOAT")
-            found["scaledLearningRate0" + suffix] = rate / scale
-            found["weightDecayScaleFactor0" + suffix] = 1 - rate * own["weight_decay"]
-        if (before := (state.accl or {}).get(id)) is not None:
-            velocity = before + kept * own["velocity_scaling"] * gradients[id]
-            found[_names.TO_UPDATE + id] = velocity.astype(before.dtype)
-    return found
 
 
 def _loss_tensor(forward: Forward, loss: str) -> Tensor:

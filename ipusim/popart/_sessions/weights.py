@@ -27,6 +27,8 @@ class HostWeights:
                 self.arrays[name] = training.initial[name]
                 if weight in model.groupings:
                     self._groupings[name] = model.groupings[weight]
+            for name in filter(training.initial.__contains__, _names.SCALING_STATE):
+                self.arrays[name] = training.initial[name]
             for id in training.weights:
                 if training.counts_steps:
                     self._steps.append(_names.STEP + id)
