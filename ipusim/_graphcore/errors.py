@@ -19,7 +19,12 @@ class popart_runtime_error(popart_exception):
 
 
 class OutOfMemoryException(popart_exception, OutOfMemoryError):
-    pass
+    def getSummaryReport(self) -> str:
+        return str(self)
+
+    def getProfilePath(self) -> str:
+        """Empty, as in the SDK when no profile was written."""
+        return ""
 
 
 class poplibs_exception(Error):
