@@ -61,6 +61,10 @@ def find_operator(domain: str, op_type: str, opset: int) -> Operator | None:
     return None if since is None else versions[since]
 
 
+def op_types(domain: str) -> list[str]:
+    return sorted(op_type for each, op_type in _OPERATORS if each == domain)
+
+
 @functools.lru_cache(maxsize=4096)
 def find_schema(domain: str, op_type: str, opset: int) -> onnx.defs.OpSchema | None:
     try:

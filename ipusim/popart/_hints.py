@@ -38,7 +38,10 @@ EXCLUDED_PATTERNS = "__exclude_patterns"
 OUTPUT_LOCATION = "__output_tensor_location"
 DITHERING = "__enable_conv_dithering"
 MULTI_CONV = "__multi_conv_options"
+OUTLINE = "__outline"
+COMM_GROUP = "__collectiveCommGroup"
 WITHOUT_EFFECT = {
+    OUTLINE: "outlineAttributes",
     OUTPUT_LOCATION: "outputTensorLocation",
     DITHERING: "setEnableConvDithering",
     MULTI_CONV: "the planning arguments of multiconv",

@@ -10,12 +10,20 @@ from jax import lax
 from ipusim._operators import protos
 from ipusim._operators.errors import NodeError, describe_node
 from ipusim._operators.evaluator import Evaluator
+from ipusim._operators.graphcore.domain import DOMAIN
 from ipusim._operators.graphcore.readings import DIALECT
 from ipusim._operators.node import Frame
 from ipusim._operators.registry import canonical_domain, find_operator, find_schema
 from ipusim._operators.values import Value, device_dtype, numpy_dtype
+from ipusim.popart import _hints
 
 SEARCHES = ("ArgMax", "ArgMin", "TopK")  # whose indices are int32
+_OF_COLLECTIVES = {"__collectiveOperator": "collectiveOperator", _hints.COMM_GROUP: "commGroup"}
+_SDK_NAMES = {
+    "LSTM": {"output_full_sequence": "outputFullSequence"},
+    "ReplicatedAllReduce": _OF_COLLECTIVES,
+    "ReplicatedReduceScatter": _OF_COLLECTIVES,
+}
 
 
 class PopartEvaluator(Evaluator):
@@ -36,6 +44,8 @@ class PopartEvaluator(Evaluator):
     def _standardised(self, proto: onnx.NodeProto) -> onnx.NodeProto:
         """The node without hints and users' own attributes."""
         domain = canonical_domain(proto.domain)
+        if domain == DOMAIN:
+            proto = _respelt(proto)
         opset = self._top.opsets.get(domain, 1)
         schema = find_schema(domain, proto.op_type, opset)
         if not schema and not find_operator(domain, proto.op_type, opset) and not self._functions:
@@ -54,6 +64,19 @@ class PopartEvaluator(Evaluator):
             nothing = onnx.helper.make_attribute("noop_with_empty_axes", 1)
             return _with(proto, [*kept, nothing])
         return proto if len(kept) == len(proto.attribute) else _with(proto, kept)
+
+
+def _respelt(proto: onnx.NodeProto) -> onnx.NodeProto:
+    """The node with the attributes of the SDK's builder under the names that they have here."""
+    names = _SDK_NAMES.get(proto.op_type, {})
+    if all(each.name not in names for each in proto.attribute):
+        return proto
+    proto = _with(proto, list(proto.attribute))
+    present = {each.name for each in proto.attribute}
+    for each in proto.attribute:
+        if each.name in names and names[each.name] not in present:
+            each.name = names[each.name]
+    return proto
 
 
 def _with(proto: onnx.NodeProto, attributes: list[onnx.AttributeProto]) -> onnx.NodeProto:

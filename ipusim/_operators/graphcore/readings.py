@@ -3,8 +3,9 @@
 PopXL calls the functions, and PopART's evaluator reads `DIALECT` before the standard domain.
 """
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -26,6 +27,7 @@ from ipusim._operators.standard import (
 )
 from ipusim._operators.standard.reductions import Axes
 from ipusim._operators.values import Tensor, narrow, normalize_axis, on_host, widened
+from ipusim.ir.errors import Error
 from ipusim.ir.graph import is_float
 
 DIALECT = "popart"
@@ -114,14 +116,22 @@ def _normalize_rows(node: Node, x: Tensor, *, axis: int | None = None) -> Tensor
 
 
 @reading("Resize", static=["scales"])
-def _resize(node: Node, x: Tensor, scales: Tensor, *, mode: str = "nearest") -> Tensor:
-    """Opset 10 leaves the rounding open, and PopART takes PyTorch's."""
-    if mode == "nearest":
-        return resize.resize(node, x, scales=scales, nearest_mode="pytorch")
-    return resize.upsample(node, x, scales, mode=mode)
+def _resize_10(node: Node, x: Tensor, scales: Tensor, *, mode: str = "nearest") -> Tensor:
+    """Opset 10 leaves the places open. PopART takes PyTorch's for the nearest, else opset 11's."""
+    return resize.resize(node, x, scales=scales, mode=mode, nearest_mode="pytorch", as_graphcore=1)
 
 
-reading("Resize", since=11, static=["roi", "scales", "sizes"])(resize.resize)
+@reading("Resize", since=11, static=["roi", "scales", "sizes"])
+def _resize(
+    node: Node,
+    x: Tensor,
+    roi: Tensor = None,
+    scales: Tensor = None,
+    sizes: Tensor = None,
+    **attributes: Any,
+) -> Tensor:
+    by_scales = sizes is None or not sizes.size
+    return resize.resize(node, x, roi, scales, sizes, as_graphcore=by_scales, **attributes)
 
 
 @reading("OneHot", static=["depth"])
@@ -185,19 +195,29 @@ def _scan(
     """A vector is read in rows of one element, and the results are joined rather than stacked.
 
     A body that declares the shapes of its rows, as an exported one does, gets ONNX's meaning.
+    So does one that cannot run in any other.
     """
     carried = len(operands) - num_scan_inputs
     scan = functools.partial(control_flow.scan, node, body=body, num_scan_inputs=num_scan_inputs)
-    if any(info.type.tensor_type.HasField("shape") for info in body.input[carried:]):
-        return scan(*operands, **attributes)
-    scanned = operands[carried:]
-    if axes := attributes.pop("scan_input_axes", ()):
-        attributes["scan_input_axes"] = list(map(normalize_axis, axes, (x.ndim for x in scanned)))
-    joined = attributes.pop("scan_output_axes", ())
+    if not any(info.type.tensor_type.HasField("shape") for info in body.input[carried:]):
+        with contextlib.suppress(TypeError, Error):
+            return _joining_scan(scan, operands[:carried], operands[carried:], **attributes)
+    return scan(*operands, **attributes)
+
+
+def _joining_scan(
+    scan: Callable[..., tuple[Tensor, ...]],
+    state: Sequence[Tensor],
+    scanned: Sequence[Tensor],
+    scan_input_axes: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    **directions: Any,
+) -> tuple[Tensor, ...]:
+    axes = list(map(normalize_axis, scan_input_axes, (x.ndim for x in scanned)))
     rows = (x[:, None] if x.ndim == 1 else x for x in scanned)
-    results = scan(*operands[:carried], *rows, **attributes)
-    stacks = zip(results[carried:], joined or [0] * (len(results) - carried), strict=True)
-    return *results[:carried], *(_joined(*each) for each in stacks)
+    results = scan(*state, *rows, scan_input_axes=axes, **directions)
+    stacks = results[len(state) :]
+    return *results[: len(state)], *map(_joined, stacks, scan_output_axes or [0] * len(stacks))
 
 
 def _joined(stack: Tensor, axis: int) -> Tensor:

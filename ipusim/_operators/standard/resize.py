@@ -64,7 +64,9 @@ def resize(
     antialias: int = 0,
     axes: Sequence[int] = (),
     keep_aspect_ratio_policy: str = "stretch",
+    as_graphcore: int = 0,
 ) -> Tensor:
+    """`as_graphcore` is no attribute of ONNX's: the scales then count, and not the new lengths."""
     axes = [normalize_axis(axis, x.ndim) for axis in axes or range(x.ndim)]
     factors, lengths = _plan([x.shape[a] for a in axes], scales, sizes, keep_aspect_ratio_policy)
     node.allocate(lengths)
@@ -72,7 +74,8 @@ def resize(
     if as_pytorch:
         coordinate_transformation_mode = "asymmetric"
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
-    if mode == "nearest" and not crops and lengths == [x.shape[axis] for axis in axes]:
+    keeps_shape = lengths == [x.shape[axis] for axis in axes]
+    if mode == "nearest" and keeps_shape and not crops and not as_graphcore:
         return x  # as in ONNX Runtime, even if a scale is not quite 1
     regions = roi.astype(float).reshape(2, -1).T if crops else [(0.0, 1.0)] * len(axes)
     y = jnp.asarray(
@@ -87,6 +90,11 @@ def resize(
         # The last bit decides which pixel is nearest, and ONNX Runtime works in float32.
         real = np.float32 if mode == "nearest" and not as_pytorch else np.float64
         places = _source_places(coordinate_transformation_mode, size, length, real(scale), *region)
+        if as_graphcore and (extent := np.float32(size) * np.float32(scale)) > 1:
+            if coordinate_transformation_mode == "align_corners":
+                places = np.arange(length, dtype=real) * (size - 1) / real(extent - 1)
+            elif coordinate_transformation_mode == "pytorch_half_pixel":
+                places = _source_places("half_pixel", size, length, real(scale), *region)
         if mode == "nearest":
             rounding = nearest_mode
             if rounding == "simple":  # ONNX Runtime's name for what it does before opset 11
