@@ -7,6 +7,8 @@ from typing import Any, Self
 
 from ipusim._core.runs import stated_target
 from ipusim._graphcore.errors import as_popart_errors, popart_exception
+from ipusim._graphcore.strictness import object_to
+from ipusim._version import __version__
 from ipusim.ir.errors import suggest
 from ipusim.lowering.tiles import targets
 from ipusim.lowering.tiles.targets import Target
@@ -17,6 +19,19 @@ DeviceSelectionCriterion = enum.Enum("DeviceSelectionCriterion", "First Random",
 DeviceType = enum.Enum("DeviceType", "IpuModel Cpu Ipu OfflineIpu Sim", start=0)
 
 IPU_VERSIONS = {"ipu1": "gc2", "ipu2": "gc200", "ipu21": "c600"}
+_SYNC_PATTERNS = {each.name[0].lower() + each.name[1:]: each for each in SyncPattern}
+
+
+def syncPatternFromString(name: str) -> SyncPattern:
+    if name not in _SYNC_PATTERNS:
+        raise popart_exception(
+            f"No sync pattern is called {name!r}. {suggest(name, _SYNC_PATTERNS)}"
+        )
+    return _SYNC_PATTERNS[name]
+
+
+def syncPatternToString(pattern: SyncPattern) -> str:
+    return list(_SYNC_PATTERNS)[SyncPattern(pattern).value]
 
 
 class DeviceInfo:
@@ -37,6 +52,13 @@ class DeviceInfo:
     @property
     def tilesPerIPU(self) -> int:
         return self.target.tiles
+
+    tilesPerIpu = tilesPerIPU
+
+    @property
+    def version(self) -> str:
+        """Of what stands in for the driver."""
+        return f"ipusim {__version__}"
 
     @property
     def ipuVersion(self) -> str:
@@ -99,6 +121,10 @@ class DeviceManager:
     ) -> DeviceInfo:
         if numIpus < 1:
             raise popart_exception(f"A device has at least one IPU, not {numIpus}.")
+        if int(numIpus).bit_count() != 1:
+            object_to(f"IPUs come in powers of two, so ask for more than {numIpus}.")
+        if connectionType is DeviceConnectionType.Never:
+            object_to("A device that never connects is made by createOfflineIPUDevice.")
         target = _target(tiles=tilesPerIpu or 0)
         device = DeviceInfo(DeviceType.Ipu, target, numIpus, connectionType, numIpus - 1)
         device.isAttached = connectionType is DeviceConnectionType.Always
@@ -132,6 +158,12 @@ class DeviceManager:
     def createOfflineIpuFromDeviceInfo(self, deviceInfo: DeviceInfo) -> DeviceInfo:
         never = DeviceConnectionType.Never
         return DeviceInfo(DeviceType.OfflineIpu, deviceInfo.target, deviceInfo.numIpus, never)
+
+    def createOfflineIpuFromSystemString(self, system: str, numIpus: int) -> DeviceInfo:
+        """`system` is an `ipuVersion`, or the name of one of ipusim's targets."""
+        with as_popart_errors():
+            target = _target(system) if system in IPU_VERSIONS else targets.target(system)
+        return DeviceInfo(DeviceType.OfflineIpu, target, numIpus, DeviceConnectionType.Never)
 
     def setOnDemandAttachTimeout(self, attachTimeout: int) -> None:
         """An emulated device is always free, so nothing ever waits."""

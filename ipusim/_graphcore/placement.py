@@ -1,10 +1,11 @@
 """Plain data that says where a tensor lives and which replicas share it."""
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ipusim._graphcore.errors import BadType
+from ipusim._graphcore.errors import BadType, popart_exception
 
 TensorStorage = enum.Enum("TensorStorage", "OnChip OffChip", start=0)
 TileSet = enum.Enum("TileSet", "Compute IO Undefined", start=0)
@@ -106,7 +107,23 @@ class VariableSettings(_ByType):
             "sharedVariableDomain": CommGroup(),
             "retrievalMode": VariableRetrievalMode.OnePerGroup,
         }
-        self._fill(defaults, values, named)
+        # The SDK's keywords end in an underscore.
+        self._fill(defaults, values, {name.rstrip("_"): x for name, x in named.items()})
+
+    def verify(self) -> None:
+        domain = self.sharedVariableDomain
+        is_sized = domain.type in (CommGroupType.Consecutive, CommGroupType.Orthogonal)
+        if is_sized and domain.replicaGroupSize < 1:
+            raise popart_exception(f"A {domain.type.name} group needs a size of 1 or more.")
+
+    def isUsingCommGroup(self) -> bool:
+        return True
+
+    def getCommGroupType(self) -> CommGroupType:
+        return self.sharedVariableDomain.type
+
+    def getGroupSize(self) -> int:
+        return self.sharedVariableDomain.replicaGroupSize
 
     def getSharedVariableDomain(self) -> CommGroup:
         return self.sharedVariableDomain
@@ -115,6 +132,7 @@ class VariableSettings(_ByType):
         return self.retrievalMode
 
     def getRealGroupSize(self, replicaCount: int) -> int:
+        self.verify()
         domain = self.sharedVariableDomain
         sizes = {CommGroupType.All: replicaCount, CommGroupType.Ungrouped: 1}
         return sizes.get(domain.type, domain.replicaGroupSize)
@@ -125,3 +143,28 @@ class VariableSettings(_ByType):
     def numReplicasReturningVariable(self, replicaCount: int) -> int:
         returns_all = self.retrievalMode is VariableRetrievalMode.AllReplicas
         return replicaCount if returns_all else self.getGroupCount(replicaCount)
+
+    def getGroupRepresentative(self, group: int) -> int:
+        """The first replica of a group."""
+        steps = {CommGroupType.All: 0, CommGroupType.Consecutive: self.getGroupSize()}
+        return group * steps.get(self.getCommGroupType(), 1)
+
+    def groups(self, replicaCount: int) -> list[list[int]]:
+        count, size = self.getGroupCount(replicaCount), self.getRealGroupSize(replicaCount)
+        stride = count if self.getCommGroupType() is CommGroupType.Orthogonal else 1
+        firsts = map(self.getGroupRepresentative, range(count))
+        return [list(range(first, first + size * stride, stride)) for first in firsts]
+
+    def shapeOnHost(self, shape: Sequence[int], replicaCount: int) -> list[int]:
+        count = self.getGroupCount(replicaCount)
+        return [count, *shape] if count > 1 else list(shape)
+
+    def shapeOnReplica(self, shape: Sequence[int], replicaCount: int, name: str = "") -> list[int]:
+        if (count := self.getGroupCount(replicaCount)) == 1:
+            return list(shape)
+        if list(shape[:1]) != [count]:
+            raise popart_exception(
+                f"The weight {name!r} has {count} groups of replicas, so its array needs that "
+                f"many rows, and not the shape {list(shape)}."
+            )
+        return list(shape[1:])

@@ -164,8 +164,6 @@ class _Honoured:
         default_factory=ReplicatedCollectivesSettings
     )
     instrumentWithHardwareCycleCounter: bool = False
-    disableGradAccumulationTensorStreams: bool = False
-    disableOptimizerStateTensorStreams: bool = False
 
     # The IR always has these forms, so asking for them is granted.
     explicitRecomputation: bool = False
@@ -178,7 +176,7 @@ class _Honoured:
 
 @dataclass(slots=True)
 class SessionOptions(_Honoured):
-    """PopART's options. Those listed here only steer Poplar or PopART's own compiler."""
+    """PopART's options. Most of those listed here only steer Poplar or PopART's own compiler."""
 
     engineOptions: dict[str, str] = field(default_factory=dict)
     reportOptions: dict[str, str] = field(default_factory=dict)
@@ -195,7 +193,8 @@ class SessionOptions(_Honoured):
     enableNonStableSoftmax: bool = False
     enableFullyConnectedPass: bool = True
     enableSerializedMatmuls: bool = True
-    _enableRngStateManagement: bool = False
+    disableGradAccumulationTensorStreams: bool = False
+    disableOptimizerStateTensorStreams: bool = False
     enableLoadAndOffloadRNGState: bool = False
     hardwareInstrumentations: set[Instrumentation] = field(
         default_factory=lambda: {Instrumentation.Outer}
@@ -251,6 +250,12 @@ class SessionOptions(_Honoured):
     compilationProgressLogger: Any = None
     compilationProgressTotal: int = 100
 
+    # New fields go last, since a program may give the others by position.
+    enableEfficientOverlapIOTopoCons: bool = False
+    updatableNamedBuffers: list[str] = field(default_factory=list)
+    serializedPoprithmsAnnealGraphsDir: str = ""
+    _enableRngStateManagement: bool = False
+
     def __setattr__(self, name: str, value: Any) -> None:
         old = getattr(self, name, None)
         is_typed = isinstance(old, enum.Enum) or dataclasses.is_dataclass(old)
@@ -275,7 +280,11 @@ class SessionOptions(_Honoured):
 
 
 _DEFAULTS = SessionOptions()
-_HONOURED = [each.name for each in dataclasses.fields(_Honoured)]
+_HONOURED_BY_POPART = [
+    *("disableGradAccumulationTensorStreams", "disableOptimizerStateTensorStreams"),
+    *("createImplicitPipeliningFwdOnlyProgram", "logDir", "dotChecks"),
+]
+_HONOURED = [*(each.name for each in dataclasses.fields(_Honoured)), *_HONOURED_BY_POPART]
 _WITHOUT_EFFECT = [
     *(each.name for each in dataclasses.fields(SessionOptions) if each.name not in _HONOURED),
     *(
@@ -305,7 +314,7 @@ _WITHOUT_EFFECT = [
 _SESSION_ONLY = [
     *(name for name in _HONOURED if name.endswith(("Settings", "Strategy", "Type"))),
     *("enableGradientAccumulation", "enablePipelining", "autoRecomputation", "mergeVarUpdate"),
-    *("disableGradAccumulationTensorStreams", "disableOptimizerStateTensorStreams"),
+    *_HONOURED_BY_POPART,
 ]
 _PARTIALS = {"": "float32", "float": "float32", "half": "float16"}
 _SYNTHETIC_DATA = ("off", "zeros", "normal", "uniform")

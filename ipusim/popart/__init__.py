@@ -9,6 +9,8 @@ from ipusim._graphcore.devices import (
     DeviceSelectionCriterion as DeviceSelectionCriterion,
     DeviceType as DeviceType,
     SyncPattern as SyncPattern,
+    syncPatternFromString as syncPatternFromString,
+    syncPatternToString as syncPatternToString,
 )
 from ipusim._graphcore.errors import (
     OutOfMemoryException as OutOfMemoryException,
@@ -60,20 +62,39 @@ from ipusim._graphcore.session_options import (
     VirtualGraphMode as VirtualGraphMode,
 )
 from ipusim.popart._building.ai_graphcore import (
+    AiGraphcore as _AiGraphcore,
     CollectiveOperator as CollectiveOperator,
     InitType as InitType,
     ScatterReduction as ScatterReduction,
+    TensorRemapType as TensorRemapType,
+)
+from ipusim.popart._building.ai_onnx import (
+    AiOnnxOpset6 as AiOnnxOpset6,
+    AiOnnxOpset7 as AiOnnxOpset7,
+    AiOnnxOpset8 as AiOnnxOpset8,
+    AiOnnxOpset9 as AiOnnxOpset9,
+    AiOnnxOpset10 as AiOnnxOpset10,
+    AiOnnxOpset11 as AiOnnxOpset11,
 )
 from ipusim.popart._building.builder import Builder as Builder
 from ipusim.popart._building.transformer import GraphTransformer as GraphTransformer
+from ipusim.popart._building.writer import DEFAULT_OPSET as _DEFAULT_OPSET
 from ipusim.popart._data_flow import (
     AnchorReturnType as AnchorReturnType,
     AnchorReturnTypeId as AnchorReturnTypeId,
     DataFlow as DataFlow,
 )
+from ipusim.popart._hardware_errors import (
+    RecoveryAction as RecoveryAction,
+    poplar_recoverable_runtime_error as poplar_recoverable_runtime_error,
+    poplar_system_runtime_error as poplar_system_runtime_error,
+    poplar_unknown_runtime_error as poplar_unknown_runtime_error,
+    poplar_unrecoverable_runtime_error as poplar_unrecoverable_runtime_error,
+)
 from ipusim.popart._hints import RecomputeType as RecomputeType
 from ipusim.popart._host_io import (
     IStepIO as IStepIO,
+    IWeightsIO as IWeightsIO,
     PyStepIO as PyStepIO,
     PyStepIOCallback as PyStepIOCallback,
     PyWeightsIO as PyWeightsIO,
@@ -85,6 +106,7 @@ from ipusim.popart._logging import (
     getLogger as getLogger,
     initializePoplarDebugInfo as initializePoplarDebugInfo,
 )
+from ipusim.popart._numerics_report import NumericsReport as NumericsReport
 from ipusim.popart._optimizers import (
     SGD as SGD,
     Adam as Adam,
@@ -95,20 +117,38 @@ from ipusim.popart._optimizers import (
     ConstSGD as ConstSGD,
     Optimizer as Optimizer,
     OptimizerValue as OptimizerValue,
+    OptimizerValueMap as OptimizerValueMap,
     SGDAccumulatorAndMomentum as SGDAccumulatorAndMomentum,
     WeightDecayMode as WeightDecayMode,
 )
 from ipusim.popart._patterns import Patterns as Patterns, PatternsLevel as PatternsLevel
+from ipusim.popart._release import (
+    packageHash as packageHash,
+    versionNumber as versionNumber,
+    versionString as versionString,
+)
 from ipusim.popart._reserved import *  # noqa: F403
 from ipusim.popart._sessions.ir_json import IrSerializationFormat as IrSerializationFormat
 from ipusim.popart._sessions.session import (
     InferenceSession as InferenceSession,
     TrainingSession as TrainingSession,
 )
+from ipusim.popart._supported import (
+    OpDefinition as OpDefinition,
+    OperatorIdentifier as OperatorIdentifier,
+    getSupportedOperations as getSupportedOperations,
+    getSupportedOperationsDefinition as getSupportedOperationsDefinition,
+    getUnsupportedOperations as getUnsupportedOperations,
+)
 from ipusim.popart._tensor_info import (
     DataType as DataType,
     InputShapeInfo as InputShapeInfo,
     TensorInfo as TensorInfo,
+    getTensorInfo as getTensorInfo,
 )
+
+AiGraphcoreOpset1 = _AiGraphcore
+defaultAiOnnxOpset, defaultAiOnnxMlOpset, defaultAiGraphcoreOpset = _DEFAULT_OPSET, 1, 1
+__version__ = ".".join(map(str, versionNumber()))
 
 __all__ = [name for name in dir() if not name.startswith("_")]

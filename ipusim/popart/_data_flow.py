@@ -69,9 +69,6 @@ class DataFlow:
         *,
         anchorIds: Iterable[str] = (),
     ) -> None:
-        if batchesPerStep < 1:
-            raise popart_exception(f"Batches per step must be 1 or more, not {batchesPerStep}.")
-        self._steps = int(batchesPerStep)
         if not isinstance(anchorTensors, Mapping):
             ids = [anchorTensors] if isinstance(anchorTensors, str) else anchorTensors
             anchorTensors = dict.fromkeys(
@@ -81,11 +78,18 @@ class DataFlow:
         for id, kind in self._anchors.items():
             if not isinstance(id, str) or not isinstance(kind, AnchorReturnType):
                 raise BadType(f"An anchor is an id and an AnchorReturnType, not {id!r}: {kind!r}.")
-            if self._steps % (period := kind._anchor().period):
+        self.setBatchesPerStep(batchesPerStep)
+
+    def setBatchesPerStep(self, steps: int) -> None:
+        if steps < 1:
+            raise popart_exception(f"Batches per step must be 1 or more, not {steps}.")
+        for id, kind in self._anchors.items():
+            if steps % (period := kind._anchor().period):
                 raise popart_exception(
-                    f"The return period of {id!r}, {period}, must divide the {self._steps} batches "
+                    f"The return period of {id!r}, {period}, must divide the {steps} batches "
                     "per step."
                 )
+        self._steps = int(steps)
 
     def batchesPerStep(self) -> int:
         return self._steps

@@ -115,7 +115,11 @@ def _first(array: np.ndarray, role: str, id: str, shape: Shape) -> np.ndarray:
     return array.ravel()[: math.prod(shape)]
 
 
-class PyWeightsIO:
+class IWeightsIO:
+    pass
+
+
+class PyWeightsIO(IWeightsIO):
     """Arrays by id, for `readWeights` to fill or `writeWeights` to read."""
 
     def __init__(self, weights: Mapping[str, np.ndarray]) -> None:

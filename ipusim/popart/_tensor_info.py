@@ -112,3 +112,7 @@ class InputShapeInfo:
         if id not in self._infos:
             raise popart_exception(f"InputShapeInfo has no {id!r}. {suggest(id, self._infos)}")
         return self._infos[id]
+
+
+def getTensorInfo(array: np.ndarray) -> TensorInfo:
+    return TensorInfo(array)

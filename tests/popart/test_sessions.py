@@ -52,8 +52,9 @@ def test_anchors_over_steps_micro_batches_and_replicas(mean):
     )
     results = run(session, {"x": data.ravel()})
     totals = data.sum(1, keepdims=True).repeat(3, 1)
+    every_second = data.reshape(12, 2, 3)[1::2].reshape(2, 3, 2, 3)
     for id, expected in zip(
-        anchors, [data[1::2], data[-1, -1], data.sum((0, 1)), data, data, totals], strict=True
+        anchors, [every_second, data[-1, -1], data.sum((0, 1)), data, data, totals], strict=True
     ):
         assert_same(results[id], expected, id)
     assert_same(weights_of(session, "w")[0], W - 0.1 * data.sum((0, 1, 2)) / (6 if mean else 1))
@@ -218,8 +219,8 @@ def test_refusals():
 
 def test_options_for_poplar_alone_get_one_warning():
     m, y, _ = product()
-    with pytest.warns(IpusimWarning, match="engineOptions, logDir") as caught:
-        session = m.session([y], engineOptions={"a": "b"}, logDir="logs")
+    with pytest.warns(IpusimWarning, match="engineOptions, cachePath") as caught:
+        session = m.session([y], engineOptions={"a": "b"}, cachePath="cache")
     assert len(caught) == 1
     with pytest.warns(IpusimWarning, match="no random"):
         session.setRandomSeed(1)

@@ -164,7 +164,8 @@ def test_a_saved_model_resumes_training(tmp_path):
 def test_automatic_loss_scaling_grows_the_scale():
     m, loss = two_weights()
     automatic = popart.AutomaticLossScalingSettings(enabled=True)
-    session = m.session([GRADIENT + "a"], loss, steps=3, automaticLossScalingSettings=automatic)
+    with pytest.warns(IpusimWarning, match="PopART refuses"):
+        session = m.session([GRADIENT + "a"], loss, steps=3, automaticLossScalingSettings=automatic)
     assert_same(run(session, m.inputs)[GRADIENT + "a"], DATA * np.float32([[1], [2], [4]]))
     assert_same(*weights_of(session, "a"), W - 0.1 * DATA.sum(0))
 

@@ -14,6 +14,7 @@ from ipusim.popart._building.writer import as_ids
 from ipusim.popart._tensor_info import data_type as as_data_type
 
 InitType = enum.Enum("InitType", "NoInit Zero", start=0)
+TensorRemapType = enum.Enum("TensorRemapType", "FwdBwdReverse FwdBwd Fwd", start=0)
 ScatterReduction = enum.Enum("ScatterReduction", "Sum Max Min Mul NoReduction", start=0)
 CollectiveOperator = enum.Enum(
     "CollectiveOperator", "Add Mean Mul Min Max LogicalAnd LogicalOr SquareAdd Local", start=0
@@ -81,8 +82,8 @@ class AiGraphcore(Layers):
         self, args: Ids, increment: float, modulus: float, debugContext: Any = ""
     ) -> str: ...
 
-    @node("TensorRemap", inputs=(1, 2))
-    def tensorremap(self, args: Ids, remap_type: int = 0, debugContext: Any = "") -> str: ...
+    @node("TensorRemap", inputs=(1, 2), remap_type=lambda given: getattr(given, "value", given))
+    def tensorremap(self, args: Ids, remap_type: Any = 0, debugContext: Any = "") -> str: ...
 
     def init(
         self,
@@ -242,7 +243,7 @@ class AiGraphcore(Layers):
     replicatedallreduce = _collective("ReplicatedAllReduce")
     replicatedreducescatter = _collective("ReplicatedReduceScatter")
 
-    def abort(self, args: Ids, debugContext: Any = "") -> None:
+    def abort(self, args: Ids = (), debugContext: Any = "") -> None:
         self._add("Abort", args, (0, 1), 0, debugContext)
 
     @node("PrintTensor", separator=ord, openBracket=ord, closeBracket=ord)

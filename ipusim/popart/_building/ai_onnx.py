@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from inspect import Parameter
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import onnx
@@ -14,7 +14,7 @@ from onnx.defs import OpSchema
 from ipusim._graphcore.errors import BadType, popart_exception
 from ipusim._operators.registry import find_schema
 from ipusim.ir.errors import suggest
-from ipusim.popart._building.writer import GraphWriter, as_ids, make_attribute
+from ipusim.popart._building.writer import OPSETS, GraphWriter, as_ids, make_attribute
 from ipusim.popart._tensor_info import data_type
 
 _METHODS = {name: f"logical_{name.lower()}" for name in ("And", "If", "Not", "Or", "Xor")}
@@ -53,7 +53,6 @@ class AiOnnx:
     """The operators of one opset. An attribute left at None has ONNX's default."""
 
     def __init__(self, writer: GraphWriter, version: int) -> None:
-        writer.use_opset(version)
         self._writer, self.version = writer, version
 
     def constant(
@@ -148,6 +147,38 @@ class AiOnnx:
                     f"Padding vector (length {len(each.ints)}) does not have 2 values for each "
                     f"spatial dimension {rank}"
                 )
+
+
+class AiOnnxOpset6(AiOnnx):
+    pass
+
+
+class AiOnnxOpset7(AiOnnx):
+    pass
+
+
+class AiOnnxOpset8(AiOnnx):
+    pass
+
+
+class AiOnnxOpset9(AiOnnx):
+    pass
+
+
+class AiOnnxOpset10(AiOnnx):
+    pass
+
+
+class AiOnnxOpset11(AiOnnx):
+    pass
+
+
+AnyOpset = AiOnnxOpset6 | AiOnnxOpset7 | AiOnnxOpset8 | AiOnnxOpset9 | AiOnnxOpset10 | AiOnnxOpset11
+
+
+def opset_of(writer: GraphWriter, version: int) -> AnyOpset:
+    writer.use_opset(version)
+    return get_args(AnyOpset)[OPSETS.index(version)](writer, version)
 
 
 def subgraph_of(builder: Any, arguments: int) -> onnx.GraphProto:

@@ -2,12 +2,13 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from numbers import Integral
 from typing import Any
 
 from onnx import AttributeProto
 
 from ipusim._graphcore.errors import popart_exception
-from ipusim._graphcore.placement import TensorLocation
+from ipusim._graphcore.placement import CommGroupType, TensorLocation
 from ipusim._graphcore.session_options import partials_type
 from ipusim._operators.graphcore.domain import DOMAIN
 from ipusim.ir.transforms.memory.matmul_serialization import MODES
@@ -23,9 +24,9 @@ Scope = contextlib.AbstractContextManager[None]
 def _place(hint: str) -> Callable[..., Any]:
     def method(self: "Annotations", nodeOutputNames: Any = None, value: int | None = None) -> Any:
         """`(value)` is a context for the ops made inside; `(nodeOutputNames, value)` marks one."""
-        if nodeOutputNames is None or value is None:
-            return self._within(hint, int(value if nodeOutputNames is None else nodeOutputNames))  # type: ignore[arg-type]
-        return self._set(nodeOutputNames, hint, int(value))
+        if nodeOutputNames is None or isinstance(nodeOutputNames, Integral):
+            return self._within(hint, int(nodeOutputNames or value or 0))
+        return self._set(nodeOutputNames, hint, int(value or 0))
 
     return method
 
@@ -141,21 +142,39 @@ class Annotations:
     def schedulePriority(self, value: float) -> Scope:
         return self._within(_hints.PRIORITY, float(value))
 
-    def outputTensorLocation(self, nodeOutputName: Any = None, value: Any = None) -> Scope | None:
-        if isinstance(nodeOutputName, TensorLocation) or nodeOutputName is None:
-            return self._within(_hints.OUTPUT_LOCATION, repr(nodeOutputName or value))
-        self._set(nodeOutputName, _hints.OUTPUT_LOCATION, repr(value))
+    def outputTensorLocation(
+        self, nodeOutputName: Any = None, value: Any = None, *, nodeOutputNames: Any = None
+    ) -> Scope | None:
+        outputs = nodeOutputName or nodeOutputNames
+        if isinstance(outputs, TensorLocation) or outputs is None:
+            return self._within(_hints.OUTPUT_LOCATION, repr(outputs or value))
+        self._set(outputs, _hints.OUTPUT_LOCATION, repr(value))
         return None
+
+    def outlineAttributes(self, attributes: Mapping[str, Any]) -> Scope:
+        pairs = [str(each) for pair in attributes.items() for each in pair]
+        return self._within(_hints.OUTLINE, [*self._writer.hints.get(_hints.OUTLINE, ()), *pairs])
+
+    def commGroup(self, type: Any = 0, groupSize: int = 0) -> Scope:
+        """The group of the collectives made inside, unless they name their own."""
+        return self._within(_hints.COMM_GROUP, [CommGroupType(type).value, int(groupSize)])
 
     # Recomputation
 
-    def recomputeOutput(self, value: RecomputeType = RecomputeType.Recompute) -> Scope:
+    def recomputeOutput(self, value: Any = RecomputeType.Recompute, *rest: Any) -> Any:
+        """`(value)` is a context for the ops made inside; `(nodeOutputName, value)` marks one."""
+        if isinstance(value, str):
+            return self.recomputeOutputInBackwardPass(value, *rest)
         return self._within(_hints.RECOMPUTE, RecomputeType(value).value)
 
     def recomputeOutputInBackwardPass(
-        self, nodeOutputName: Outputs, value: RecomputeType = RecomputeType.Recompute
+        self,
+        nodeOutputName: Outputs = (),
+        value: RecomputeType = RecomputeType.Recompute,
+        *,
+        nodeOutputNames: Outputs = (),
     ) -> None:
-        self._set(nodeOutputName, _hints.RECOMPUTE, RecomputeType(value).value)
+        self._set(nodeOutputName or nodeOutputNames, _hints.RECOMPUTE, RecomputeType(value).value)
 
     def getRecomputeOutputInBackwardPass(self, nodeOutputName: Outputs) -> bool:
         hints = _hints.hints_of(self._writer.node_of(nodeOutputName))
@@ -163,7 +182,7 @@ class Annotations:
 
     def checkpointOutput(self, nodeOutputNames: Iterable[str]) -> list[str]:
         """Copies of the tensors that are kept for the backward pass, not recomputed."""
-        with self.recomputeOutput(RecomputeType.Checkpoint):
+        with self._within(_hints.RECOMPUTE, RecomputeType.Checkpoint.value):
             return [self._writer.add_node("Nop", DOMAIN, [id], 1, [])[0] for id in nodeOutputNames]
 
     # Choices for one op
@@ -204,6 +223,9 @@ class Annotations:
     def getPartialsType(self, nodeOutputName: Outputs) -> str:
         return _hints.hints_of(self._writer.node_of(nodeOutputName)).get(_hints.PARTIALS, "FLOAT")
 
-    def setEnableConvDithering(self, nodeOutputName: Outputs, value: int) -> None:
+    def setEnableConvDithering(
+        self, nodeOutputName: Outputs, value: int = 1, *, enableConvDithering: int | None = None
+    ) -> None:
         self._require_type(nodeOutputName, "setEnableConvDithering", "Conv")
+        value = value if enableConvDithering is None else enableConvDithering
         self._set(nodeOutputName, _hints.DITHERING, value)

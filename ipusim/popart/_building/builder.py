@@ -16,7 +16,7 @@ from ipusim._operators.values import numpy_dtype
 from ipusim.ir.graph import Spec, is_float
 from ipusim.popart import _hints
 from ipusim.popart._building.ai_graphcore import AiGraphcore
-from ipusim.popart._building.ai_onnx import AiOnnx
+from ipusim.popart._building.ai_onnx import AiOnnx, AnyOpset, opset_of
 from ipusim.popart._building.annotations import Annotations
 from ipusim.popart._building.writer import DEFAULT_OPSET, GraphWriter, as_ids, make_attribute
 from ipusim.popart._files.external import save_externally
@@ -46,7 +46,7 @@ class Builder(Annotations):
 
     @property
     def aiOnnx(self) -> AiOnnx:
-        return AiOnnx(self._writer, self._writer.opsets.get("", DEFAULT_OPSET))
+        return opset_of(self._writer, self._writer.opsets.get("", DEFAULT_OPSET))
 
     @property
     def aiGraphcore(self) -> AiGraphcore:
@@ -54,9 +54,9 @@ class Builder(Annotations):
 
     aiGraphcoreOpset1 = aiGraphcore
 
-    def __getattr__(self, name: str) -> AiOnnx:
+    def __getattr__(self, name: str) -> AnyOpset:
         if match := re.fullmatch(r"aiOnnxOpset(\d+)", name):
-            return AiOnnx(self._writer, int(match[1]))
+            return opset_of(self._writer, int(match[1]))
         raise AttributeError(f"Builder has no attribute {name!r}")
 
     def aiOnnxOpsetVersion(self, version: int) -> None:
@@ -221,6 +221,12 @@ class Builder(Annotations):
         return any(each.name == id for each in self._writer.graph.initializer)
 
     # The model
+
+    def embedReplicationFactor(self, replicationFactor: int) -> None:
+        """Note in the model's metadata how many replicas its grouped weights are for."""
+        entries, key = self._writer.model.metadata_props, "__replicationFactor"
+        entry = next((each for each in entries if each.key == key), None) or entries.add(key=key)
+        entry.value = str(int(replicationFactor))
 
     def getModelProto(self) -> bytes:
         return self._writer.finished().SerializeToString()

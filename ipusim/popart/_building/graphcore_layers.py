@@ -42,6 +42,8 @@ def node(
 
         @functools.wraps(declared)
         def method(*given: Any, **keywords: Any) -> str | list[str]:
+            for other in keywords.keys() & {"debugPrefix", "debug_context"}:
+                keywords["debugContext"] = keywords.pop(other)
             bound = signature.bind(*given, **keywords)
             bound.apply_defaults()
             attributes = bound.arguments
@@ -161,7 +163,7 @@ class Layers(Operators):
     def lstm(self, args: Ids, outputFullSequence: int = 1, debugContext: Any = "") -> list[str]: ...
 
     @node("NormalizeImage", inputs=3, scale=float)
-    def normalize_image(self, args: Ids, scale: float, debugContext: Any = "") -> str: ...
+    def normalize_image(self, args: Ids, scale: float = 1.0, debugContext: Any = "") -> str: ...
 
     @node("SplineBasis", inputs=3, outputs=2)
     def splinebasis(self, args: Ids, degree: int = 1, debugContext: Any = "") -> list[str]: ...

@@ -80,11 +80,6 @@ class Placement:
         self.ipus = (
             max(marked) + 1 if self._by_hand else available if mode is VirtualGraphMode.Auto else 1
         )
-        if self.ipus > available and device.type is not DeviceType.Cpu:
-            raise popart_exception(
-                f"An op has the virtual graph {self.ipus - 1}, but a replica has {available} "
-                "IPUs. Ask for a larger device."
-            )
         self.phases = max(given.executionPhaseSettings.phases, 1)
         if self.phases > 1 and mode is not VirtualGraphMode.ExecutionPhases:
             raise popart_exception(

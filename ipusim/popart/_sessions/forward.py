@@ -1,6 +1,7 @@
 """Traces a model into the program of one micro-batch."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -93,6 +94,17 @@ class Forward:
             else:
                 program.declare(tensor, id, Residence.HOST, Port(Role.SEED, per_replica=True))
         graph.updates = {self.tensors[id]: self.tensors[new] for id, new in written.items()}
+
+    def find_recurrent_batch(self, parts: int) -> None:
+        """For a batch to be cut into `parts`: a recurrent layer has its samples on axis 1."""
+        layers = (node for node in self.nodes if node.op_type in ("GRU", "LSTM", "RNN"))
+        read = (id for node in layers for id in (node.input[0], *node.input[3:]))
+        streams, ports = self._model.streams, self.program.ports
+        for id in read:
+            shape = streams[id].shape if id in streams else ()
+            if parts > 1 and len(shape) == 3 and shape[1] % parts == 0:
+                ports[id] = dataclasses.replace(ports[id], batch_axis=1)
+                self.program.batch_is_guessed = False
 
     def needed(self, wanted: Collection[str]) -> list[onnx.NodeProto]:
         """The nodes behind `wanted`, apart from those that only compute constants."""

@@ -73,13 +73,8 @@ class Model:
         for id in variables.keys() & self.weights.keys():
             domain, array = variables[id].sharedVariableDomain, self.weights[id]
             groups = replica_groups(replicas, domain.type.value, domain.replicaGroupSize)
-            if len(groups) > 1:
-                if array.shape[:1] != (len(groups),):
-                    raise popart_exception(
-                        f"The weight {id!r} has {len(groups)} groups of replicas, so its array "
-                        f"needs that many rows, and not the shape {list(array.shape)}."
-                    )
-                self.weight_specs[id] = Spec(array.shape[1:], array.dtype)
+            shape = variables[id].shapeOnReplica(array.shape, replicas, id)
+            self.weight_specs[id] = Spec(tuple(shape), array.dtype)
             if replicas > 1:
                 returns_all = variables[id].retrievalMode is VariableRetrievalMode.AllReplicas
                 self.groupings[id] = Grouping(groups, returns_all)

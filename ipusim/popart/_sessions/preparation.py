@@ -9,7 +9,7 @@ from ipusim._core.limits import check_replicas
 from ipusim._core.options import Options, overridden
 from ipusim._core.prepared import Prepared
 from ipusim._core.runner import RUN_COUNT
-from ipusim._graphcore.devices import DeviceInfo, DeviceType
+from ipusim._graphcore.devices import DeviceInfo
 from ipusim._graphcore.errors import popart_exception
 from ipusim._graphcore.session_options import SessionOptions
 from ipusim._graphcore.strictness import object_to
@@ -18,7 +18,7 @@ from ipusim._operators.values import device_dtype
 from ipusim._tracing.importer import distinguish_names
 from ipusim.ir.errors import suggest
 from ipusim.ir.graph import Spec
-from ipusim.ir.ports import Port, Role
+from ipusim.ir.ports import Anchor, Port, Role
 from ipusim.popart import _names
 from ipusim.popart._data_flow import DataFlow
 from ipusim.popart._optimizers import Optimizer
@@ -44,7 +44,9 @@ def prepare(
     given: SessionOptions,
     objective: tuple[str, Optimizer] | None,
     own: Options | Mapping[str, Any] | None,
+    drops: bool = False,
 ) -> Preparation:
+    """If it `drops`, dropout acts even without an objective."""
     trains = objective is not None
     for id, spec in model.streams.items():
         if not given.enableSupportedDataTypeCasting and spec.dtype != device_dtype(spec.dtype):
@@ -64,9 +66,6 @@ def prepare(
     options = overridden(fields, own, ("replicas", "accumulation", "device_iterations"))
     check_replicas(options.replicas)
 
-    needed = options.replicas * options.ipus_per_replica
-    if needed > device.numIpus and device.type is not DeviceType.Cpu:
-        raise popart_exception(f"The options need {needed} IPUs. Ask for a device with that many.")
     anchors = flow.anchors()
     asked = [id.removeprefix(_names.GRADIENT) for id in anchors if id.startswith(_names.GRADIENT)]
     scaling, watched = given.automaticLossScalingSettings, []
@@ -86,8 +85,16 @@ def prepare(
     wanted = [*anchors, *asked, *restored.values(), *(objective or ())[:1]]
     is_constant = bool(given.constantWeights) and not trains
     forward = Forward(
-        model, nodes, wanted, placement.settings_of, surroundings, trains, is_constant, watched
+        model,
+        nodes,
+        wanted,
+        placement.settings_of,
+        surroundings,
+        trains or drops,
+        is_constant,
+        watched,
     )
+    forward.find_recurrent_batch(options.batch_serialization)
     placement.require_all_or_none(forward.needed(wanted))
 
     tensors, specs, training = forward.tensors, forward.specs, None
@@ -109,7 +116,10 @@ def prepare(
             raise popart_exception(
                 f"Anchor tensor `{id}' not in Ir Tensors. {_why_missing(id, specs, trains)}"
             )
-        forward.program.add_output(tensors[id], _names.OUTPUT + id, flow.art(id)._anchor())
+        anchor = flow.art(id)._anchor()
+        if anchor.period > 1 and options.accumulation > 1:
+            anchor = Anchor("all")  # PopART's period counts micro-batches, so the session picks
+        forward.program.add_output(tensors[id], _names.OUTPUT + id, anchor)
     distinguish_names(forward.program.main)
     return Preparation(
         Prepared(forward.program, device.target, options), specs, forward.draws, training

@@ -1,10 +1,13 @@
 """`InferenceSession` and `TrainingSession`."""
 
+import copy
+import functools
 import json
 import math
 import secrets
 import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -35,12 +38,14 @@ from ipusim.popart._files.models import StoredModel, write_bytes
 from ipusim.popart._host_io import IStepIO, PyWeightsIO
 from ipusim.popart._optimizers import Optimizer
 from ipusim.popart._patterns import Patterns
-from ipusim.popart._sessions import configuration, ir_json
+from ipusim.popart._sessions import configuration, drawings, ir_json
 from ipusim.popart._sessions.ir_json import IrSerializationFormat
 from ipusim.popart._sessions.model import Model
 from ipusim.popart._sessions.preparation import prepare
 from ipusim.popart._sessions.weights import HostWeights
 from ipusim.popart._tensor_info import InputShapeInfo, TensorInfo
+
+_FORWARD_ONLY = "implicitPipeliningFwdOnly"
 
 
 class Session:
@@ -48,6 +53,8 @@ class Session:
 
     What its `options`, an `ipusim.Options`, sets overrides the `SessionOptions`.
     """
+
+    _drops_in_inference = False
 
     def __init__(
         self,
@@ -62,7 +69,7 @@ class Session:
     ) -> None:
         _require(flow, DataFlow, "dataFlow")
         _require(device, DeviceInfo, "deviceInfo")
-        self.dataFlow, self._device = flow, device
+        self.dataFlow, self._device = copy.copy(flow), device
         self._given = given = _require(
             options or SessionOptions(), SessionOptions, "userOptions"
         )._snapshot()
@@ -78,8 +85,9 @@ class Session:
             self._model = Model(source, shapes or InputShapeInfo(), self.replicationFactor)
             patterns = _require(patterns or Patterns(), Patterns, "patterns")
             self._prepared, self._specs, self._draws, self._training = prepare(
-                self._model, flow, device, patterns, given, objective, own
+                self._model, flow, device, patterns, given, objective, own, self._drops_in_inference
             )
+            drawings.draw(self._prepared, given)
             self._runner = Runner(self._prepared)
             self._host = HostWeights(self._model, self._training, self._runner)
         self._layouts = {
@@ -99,6 +107,13 @@ class Session:
         """Compile. On a device that stands for hardware, a model that would not fit is refused."""
         if self._is_prepared:
             return
+        chosen, device = self._prepared.options, self._device
+        needed = chosen.replicas * chosen.ipus_per_replica
+        if needed > device.numIpus and device.type is not DeviceType.Cpu:
+            raise popart_exception(
+                f"The virtual graphs and the options need {needed} IPUs, but the device has "
+                f"{device.numIpus}. Ask for a larger one."
+            )
         with as_popart_errors():
             self._runner.announce()
             if self._device.type is not DeviceType.OfflineIpu:
@@ -124,15 +139,34 @@ class Session:
             for id, (_, shape) in self._layouts.items()
         }
 
-    def run(self, stepio: IStepIO, debugName: str = "") -> None:
-        """Make `batchesPerStep` steps, and fill the anchors."""
-        _require(stepio, IStepIO, "stepio")
+    def run(
+        self, *given: Any, stepio: Any = None, debugName: str = "", programHandle: str | None = None
+    ) -> None:
+        """Make `batchesPerStep` steps, and fill the anchors.
+
+        It takes `(stepio, debugName)`, after the name of a program if that is not the main one.
+        """
+        if given and isinstance(given[0], str):
+            programHandle, given = given[0], given[1:]
+        stepio = _require(given[0] if given else stepio, IStepIO, "stepio")
         self._require_device("run")
         if not self._has_weights:
             raise popart_exception(
                 "Must call weightsFromHost before run: the session trains weights."
             )
         self._device.attach()
+        if programHandle is None:
+            self._run(stepio)
+        else:
+            self._run_program(programHandle, stepio)
+
+    def _run_program(self, name: str, stepio: IStepIO) -> None:
+        raise popart_exception(
+            f"The session has no program {name!r}. A training session has {_FORWARD_ONLY!r} if "
+            "createImplicitPipeliningFwdOnlyProgram is set."
+        )
+
+    def _run(self, stepio: IStepIO) -> None:
         is_synthetic = self._prepared.options.synthetic_data != "off"
         stepio._check(self._specs, {} if is_synthetic else self._layouts)
         with as_popart_errors():
@@ -163,10 +197,13 @@ class Session:
             if not is_synthetic or stepio._takes(id):
                 name, replicas = _names.OUTPUT + id, self.replicationFactor
                 rows = results[name].reshape(self._runner.slots(name), replicas, *shape)
+                period = (
+                    self.dataFlow.art(id)._anchor().period if self.accumulationFactor > 1 else 1
+                )
                 # What is made once a step stands for each of the step's micro-batches.
-                repeats = count // (len(rows) * replicas)
+                repeats = count * period // (len(rows) * replicas)
                 rows = np.repeat(rows, repeats, 0) if repeats > 1 else rows
-                stepio._write(id, rows.reshape(count, *shape))
+                stepio._write(id, rows[period - 1 :: period].reshape(count, *shape))
 
     def _rounding_seed(self) -> dict[str, Any]:
         return {RUN_COUNT: np.array(divmod(self._seed, 2**32), np.uint32)} if self._rounds else {}
@@ -297,6 +334,8 @@ class Session:
     def getAllTensorIds(self) -> set[str]:
         return {*self._specs, *self._host.arrays}
 
+    getTensorIds = getAllTensorIds
+
     def report(self) -> Report:
         """Whether one run would fit, and how fast it would be: ipusim's prediction."""
         with as_popart_errors():
@@ -335,14 +374,16 @@ class Session:
 
     def compileAndExport(self, filename: PathLike) -> None:
         """Write the hash of the prepared program. XLA's executable itself is not stored."""
-        write_bytes(filename, json.dumps(self._stamp()).encode())
+        path = _executable(filename)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_bytes(path, json.dumps(self._stamp()).encode())
 
     saveExecutable = compileAndExport
 
     def loadExecutable(self, filename: PathLike) -> None:
         """Check that a file was exported from a session like this one. It is compiled again."""
         try:
-            with open(filename, "rb") as file:
+            with open(_executable(filename), "rb") as file:
                 stored = json.load(file)
         except (OSError, ValueError) as error:
             raise popart_exception(
@@ -376,6 +417,33 @@ class InferenceSession(Session):
         )
 
 
+class _ForwardOnly(Session):
+    """The forward pass of a training session, with the anchors that lie in it."""
+
+    _drops_in_inference = True
+
+    def __init__(self, whole: Session, patterns: Patterns | None, own: Any) -> None:
+        given = whole._given._snapshot()
+        given.enableGradientAccumulation, given.accumulationFactor = False, 1
+        given.createImplicitPipeliningFwdOnlyProgram = given.constantWeights = False
+        given.automaticLossScalingSettings.enabled = False
+        given.dotChecks = set()
+        model, flow, shapes = whole._model, whole.dataFlow, InputShapeInfo()
+        for id, spec in model.streams.items():
+            shapes.add(id, TensorInfo(spec.dtype, spec.shape))
+        made = (id for node in model.proto.graph.node for id in node.output)
+        forward = {*model.streams, *model.weights, *made}
+        flow = DataFlow(
+            flow.batchesPerStep() * whole.accumulationFactor,
+            {id: flow.art(id) for id in flow.anchors() if id in forward},
+        )
+        super().__init__(
+            model.file.whole(), flow, whole._device, shapes, patterns, given, None, own
+        )
+        self._specs = whole._specs  # the user's arrays may be for the other anchors too
+        self.prepareDevice()
+
+
 class TrainingSession(Session):
     def __init__(
         self,
@@ -396,6 +464,24 @@ class TrainingSession(Session):
         super().__init__(
             fnModel, dataFlow, deviceInfo, inputShapeInfo, patterns, userOptions, objective, options
         )
+        self._make_forward_only = functools.partial(_ForwardOnly, patterns=patterns, own=options)
+        self._forward_only: _ForwardOnly | None = None
+
+    def _run_program(self, name: str, stepio: IStepIO) -> None:
+        if name != _FORWARD_ONLY or not self._given.createImplicitPipeliningFwdOnlyProgram:
+            return super()._run_program(name, stepio)
+        forward = self._forward_only = self._forward_only or self._make_forward_only(self)
+        for id in self._model.weights.keys() & forward._runner.variables.keys():
+            forward._runner.write(id, self._runner.read(id))
+        forward._seed = self._seed
+        forward._run(stepio)
+        self._seed = forward._seed
+        return None
+
+    def broadcastWeights(self, rootRank: int = 0) -> None:
+        """Between instances. A session is the only one, so its weights are the root's already."""
+        if rootRank != 0:
+            raise popart_exception(f"A session is one instance, of rank 0, and not {rootRank}.")
 
     def updateOptimizerFromHost(self, optimizer: Optimizer) -> None:
         """Change the hyper-parameters that are not constant. The optimizer's state is kept."""
@@ -405,6 +491,11 @@ class TrainingSession(Session):
         self._training.initial |= values
         for name, value in values.items():
             self._runner.write(name, value)
+
+
+def _executable(filename: PathLike) -> Path:
+    path = Path(filename).expanduser()
+    return path / "executable.popef" if path.is_dir() else path
 
 
 def _streams_read(runner: Runner) -> tuple[dict[str, Spec], set[str]]:
