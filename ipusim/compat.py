@@ -43,6 +43,7 @@ def install(strict: bool | None = None) -> None:
     for name, others in _OP_MODULES.items():
         for member in (*modules[name].__all__, *others.split()):
             modules.setdefault(f"{name}.{member}", modules[name])
+    modules["popart_core"] = modules["popart.popart_core"]
     for alias, module in modules.items():
         if sys.modules.get(alias, module) is not module:
             raise Error(

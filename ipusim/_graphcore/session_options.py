@@ -1,5 +1,6 @@
 """`SessionOptions`, and the fields of `ipusim.Options` that mean the same in PopART and PopXL."""
 
+import copy
 import dataclasses
 import enum
 import warnings
@@ -175,7 +176,7 @@ class _Honoured:
 
 @dataclass(slots=True)
 class SessionOptions(_Honoured):
-    """PopART's options. Those listed here only steer Poplar or PopART's own compiler."""
+    """PopART's options. Most of those listed here only steer Poplar or PopART's own compiler."""
 
     engineOptions: dict[str, str] = field(default_factory=dict)
     reportOptions: dict[str, str] = field(default_factory=dict)
@@ -249,12 +250,24 @@ class SessionOptions(_Honoured):
     compilationProgressLogger: Any = None
     compilationProgressTotal: int = 100
 
+    # New fields go last, since a program may give the others by position.
+    enableEfficientOverlapIOTopoCons: bool = False
+    updatableNamedBuffers: list[str] = field(default_factory=list)
+    serializedPoprithmsAnnealGraphsDir: str = ""
+    _enableRngStateManagement: bool = False
+
     def __setattr__(self, name: str, value: Any) -> None:
         old = getattr(self, name, None)
         is_typed = isinstance(old, enum.Enum) or dataclasses.is_dataclass(old)
         if is_typed and type(value) is not type(old):
             raise BadType(f"{name} takes a {type(old).__name__}, not {value!r}.")
         object.__setattr__(self, name, value)
+
+    def _snapshot(self) -> "SessionOptions":
+        """A copy that later changes to these options, or to their groups, do not reach."""
+        names = (each.name for each in dataclasses.fields(self))
+        kept = (name for name in names if name != "compilationProgressLogger")
+        return dataclasses.replace(self, **{name: copy.copy(getattr(self, name)) for name in kept})
 
     def enableExplicitIR(self, enable: bool) -> None:
         self.explicitRecomputation = self.useHostCopyOps = self.enableExplicitMainLoops = enable
@@ -267,13 +280,16 @@ class SessionOptions(_Honoured):
 
 
 _DEFAULTS = SessionOptions()
-_HONOURED = [each.name for each in dataclasses.fields(_Honoured)]
+_HONOURED_BY_POPART = [
+    *("disableGradAccumulationTensorStreams", "disableOptimizerStateTensorStreams"),
+    *("createImplicitPipeliningFwdOnlyProgram", "logDir", "dotChecks"),
+]
+_HONOURED = [*(each.name for each in dataclasses.fields(_Honoured)), *_HONOURED_BY_POPART]
 _WITHOUT_EFFECT = [
     *(each.name for each in dataclasses.fields(SessionOptions) if each.name not in _HONOURED),
     *(
         f"{group}.{name}"
         for group, names in {
-            "automaticLossScalingSettings": "toTrackTensors gradientTensorTrackingMethod",
             "executionPhaseSettings": "schedule weightIOSchedule activationIOSchedule "
             "optimizerStateIOSchedule accumulatorIOSchedule",
             "batchSerializationSettings": "batchSchedule concatOnVirtualGraphChange "
@@ -298,6 +314,7 @@ _WITHOUT_EFFECT = [
 _SESSION_ONLY = [
     *(name for name in _HONOURED if name.endswith(("Settings", "Strategy", "Type"))),
     *("enableGradientAccumulation", "enablePipelining", "autoRecomputation", "mergeVarUpdate"),
+    *_HONOURED_BY_POPART,
 ]
 _PARTIALS = {"": "float32", "float": "float32", "half": "float16"}
 _SYNTHETIC_DATA = ("off", "zeros", "normal", "uniform")

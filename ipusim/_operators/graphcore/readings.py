@@ -3,19 +3,31 @@
 PopXL calls the functions, and PopART's evaluator reads `DIALECT` before the standard domain.
 """
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from onnx import GraphProto
 
 from ipusim._operators.node import Node
 from ipusim._operators.registry import operator
-from ipusim._operators.standard import elementwise, indexing, reductions, resize
+from ipusim._operators.standard import (
+    control_flow,
+    convolution,
+    elementwise,
+    indexing,
+    recurrent,
+    reductions,
+    resize,
+)
 from ipusim._operators.standard.reductions import Axes
-from ipusim._operators.values import Tensor, narrow, on_host
+from ipusim._operators.values import Tensor, narrow, normalize_axis, on_host, widened
+from ipusim.ir.errors import Error
 from ipusim.ir.graph import is_float
 
 DIALECT = "popart"
@@ -104,14 +116,22 @@ def _normalize_rows(node: Node, x: Tensor, *, axis: int | None = None) -> Tensor
 
 
 @reading("Resize", static=["scales"])
-def _resize(node: Node, x: Tensor, scales: Tensor, *, mode: str = "nearest") -> Tensor:
-    """Opset 10 leaves the rounding open, and PopART takes PyTorch's."""
-    if mode == "nearest":
-        return resize.resize(node, x, scales=scales, nearest_mode="pytorch")
-    return resize.upsample(node, x, scales, mode=mode)
+def _resize_10(node: Node, x: Tensor, scales: Tensor, *, mode: str = "nearest") -> Tensor:
+    """Opset 10 leaves the places open. PopART takes PyTorch's for the nearest, else opset 11's."""
+    return resize.resize(node, x, scales=scales, mode=mode, nearest_mode="pytorch", as_graphcore=1)
 
 
-reading("Resize", since=11, static=["roi", "scales", "sizes"])(resize.resize)
+@reading("Resize", since=11, static=["roi", "scales", "sizes"])
+def _resize(
+    node: Node,
+    x: Tensor,
+    roi: Tensor = None,
+    scales: Tensor = None,
+    sizes: Tensor = None,
+    **attributes: Any,
+) -> Tensor:
+    by_scales = sizes is None or not sizes.size
+    return resize.resize(node, x, roi, scales, sizes, as_graphcore=by_scales, **attributes)
 
 
 @reading("OneHot", static=["depth"])
@@ -121,3 +141,87 @@ def _one_hot(
     """A negative index does not count from the end."""
     classes = node.allocate([*indices.shape, int(depth.item())])[-1]
     return indexing.one_hot(indices, values, classes, axis)
+
+
+@reading("Mul", since=7, folds=True)
+def _multiply(node: Node, a: Tensor, b: Tensor) -> Tensor:
+    """Halves that are scaled by one float32 stay halves."""
+    node.allocate(jnp.broadcast_shapes(a.shape, b.shape))
+    for halves, factor in ((a, b), (b, a)):
+        if (halves.dtype, factor.dtype, factor.size) == (np.float16, np.float32, 1):
+            return node.xp.multiply(widened(halves), factor).astype(np.float16)
+    return node.xp.multiply(a, b)
+
+
+@reading("Scatter", "ScatterElements")
+def _scatter(node: Node, x: Tensor, indices: Tensor, updates: Tensor, **attributes: Any) -> Tensor:
+    """As in PyTorch, only the corner of the updates that the indices cover is used."""
+    if indices.ndim == updates.ndim and indices.shape != updates.shape:
+        updates = updates[tuple(map(slice, indices.shape))]
+    return indexing.scatter_elements(node, x, indices, updates, **attributes)
+
+
+@reading("ConvTranspose")
+def _conv_transpose(*operands: Tensor, auto_pad: str = "NOTSET", **attributes: Any) -> Tensor:
+    """To reach `output_shape`, an odd element is cut from the other end than ONNX's."""
+    if attributes.get("output_shape"):
+        auto_pad = "SAME_LOWER" if auto_pad == "SAME_UPPER" else "SAME_UPPER"
+    return convolution.conv_transpose(*operands, auto_pad=auto_pad, **attributes)
+
+
+@reading("LSTM")
+def lstm(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor = None,
+    lengths: Tensor = None,
+    *rest: Tensor,
+    **attributes: Any,
+) -> tuple[Tensor, ...]:
+    """PopART's two LSTMs agree to the bit, with or without lengths, so all take one form here."""
+    if bias is not None:
+        total = jnp.add(*jnp.split(bias, 2, -1))
+        bias = jnp.concatenate([total, jnp.zeros_like(total)], -1)
+    if lengths is None and not attributes.get("layout"):
+        lengths = np.full(x.shape[1], len(x), np.int32)
+    return recurrent.lstm(x, w, r, bias, lengths, *rest, **attributes)
+
+
+@reading("Scan", since=9, narrows=False)
+def _scan(
+    node: Node, *operands: Tensor, body: GraphProto, num_scan_inputs: int, **attributes: Any
+) -> tuple[Tensor, ...]:
+    """A vector is read in rows of one element, and the results are joined rather than stacked.
+
+    A body that declares the shapes of its rows, as an exported one does, gets ONNX's meaning.
+    So does one that cannot run in any other.
+    """
+    carried = len(operands) - num_scan_inputs
+    scan = functools.partial(control_flow.scan, node, body=body, num_scan_inputs=num_scan_inputs)
+    if not any(info.type.tensor_type.HasField("shape") for info in body.input[carried:]):
+        with contextlib.suppress(TypeError, Error):
+            return _joining_scan(scan, operands[:carried], operands[carried:], **attributes)
+    return scan(*operands, **attributes)
+
+
+def _joining_scan(
+    scan: Callable[..., tuple[Tensor, ...]],
+    state: Sequence[Tensor],
+    scanned: Sequence[Tensor],
+    scan_input_axes: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    **directions: Any,
+) -> tuple[Tensor, ...]:
+    axes = list(map(normalize_axis, scan_input_axes, (x.ndim for x in scanned)))
+    rows = (x[:, None] if x.ndim == 1 else x for x in scanned)
+    results = scan(*state, *rows, scan_input_axes=axes, **directions)
+    stacks = results[len(state) :]
+    return *results[: len(state)], *map(_joined, stacks, scan_output_axes or [0] * len(stacks))
+
+
+def _joined(stack: Tensor, axis: int) -> Tensor:
+    if stack.ndim == 1:
+        return stack
+    axis = normalize_axis(axis, stack.ndim - 1)
+    return lax.collapse(jnp.moveaxis(stack, 0, axis), axis, axis + 2)

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import numpy_helper
 
 from ipusim._files import PathLike
 from ipusim._graphcore.errors import BadType, BadValue, as_popart_errors, popart_exception
@@ -17,10 +16,12 @@ from ipusim._operators.values import numpy_dtype
 from ipusim.ir.graph import Spec, is_float
 from ipusim.popart import _hints
 from ipusim.popart._building.ai_graphcore import AiGraphcore
-from ipusim.popart._building.ai_onnx import AiOnnx
+from ipusim.popart._building.ai_onnx import AiOnnx, AnyOpset, opset_of
 from ipusim.popart._building.annotations import Annotations
 from ipusim.popart._building.writer import DEFAULT_OPSET, GraphWriter, as_ids, make_attribute
-from ipusim.popart._model_files import read_proto, save_externally, write_bytes
+from ipusim.popart._files.external import save_externally
+from ipusim.popart._files.models import StoredModel, write_bytes
+from ipusim.popart._files.tensors import typed_tensor
 from ipusim.popart._tensor_info import DataType, TensorInfo, data_type, to_numpy
 
 
@@ -30,7 +31,7 @@ class Builder(Annotations):
     def __init__(
         self, modelProtoOrFilename: Any = None, opsets: Mapping[str, int] | None = None
     ) -> None:
-        model = None if modelProtoOrFilename is None else read_proto(modelProtoOrFilename)
+        model = None if modelProtoOrFilename is None else StoredModel(modelProtoOrFilename).whole()
         with as_popart_errors():
             self._writer = GraphWriter(model)
         for domain, version in (opsets or {}).items():
@@ -45,7 +46,7 @@ class Builder(Annotations):
 
     @property
     def aiOnnx(self) -> AiOnnx:
-        return AiOnnx(self._writer, self._writer.opsets.get("", DEFAULT_OPSET))
+        return opset_of(self._writer, self._writer.opsets.get("", DEFAULT_OPSET))
 
     @property
     def aiGraphcore(self) -> AiGraphcore:
@@ -53,9 +54,9 @@ class Builder(Annotations):
 
     aiGraphcoreOpset1 = aiGraphcore
 
-    def __getattr__(self, name: str) -> AiOnnx:
+    def __getattr__(self, name: str) -> AnyOpset:
         if match := re.fullmatch(r"aiOnnxOpset(\d+)", name):
-            return AiOnnx(self._writer, int(match[1]))
+            return opset_of(self._writer, int(match[1]))
         raise AttributeError(f"Builder has no attribute {name!r}")
 
     def aiOnnxOpsetVersion(self, version: int) -> None:
@@ -149,7 +150,7 @@ class Builder(Annotations):
         writer, array = self._writer, np.array(initVal, order="C")
         data_type(array.dtype)
         id = writer.new_id(str(debugContext or debugPrefix or "init_input"))
-        writer.graph.initializer.append(numpy_helper.from_array(array, id))
+        writer.graph.initializer.add().CopyFrom(typed_tensor(array, id))
         if not writer.parent:
             writer.add_input(id, Spec(array.shape, array.dtype))
             _hints.store_settings(writer.graph.input[-1], variableSettings)
@@ -220,6 +221,12 @@ class Builder(Annotations):
         return any(each.name == id for each in self._writer.graph.initializer)
 
     # The model
+
+    def embedReplicationFactor(self, replicationFactor: int) -> None:
+        """Note in the model's metadata how many replicas its grouped weights are for."""
+        entries, key = self._writer.model.metadata_props, "__replicationFactor"
+        entry = next((each for each in entries if each.key == key), None) or entries.add(key=key)
+        entry.value = str(int(replicationFactor))
 
     def getModelProto(self) -> bytes:
         return self._writer.finished().SerializeToString()
