@@ -52,6 +52,7 @@ def _draw_no_weights(factories: ModuleType) -> None:
     def next_data(factory: Any, empty: bool = False) -> np.ndarray:
         if not runs.is_report_only():
             return draw(factory, empty)
+        factory.data_iter = None  # which holds a first value
         groups = factory.replica_grouping.num_groups
         shape = (*[groups] * (groups > 1), *(factory.meta_shape or factory.shape))
         return np.broadcast_to(np.zeros((), factory.dtype.as_numpy()), shape)

@@ -21,6 +21,7 @@ from ipusim.ir.errors import Error
 _ADDONS = "graphcore/popxl-addons with `pip install --no-deps`, and then 'ipusim[addons]'"
 # What to install for the modules that Graphcore's programs import, where it has another name.
 _PACKAGES = {
+    "PIL": "pillow",
     "examples_utils": "graphcore/examples-utils",
     "git": "'ipusim[addons]'",
     "more_itertools": "'ipusim[addons]'",

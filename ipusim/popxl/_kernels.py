@@ -122,6 +122,8 @@ def _imported(kernel: _Kernel, specs: tuple[Spec, ...]) -> ir.Graph:
 _LIBRARY_OPS = {
     "CrossEntropySharded": ("cross_entropy", False),
     "CrossEntropyShardedGrad": ("cross_entropy", True),
+    "GroupNormalization": ("group_norm", False),
+    "GroupNormalizationGrad": ("group_norm", True),
     "LayerNormDistributed": ("layer_norm", False),
     "LayerNormDistributedGrad": ("layer_norm", True),
     "NlllWithSoftmaxGradDirect": ("cross_entropy", True),

@@ -7,6 +7,7 @@ from jax import Array
 from numpy.lib.array_utils import normalize_axis_index
 
 from ipusim._graphcore.errors import popart_exception
+from ipusim._graphcore.strictness import object_to
 from ipusim._operators.graphcore import indexing
 from ipusim._operators.scatter_reduce import scatter_reduce
 from ipusim._operators.standard.indexing import from_start, one_hot
@@ -45,6 +46,11 @@ def dynamic_update_(
     no_overlap: bool,
 ) -> Tensor:
     window = {"axes": axes, "sizes": sizes}
+    if isinstance(index, Tensor) and index.nelms > len(axes):  # Graphcore's Llama, with a cache
+        object_to(
+            f"{index} has more entries than the {len(axes)} axes, so the first ones are used."
+        )
+        index = index.flatten()[: len(axes)]
     return overwrite("DynamicUpdateInplace", indexing.dynamic_update, t, index, t_update, **window)
 
 

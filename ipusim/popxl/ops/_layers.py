@@ -1,6 +1,7 @@
 """Pooling, normalisation, resizing and losses. Channels are axis 1, and classes the last axis."""
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, Literal, get_args
 
 import jax
@@ -79,11 +80,52 @@ def group_norm(
 ) -> Tensor:
     strided = get_ir()._pb_ir.options.groupNormStridedChannelGrouping
     arguments = {"groups": num_groups, "epsilon": float(eps), "strided": strided}
-    return compute("GroupNormalization", _group_norm, t, weight, bias, **arguments)
+
+    def gradient(request: Any) -> list[Tensor | None]:
+        (x, weight, bias), (_, *statistics) = request.node.inputs, request.node.outputs
+        operands = request.given[0], *map(request.value_of, (x, weight, *statistics))
+        types = {"wanted": request.wanted, "bias": (bias.shape, bias.dtype._device.name)}
+        found = compute_all(
+            "GroupNormalizationGrad", _group_norm_gradient, *operands, strided=strided, **types
+        )
+        return [found.pop(0) if keep else None for keep in request.wanted]
+
+    operands = t, weight, bias
+    return compute("GroupNormalization", _group_norm, *operands, gradient=gradient, **arguments)
 
 
-def _group_norm(*operands: Any, **arguments: Any) -> Array:
-    return normalization.group_norm(*operands, **arguments)[0]
+def _group_norm(x: Array, *parameters: Array, **arguments: Any) -> tuple[Array, Array, Array]:
+    """Its statistics, which the gradient reads, stay in float32."""
+    y, mean, inverse = normalization.group_norm(widened(x), *parameters, **arguments)
+    return y.astype(x.dtype), mean, inverse
+
+
+def _group_norm_gradient(
+    dy: Array,
+    x: Array,
+    weight: Array,
+    mean: Array,
+    inverse: Array,
+    strided: bool,
+    wanted: tuple[bool, ...],
+    bias: tuple[tuple[int, ...], str],
+) -> list[Array]:
+    batch, channels = x.shape[:2]
+    groups = mean.size // batch
+    split = (channels // groups, groups) if strided else (groups, channels // groups)
+    within = (1 if strided else 2, 3)
+    wide, given = (widened(each).reshape(batch, *split, -1) for each in (x, dy))
+    mean, inverse = (
+        jnp.expand_dims(each.reshape(batch, groups), within) for each in (mean, inverse)
+    )
+    white, scaled = (wide - mean) * inverse, given * weight.reshape(*split, 1)
+    along = white * (scaled * white).mean(within, keepdims=True)
+    gradients = (
+        ((scaled - scaled.mean(within, keepdims=True) - along) * inverse, x.shape, x.dtype),
+        ((given * white).sum((0, 3)), weight.shape, weight.dtype),
+        (given.sum((0, 3)), *bias),
+    )
+    return [dx.reshape(shape).astype(dtype) for dx, shape, dtype in compress(gradients, wanted)]
 
 
 def layer_norm(t: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> Tensor:
