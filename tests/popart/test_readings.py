@@ -86,3 +86,9 @@ def test_the_two_lstms_agree():
     own = m.graphcore.lstm([m.input(each) for each in (x, weights, biases)])[0]
     results = m.run([standard, own])
     assert_same(results[standard][:, 0], results[own], tolerance=1e-6)
+
+
+def test_gemm_takes_batches():
+    m, a, b, c = Model(), normal(2, 1, 5), normal(4, 5), normal(4)
+    y = m.onnx.gemm([m.input(a), m.input(b), m.input(c)], 2.0, 0.5, 0, 1)
+    assert_same(m.run([y])[y], 2 * a @ b.T + c / 2)

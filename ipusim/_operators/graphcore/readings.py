@@ -21,6 +21,7 @@ from ipusim._operators.standard import (
     convolution,
     elementwise,
     indexing,
+    linear,
     recurrent,
     reductions,
     resize,
@@ -159,6 +160,17 @@ def _scatter(node: Node, x: Tensor, indices: Tensor, updates: Tensor, **attribut
     if indices.ndim == updates.ndim and indices.shape != updates.shape:
         updates = updates[tuple(map(slice, indices.shape))]
     return indexing.scatter_elements(node, x, indices, updates, **attributes)
+
+
+@reading("Gemm")
+def _gemm(node: Node, a: Tensor, b: Tensor, c: Tensor = None, **attributes: Any) -> Tensor:
+    """It is a MatMul and an Add, so what is not transposed may have any rank."""
+    if a.ndim == b.ndim == 2 and (c is None or c.ndim <= 2):
+        return linear.gemm(node, a, b, c, **attributes)
+    a = lax.transpose(a, (1, 0)) if attributes.get("transA") else a
+    b = lax.transpose(b, (1, 0)) if attributes.get("transB") else b
+    y = jnp.matmul(a, b) * attributes.get("alpha", 1)
+    return (y if c is None else y + jnp.multiply(c, attributes.get("beta", 1))).astype(a.dtype)
 
 
 @reading("ConvTranspose")
