@@ -38,8 +38,9 @@ def main():
     options.enableGradientAccumulation, options.accumulationFactor = True, ACCUMULATION
     options.accumulationAndReplicationReductionType = popart.ReductionType.Mean
     options.virtualGraphMode, options.enablePipelining = popart.VirtualGraphMode.Manual, True
-    state = options.optimizerStateTensorLocationSettings.location
-    state.replicatedTensorSharding = popart.ReplicatedTensorSharding.On
+    state = options.optimizerStateTensorLocationSettings
+    state.location.replicatedTensorSharding = popart.ReplicatedTensorSharding.On
+    state.minElementsForReplicatedTensorSharding = 2
 
     session = popart.TrainingSession(
         fnModel=builder.getModelProto(),

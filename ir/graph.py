@@ -140,6 +140,7 @@ class Settings:
     serialize_matmul: tuple[str, int] | None = None  # the axis to split, and into how many
     excluded_patterns: tuple[str, ...] = ()
     trips: int | None = None  # how often a loop with a condition is expected to run
+    stays_on_chip: bool = False  # its results do, even if activations are offloaded
 
 
 @dataclass(frozen=True, slots=True)

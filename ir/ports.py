@@ -39,6 +39,9 @@ class Port:
     whole: Shape | None = None
     # It is some rows of another value: that one's name and shape, and their start and stop.
     rows_of: tuple[str, Shape, int, int] | None = None
+    stays_on_chip: bool = False  # even if its kind is offloaded
+    stays_whole: bool = False  # even if its kind is sharded
+    via_io_tiles: bool = False  # if it is offloaded, the IO tiles load and store it
 
     @property
     def category(self) -> str | None:

@@ -7,7 +7,7 @@ import typing
 from collections.abc import Callable
 from typing import Any
 
-from ipusim._core.options import OFFLOADABLE, Options
+from ipusim._core.options import COLLECTIVES, OFFLOADABLE, Options
 from ipusim.ir.errors import Error
 
 _PREFIX = "option_"
@@ -45,7 +45,8 @@ _COMPOUND: dict[str, tuple[str, Callable[[str], Any]]] = {
     "matmul_serialization": ("AXIS,FACTOR", _list),
     "pattern_switches": ("PATTERN=on|off,...", _switches),
     "overlap_streams": ("STREAM=MODE,...", _settings),
-    "merge_updates": ("none|all|BYTES", _number),
+    "merged_collectives": (",".join(COLLECTIVES), _list),
+    "merge_updates": ("none|all|[RULE,]BYTES", lambda x: _list(x) if "," in x else _number(x)),
     "dump_dir": ("FOLDER", str),
     "cache_dir": ("FOLDER", str),
 }

@@ -11,6 +11,8 @@ def overlaps(options: Options) -> bool:
 
 def offloaded(options: Options) -> tuple[str, ...]:
     """Phases keep everything off the chip, unless the user chooses."""
+    if options.offload == ("none",):
+        return ()
     return options.offload or (OFFLOADABLE if options.execution_phases > 1 else ())
 
 

@@ -15,6 +15,7 @@ from ipusim.lowering.tiles.op_plan import Choices
 
 CHECKPOINTS = ("imported", "forward", "backward", "loops", "final")
 OFFLOADABLE = ("weights", "optimizer_state", "accumulators", "activations")
+COLLECTIVES = ("all_reduce", "reduce_scatter", "all_gather")
 MATMUL_AXES = ("input_channels", "reducing_dim", "output_channels")
 _AT_LEAST_ZERO = ("seed", "io_tiles")
 
@@ -50,13 +51,15 @@ class Options:
     tensor_parallel: int = 1
     shard_weights: bool = False
     shard_optimizer_state: bool = False
+    shard_accumulators: bool = False
     offload: tuple[str, ...] = ()
     io_tiles: int = 0
     overlap_io: Literal["just_in_time", "inner_loop", "all_loops"] = "just_in_time"
     overlap_streams: Mapping[str, str] | tuple[tuple[str, str], ...] = ()
     merge_collectives: bool = False
     merge_exchanges: bool = True
-    merge_updates: int | Literal["none", "all"] = "none"
+    merged_collectives: tuple[str, ...] = ()
+    merge_updates: int | Literal["none", "all"] | tuple[Any, ...] = "none"
 
     # Tiles and arithmetic
     execution: Literal["fused", "tiled"] = "fused"
@@ -183,7 +186,9 @@ def _as_tuple(name: str, value: Any) -> tuple[Any, ...]:
 
 def _check_offload(name: str, value: Any, _: Any) -> tuple[str, ...]:
     kinds = (value,) if isinstance(value, str) else _as_tuple(name, value)
-    chosen = [_one_of(name, kind, OFFLOADABLE) for kind in kinds]
+    if kinds == ("none",):
+        return kinds
+    chosen = [_one_of(name, kind, OFFLOADABLE) for kind in kinds if kind != "none"]
     return tuple(sorted(set(chosen), key=OFFLOADABLE.index))
 
 
@@ -202,10 +207,20 @@ def _check_matmul(name: str, value: Any, _: Any) -> tuple[str, int] | None:
     return _one_of(name, value[0], MATMUL_AXES), _check_simple(name, value[1], int)
 
 
-def _check_merge(name: str, value: Any, _: Any) -> int | str:
+def _check_merge(name: str, value: Any, _: Any) -> int | str | tuple[Any, ...]:
     if isinstance(value, str):
         return _one_of(name, value, ("none", "all"))
-    return _check_simple(name, value, int)
+    if not isinstance(value, list | tuple):
+        return _check_simple(name, value, int)
+    if (*value[:1], len(value)) not in (("tight", 2), ("loose", 3)):
+        _refuse(name, value, '("tight", bytes) or ("loose", bytes, bytes at the peak)')
+    if not all(_is_number(size, numbers.Integral) and size >= 0 for size in value[1:]):
+        _refuse(name, value, "a rule, and then whole numbers of bytes")
+    return value[0], *map(int, value[1:])
+
+
+def _check_collectives(name: str, value: Any, _: Any) -> tuple[str, ...]:
+    return tuple(sorted({_one_of(name, kind, COLLECTIVES) for kind in _as_tuple(name, value)}))
 
 
 def _pairs(name: str, value: Any) -> list[Any]:
@@ -248,6 +263,7 @@ _CHECKS: dict[str, Callable[[str, Any, Any], Any]] = {
     "stage_cuts": _check_cuts,
     "matmul_serialization": _check_matmul,
     "merge_updates": _check_merge,
+    "merged_collectives": _check_collectives,
     "pattern_switches": _check_switches,
     "overlap_streams": _check_overlaps,
     "passes": _check_passes,

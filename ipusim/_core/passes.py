@@ -103,7 +103,7 @@ def passes_for(
     is_pipelined = o.pipeline or streams or overlaps(o)
     is_partitioned = has_mesh or o.tensor_parallel > 1 or o.shard_weights
     mesh = MakeMesh(o.tensor_parallel, _for_bodies(o, not spelt_out), for_host=spelt_out)
-    threshold = o.merge_updates if isinstance(o.merge_updates, int) else None
+    shards_state = o.shard_optimizer_state or o.shard_accumulators
 
     table: Table = [
         (spelt_out, OpenComposites()),
@@ -135,11 +135,12 @@ def passes_for(
         (is_partitioned, mesh),
         (is_partitioned, Partition(_costs(o, target), o.shard_weights)),
         (
-            o.shard_optimizer_state and not o.shard_weights,
-            ShardOptimizerState(o.floating_point_checks),
+            shards_state and not o.shard_weights,
+            ShardOptimizerState(o.floating_point_checks, o.shard_accumulators and accumulates),
         ),
-        (o.merge_updates != "none", MergeUpdates(threshold)),
+        (o.merge_updates != "none", _merging_of_updates(o.merge_updates)),
         (o.merge_collectives, MergeCollectives()),
+        (o.merged_collectives and not o.merge_collectives, MergeCollectives(o.merged_collectives)),
         (o.synthetic_data != "off", SyntheticData(o.synthetic_data, o.seed)),
         (is_divided, FollowPlacement()),
         (is_divided and accumulates, SplitAccumulators()),
@@ -165,6 +166,13 @@ def passes_for(
         *_checkpoint("final", o),
     ]
     return _chosen(table)
+
+
+def _merging_of_updates(choice: Any) -> MergeUpdates:
+    if isinstance(choice, tuple):
+        rule, threshold, *at_peak = choice
+        return MergeUpdates(threshold, rule, *at_peak)
+    return MergeUpdates(choice if isinstance(choice, int) else None)
 
 
 def _simplification(o: Options) -> Table:

@@ -50,7 +50,10 @@ class _ByType:
 
 class TensorLocation(_ByType):
     storage: TensorStorage
+    loadTileSet: TileSet
+    storageTileSet: TileSet
     replicatedTensorSharding: ReplicatedTensorSharding
+    shardingDomain: CommGroup
 
     def __init__(self, *values: Any, **named: Any) -> None:
         defaults = {

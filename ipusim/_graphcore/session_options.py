@@ -6,9 +6,11 @@ import enum
 import warnings
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from itertools import compress
 from operator import attrgetter
 from typing import Any
 
+from ipusim._core.options import COLLECTIVES
 from ipusim._graphcore.errors import BadType, popart_exception
 from ipusim._graphcore.placement import TensorLocation, TensorLocationSettings
 from ipusim.ir.errors import IpusimWarning
@@ -106,6 +108,12 @@ class ReplicatedCollectivesSettings:
     mergeAllReduceCollectives: bool = False
     mergeReduceScatterCollectives: bool = False
     mergeAllGatherCollectives: bool = False
+
+
+@dataclass(slots=True)
+class ExperimentalSettings:
+    customTransformApplierSettings: dict[str, list[str]] = field(default_factory=dict)
+    createHostTransferableTensorWithOffset: bool = False
 
 
 @dataclass(slots=True)
@@ -255,6 +263,7 @@ class SessionOptions(_Honoured):
     updatableNamedBuffers: list[str] = field(default_factory=list)
     serializedPoprithmsAnnealGraphsDir: str = ""
     _enableRngStateManagement: bool = False
+    experimentalSettings: ExperimentalSettings = field(default_factory=ExperimentalSettings)
 
     def __setattr__(self, name: str, value: Any) -> None:
         old = getattr(self, name, None)
@@ -273,6 +282,10 @@ class SessionOptions(_Honoured):
         self.explicitRecomputation = self.useHostCopyOps = self.enableExplicitMainLoops = enable
 
     def getGlobalReplicationFactor(self) -> int:
+        spread = self.globalReplicationFactor if self.enableDistributedReplicatedGraphs else 0
+        return spread if spread > 1 else self._local_replicas()
+
+    def _local_replicas(self) -> int:
         return self.replicatedGraphCount if self.enableReplicatedGraphs else 1
 
     def getAccumulationFactor(self) -> int:
@@ -283,6 +296,9 @@ _DEFAULTS = SessionOptions()
 _HONOURED_BY_POPART = [
     *("disableGradAccumulationTensorStreams", "disableOptimizerStateTensorStreams"),
     *("createImplicitPipeliningFwdOnlyProgram", "logDir", "dotChecks"),
+    *("tensorLocationSettingsOverride", "looseThresholdAtPeak", "enableSerializedMatmuls"),
+    *("enableDistributedReplicatedGraphs", "globalReplicationFactor", "globalReplicaOffset"),
+    "experimentalSettings",
 ]
 _HONOURED = [*(each.name for each in dataclasses.fields(_Honoured)), *_HONOURED_BY_POPART]
 _WITHOUT_EFFECT = [
@@ -292,6 +308,11 @@ _WITHOUT_EFFECT = [
         for group, names in {
             "executionPhaseSettings": "schedule weightIOSchedule activationIOSchedule "
             "optimizerStateIOSchedule accumulatorIOSchedule",
+            "experimentalSettings": "createHostTransferableTensorWithOffset",
+            "accumulatorTensorLocationSettings": "minElementsForOffChip location.loadTileSet "
+            "minElementsForReplicatedTensorSharding",
+            "activationTensorLocationSettings": "location.loadTileSet "
+            "location.replicatedTensorSharding",
             "batchSerializationSettings": "batchSchedule concatOnVirtualGraphChange "
             "concatOnExecutionPhaseChange concatOnPipelineStageChange",
         }.items()
@@ -301,13 +322,7 @@ _WITHOUT_EFFECT = [
         f"{group}.{name}"
         for group in _HONOURED
         if group.endswith("TensorLocationSettings")
-        for name in (
-            "minElementsForOffChip",
-            "minElementsForReplicatedTensorSharding",
-            "location.loadTileSet",
-            "location.storageTileSet",
-            "location.shardingDomain",
-        )
+        for name in ("location.storageTileSet", "location.shardingDomain")
     ),
 ]
 # What a PopXL program writes out for itself.
@@ -330,7 +345,7 @@ def warn_of_unused(given: SessionOptions, more: Collection[str] = ()) -> None:
     """One warning for the options that were changed to no effect, and for `more`."""
     if unused := [*_changed(given, _WITHOUT_EFFECT), *more]:
         warnings.warn(
-            f"Only Poplar could honour these, so they have no effect: {', '.join(unused)}.",
+            f"These settings have no effect here: {', '.join(unused)}.",
             IpusimWarning,
             stacklevel=4,
         )
@@ -341,11 +356,7 @@ def _changed(given: SessionOptions, paths: Collection[str]) -> list[str]:
 
 
 def shared_options(given: SessionOptions) -> dict[str, Any]:
-    if given.enableDistributedReplicatedGraphs and given.globalReplicationFactor > 1:
-        raise popart_exception(
-            "A session runs in one process. Give it all the replicas with replicatedGraphCount, "
-            "and turn enableDistributedReplicatedGraphs off."
-        )
+    _, *merges = dataclasses.astuple(given.replicatedCollectivesSettings)
     return {
         "io_tiles": given.numIOTiles,
         "stochastic_rounding": bool(given.enableStochasticRounding),
@@ -354,7 +365,8 @@ def shared_options(given: SessionOptions) -> dict[str, Any]:
         "partials": partials_type(given.partialsTypeMatMuls),
         "outline": bool(given.enableOutlining),
         "synthetic_data": _SYNTHETIC_DATA[given.syntheticDataMode.value],
-        "merge_collectives": any(dataclasses.astuple(given.replicatedCollectivesSettings)[1:]),
+        "merge_collectives": all(merges),
+        "merged_collectives": () if all(merges) else tuple(compress(COLLECTIVES, merges)),
     }
 
 

@@ -49,6 +49,7 @@ from ipusim._graphcore.session_options import (
     ExecutionPhaseIOSchedule as ExecutionPhaseIOSchedule,
     ExecutionPhaseSchedule as ExecutionPhaseSchedule,
     ExecutionPhaseSettings as ExecutionPhaseSettings,
+    ExperimentalSettings as ExperimentalSettings,
     GradientTensorTrackingMethod as GradientTensorTrackingMethod,
     Instrumentation as Instrumentation,
     MeanReductionStrategy as MeanReductionStrategy,

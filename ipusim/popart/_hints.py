@@ -2,7 +2,7 @@
 
 import enum
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import onnx
@@ -14,6 +14,8 @@ from ipusim._graphcore.placement import (
     ExchangeStrategy,
     InputSettings,
     ReplicatedStreamMode,
+    TensorLocation,
+    TensorStorage,
     TileSet,
     VariableRetrievalMode,
     VariableSettings,
@@ -42,7 +44,6 @@ OUTLINE = "__outline"
 COMM_GROUP = "__collectiveCommGroup"
 WITHOUT_EFFECT = {
     OUTLINE: "outlineAttributes",
-    OUTPUT_LOCATION: "outputTensorLocation",
     DITHERING: "setEnableConvDithering",
     MULTI_CONV: "the planning arguments of multiconv",
 }
@@ -88,6 +89,23 @@ def local_settings(hints: Mapping[str, Any]) -> dict[str, Any]:
     return settings
 
 
+def location_numbers(location: TensorLocation) -> list[int]:
+    """As the SDK stores one in a node."""
+    *fields, domain = vars(location).values()
+    return [*(each.value for each in fields), domain.type.value, domain.replicaGroupSize]
+
+
+def marked_locations(nodes: Iterable[onnx.NodeProto]) -> dict[str, TensorLocation]:
+    """By the id of each result. Models of the first release hold a description, and no numbers."""
+    found: dict[str, TensorLocation] = {}
+    for node in nodes:
+        if isinstance(stored := hints_of(node).get(OUTPUT_LOCATION), str):
+            stored = ["OffChip" in stored]
+        if stored:
+            found |= dict.fromkeys(node.output, TensorLocation(TensorStorage(stored[0])))
+    return found
+
+
 _INPUT, _VARIABLE = "popart.input_settings", "popart.variable_settings"
 _SDK_FIELDS = {
     _INPUT: ("__tile_set", "__exchange_strategy", "__replicated_stream_mode"),
@@ -106,6 +124,16 @@ def store_settings(info: onnx.ValueInfoProto, given: InputSettings | VariableSet
         key = _VARIABLE
         numbers = [domain.type.value, domain.replicaGroupSize, given.retrievalMode.value]
     info.metadata_props.add(key=key, value=json.dumps(numbers))
+
+
+def add_sdk_metadata(model: onnx.ModelProto) -> None:
+    """Repeat the settings of the inputs under the keys that the SDK reads."""
+    known = {entry.key for entry in model.metadata_props}
+    for info in model.graph.input:
+        for entry in (each for each in info.metadata_props if each.key in _SDK_FIELDS):
+            for field, number in zip(_SDK_FIELDS[entry.key], json.loads(entry.value), strict=True):
+                if (key := f"{field}/{info.name}") not in known:
+                    model.metadata_props.add(key=key, value=str(number))
 
 
 def _from_the_sdk(model: onnx.ModelProto) -> Iterator[tuple[str, onnx.StringStringEntryProto]]:

@@ -69,13 +69,15 @@ def compute_all(
     hidden_results: int = 0,
     is_view: bool = False,
     gradient: GradientRule | None = None,
+    library_op: str | None = None,
     **arguments: Any,
 ) -> list[Tensor]:
     """Add the op `function(*tensors, **arguments)` to the current graph.
 
     An argument is a host value or a scalar Tensor. A 64-bit operand is 32 bits wide inside the
     function, and results of its type are wide again unless `result_dtypes` says otherwise. The
-    last `hidden_results` are only written, and get no tensor.
+    last `hidden_results` are only written, and get no tensor. `library_op` is the title of the
+    composite op that it is, for a body that would not be recognised as that.
     """
     scalars = {key: x for key, x in arguments.items() if isinstance(x, Tensor)}
     operands = [*tensors, *scalars.values()]
@@ -101,8 +103,8 @@ def compute_all(
                 f"{operands[operand]}."
             )
     del specs[len(specs) - hidden_results :]
-    rule = gradient or functools.partial(_differentiate, kernel)
-    leaf = Leaf(type, operands, lambda: _as_library_op(body), rule, writes, is_view)
+    rule = gradient or functools.partial(_differentiate, kernel, title=library_op)
+    leaf = Leaf(type, operands, lambda: _as_library_op(body, library_op), rule, writes, is_view)
     return add_node(leaf, specs, result_name)
 
 
@@ -118,23 +120,11 @@ def _imported(kernel: _Kernel, specs: tuple[Spec, ...]) -> ir.Graph:
     return trace_flat(lambda *operands: kernel(*operands), specs, kernel.type)
 
 
-# Ops that are a library op, or its gradient, though their bodies would not be recognised.
-_LIBRARY_OPS = {
-    "CrossEntropySharded": ("cross_entropy", False),
-    "CrossEntropyShardedGrad": ("cross_entropy", True),
-    "GroupNormalization": ("group_norm", False),
-    "GroupNormalizationGrad": ("group_norm", True),
-    "LayerNormDistributed": ("layer_norm", False),
-    "LayerNormDistributedGrad": ("layer_norm", True),
-    "NlllWithSoftmaxGradDirect": ("cross_entropy", True),
-}
-
-
 @functools.lru_cache(maxsize=4096)
-def _as_library_op(body: ir.Graph, forward: ir.Graph | None = None) -> ir.Graph:
+def _as_library_op(body: ir.Graph, title: str | None, forward: ir.Graph | None = None) -> ir.Graph:
     """A function's body, or that of the gradient of `forward`, as a composite op if it is one."""
-    if body.name in _LIBRARY_OPS:
-        name, is_gradient = _LIBRARY_OPS[body.name]
+    if title:
+        name, is_gradient = title.removesuffix("_grad"), title.endswith("_grad") or bool(forward)
     else:
         regions = recognise(recognised := clone(forward or body))
         if not (forward and regions):
@@ -165,7 +155,9 @@ def _meta_shape(type: str, shape: tuple[int, ...], operands: Sequence[Tensor]) -
     return found.pop() if found else ()
 
 
-def _differentiate(kernel: _Kernel | ir.Graph, request: GradientRequest) -> list[Tensor | None]:
+def _differentiate(
+    kernel: _Kernel | ir.Graph, request: GradientRequest, title: str | None = None
+) -> list[Tensor | None]:
     node = request.node
     given = [dy for dy in request.given if dy is not None]
     has = tuple(dy is not None for dy in request.given)
@@ -178,7 +170,10 @@ def _differentiate(kernel: _Kernel | ir.Graph, request: GradientRequest) -> list
     original = None if isinstance(kernel, ir.Graph) else _imported(kernel, specs)
     rule = functools.partial(_differentiate, body)
     leaf = Leaf(
-        body.name, operands, lambda: _as_library_op(body, original) if original else body, rule
+        body.name,
+        operands,
+        lambda: _as_library_op(body, title, original) if original else body,
+        rule,
     )
     results = iter(add_node(leaf, [x.spec for x in compress(node.inputs, found)]))
     return [next(results) if keep else None for keep in found]

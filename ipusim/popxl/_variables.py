@@ -172,7 +172,7 @@ def replica_sharded_variable(
 
 
 def _host_copy(data: Any, dtype: dtypes.dtype | None, downcast: bool, *float8: Any) -> np.ndarray:
-    if runs.is_report_only() and getattr(data, "ndim", 0) and np.prod(data.shape):
+    if runs.is_report_only() and hasattr(data, "ndim") and data.ndim and np.prod(data.shape):
         first = to_numpy(data[(slice(1),) * data.ndim], dtype, downcast, True, *float8)
         return np.broadcast_to(first, tuple(data.shape))
     return to_numpy(data, dtype, downcast, not isinstance(data, np.memmap), *float8)

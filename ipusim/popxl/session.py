@@ -14,6 +14,7 @@ import numpy as np
 from ipusim._core.options import Options, overridden
 from ipusim._core.prepared import Prepared
 from ipusim._core.runner import Runner, checked_array, counting_runs
+from ipusim._core.runs import stated_target
 from ipusim._graphcore.devices import IPU_VERSIONS, DeviceInfo, DeviceType
 from ipusim._graphcore.errors import (
     BadState,
@@ -363,7 +364,9 @@ def _device(description: Any, ir: Ir, needed: int) -> DeviceInfo:
         )
     if isinstance(description, str) and description in _DEVICE_TYPES:
         uses_fp8 = any(x.dtype._is_float8 for graph in ir._graphs for x in graph.tensors)
-        return DeviceInfo(_DEVICE_TYPES[description], _default_target(uses_fp8), ipus)
+        return DeviceInfo(
+            _DEVICE_TYPES[description], _default_target(stated_target(), uses_fp8), ipus
+        )
     try:
         if isinstance(description, str):
             description = IPU_VERSIONS.get(description, description.removeprefix("IPU-"))
@@ -375,7 +378,9 @@ def _device(description: Any, ir: Ir, needed: int) -> DeviceInfo:
 
 
 @functools.cache
-def _default_target(fp8: bool) -> Target:
+def _default_target(stated: Target | None, fp8: bool) -> Target:
     """A program that names no chip gets one that has what it needs."""
     chip = targets.target()
-    return dataclasses.replace(chip, name=f"{chip.name} with FP8", fp8=True) if fp8 else chip
+    if stated or not fp8:
+        return stated or chip
+    return dataclasses.replace(chip, name=f"{chip.name} with FP8", fp8=True)

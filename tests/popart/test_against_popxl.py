@@ -273,7 +273,9 @@ def test_both_give_the_same_values_and_gradients(name, dtype):
     for position, (a, b) in enumerate(zip(from_popxl, from_popart, strict=True)):
         assert (a.shape, a.dtype) == (b.shape, b.dtype), position
         if a.dtype.kind == "f":
-            np.testing.assert_allclose(a, b, tolerance, 0, err_msg=f"result {position}")
+            # PopXL's norms have a gradient of their own, which reads the forward statistics.
+            slack = 4 * tolerance * np.abs(b).max() if "norm" in name.lower() else 0
+            np.testing.assert_allclose(a, b, tolerance, slack, err_msg=f"result {position}")
         else:
             np.testing.assert_array_equal(a, b)
 

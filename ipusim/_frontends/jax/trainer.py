@@ -242,6 +242,8 @@ def _for_inference(options: Options) -> Options:
         shard_optimizer_state=False,
         merge_updates="none",
         merge_collectives=False,
+        merged_collectives=(),
+        shard_accumulators=False,
         offload=tuple(kind for kind in options.offload if kind in ("weights", "optimizer_state")),
     )
 

@@ -147,8 +147,8 @@ class Annotations:
     ) -> Scope | None:
         outputs = nodeOutputName or nodeOutputNames
         if isinstance(outputs, TensorLocation) or outputs is None:
-            return self._within(_hints.OUTPUT_LOCATION, repr(outputs or value))
-        self._set(outputs, _hints.OUTPUT_LOCATION, repr(value))
+            return self._within(_hints.OUTPUT_LOCATION, _hints.location_numbers(outputs or value))
+        self._set(outputs, _hints.OUTPUT_LOCATION, _hints.location_numbers(value))
         return None
 
     def outlineAttributes(self, attributes: Mapping[str, Any]) -> Scope:

@@ -18,6 +18,7 @@ from ipusim._operators.node import SMALL
 from ipusim._operators.values import Value, device_dtype, on_host
 from ipusim.ir.errors import Error, suggest
 from ipusim.ir.graph import Spec
+from ipusim.popart._hints import add_sdk_metadata
 from ipusim.popart._semantics import PopartEvaluator, declared_dtypes
 
 OPSETS = range(6, 12)
@@ -158,6 +159,7 @@ class GraphWriter:
         self.model.ClearField("opset_import")
         opsets = {"": DEFAULT_OPSET, **self.opsets}
         self.model.opset_import.extend(helper.make_opsetid(*each) for each in opsets.items())
+        add_sdk_metadata(self.model)
         return self.model
 
     def _infer(self, node: onnx.NodeProto) -> None:

@@ -1,16 +1,16 @@
 """From a session's options, patterns, device and the hints in its model, to `ipusim.Options`."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import onnx
 
 from ipusim._graphcore.devices import DeviceInfo, DeviceType
 from ipusim._graphcore.errors import popart_exception
-from ipusim._graphcore.placement import ExchangeStrategy, ReplicatedTensorSharding, TensorStorage
+from ipusim._graphcore.placement import ExchangeStrategy
 from ipusim._graphcore.session_options import (
-    MergeVarUpdateType,
+    RecomputationType,
     ReductionType,
     SessionOptions,
     VirtualGraphMode,
@@ -24,7 +24,7 @@ from ipusim.ir.errors import IpusimWarning
 from ipusim.popart import _hints, _names
 from ipusim.popart._data_flow import DataFlow
 from ipusim.popart._patterns import Patterns
-from ipusim.popart._sessions import refusals
+from ipusim.popart._sessions import refusals, transforms
 from ipusim.popart._sessions.model import Model
 
 # By the values of PopART's enums.
@@ -35,7 +35,7 @@ _OUT_OF_MEMORY = {DeviceType.Cpu: "ignore", DeviceType.Ipu: "raise", DeviceType.
 
 
 def check_factors(given: SessionOptions, device: DeviceInfo, training: bool) -> None:
-    replicas = given.getGlobalReplicationFactor()
+    replicas = given._local_replicas()
     if min(replicas, given.getAccumulationFactor()) < 1:
         raise popart_exception("replicatedGraphCount and accumulationFactor must be 1 or more.")
     if device.numIpus % replicas:
@@ -63,7 +63,11 @@ class Placement:
         mode = given.virtualGraphMode
         self.hints = hints = [_hints.hints_of(node) for node in protos.all_nodes(nodes)]
         marked = {each[_hints.IPU] for each in hints if _hints.IPU in each}
-        available = device.numIpus // given.getGlobalReplicationFactor()
+        available = device.numIpus // given._local_replicas()
+        self._serializes = given.enableSerializedMatmuls
+        self._has_policy = given.autoRecomputation is not RecomputationType.NoRecompute
+        for problem in refusals.of_placement(given, hints, available):
+            object_to(problem)
         self.pipeline = bool(given.enablePipelining)
         is_alone = mode is VirtualGraphMode.Off or available == 1
         if self.pipeline and is_alone and not given.enableExplicitMainLoops:
@@ -90,19 +94,27 @@ class Placement:
         self._phase_numbers = {phase: n for n, phase in enumerate(used)} if self.phases > 1 else {}
         self.phases = len(self._phase_numbers) or self.phases
         self._stages = 1  # IPUs that take the phases in turn
-        if self.phases > 1 and self._phase_numbers and not self._by_hand:
+        if self.phases > 1 and not self._by_hand:
             stages = max(given.executionPhaseSettings.stages, 1)
-            if stages > available and device.type is not DeviceType.Cpu:
+            if not used:
+                self.ipus = min(stages, self.phases, available)
+            elif stages > available and device.type is not DeviceType.Cpu:
                 object_to(f"The phases have {stages} stages, but a replica has {available} IPUs.")
             else:
                 self._stages, self.ipus = stages, max(phase % stages for phase in used) + 1
 
+    @property
+    def stage_count(self) -> int:
+        return len({each[_hints.STAGE] for each in self.hints if _hints.STAGE in each}) or self.ipus
+
+    def check_depth(self, depth: int) -> None:
+        """PopART counts the backward pass's stages too. Below the forward's, none can run."""
+        if self.stage_count <= depth < (needed := 2 * self.stage_count - 1):
+            object_to(f"A pipeline that trains needs {needed} micro-batches here, not {depth}.")
+
     def train_without_overlap(self, steps: int) -> None:
         """Where every micro-batch updates the weights, overlapping them would read stale ones."""
-        stages = (
-            len({each[_hints.STAGE] for each in self.hints if _hints.STAGE in each}) or self.ipus
-        )
-        if steps < stages:
+        if steps < (stages := self.stage_count):
             raise popart_exception(
                 f"For pipelining, the depth (batchesPerStep, {steps}) must be at least the number "
                 f"of pipeline stages ({stages}). Raise it, or accumulate gradients."
@@ -118,6 +130,10 @@ class Placement:
     def settings_of(self, node: onnx.NodeProto) -> dict[str, Any]:
         hints = _hints.hints_of(node)
         settings = _hints.local_settings(hints)
+        if not self._serializes:
+            settings.pop("serialize_matmul", None)
+        if self.phases > 1 and self._has_policy and settings.get("recompute") == "marked":
+            del settings["recompute"]  # with phases, any policy recomputes all that is not kept
         if self._by_hand and _hints.IPU in hints:
             settings["ipu"] = hints[_hints.IPU]
         if self.pipeline and _hints.STAGE in hints:
@@ -156,12 +172,19 @@ def option_fields(
         for hint, what in _hints.WITHOUT_EFFECT.items()
         if any(hint in each for each in placement.hints)
     ]
+    if given.virtualGraphSplitRatios and given.virtualGraphMode is not VirtualGraphMode.Auto:
+        unused.append("virtualGraphSplitRatios")
     warn_of_unused(given, unused)
     serialization = given.batchSerializationSettings
     when_full = _OUT_OF_MEMORY.get(device.type, "warn")
     if when_full == "raise" and given.engineOptions.get("debug.allowOutOfMemory") == "true":
         when_full = "warn"
-    merges = {MergeVarUpdateType.Off: "none", MergeVarUpdateType.All: "all"}
+    threshold, at_peak = (
+        max(n, 0) for n in (given.mergeVarUpdateMemThreshold, given.looseThresholdAtPeak)
+    )
+    merges = ("none", "all", ("loose", threshold, at_peak), ("tight", threshold))
+    policy = _RECOMPUTE[given.autoRecomputation.value] if training else "none"
+    is_auto = given.virtualGraphMode is VirtualGraphMode.Auto and placement.ipus > 1
     fields: dict[str, Any] = {
         "replicas": given.getGlobalReplicationFactor(),
         "accumulation": given.getAccumulationFactor(),
@@ -169,9 +192,10 @@ def option_fields(
         "ipus_per_replica": placement.ipus,
         "execution_phases": placement.phases,
         "pipeline": placement.pipeline,
-        "stage_cuts": _cuts(given.virtualGraphSplitRatios),
-        "recompute": _RECOMPUTE[given.autoRecomputation.value] if training else "none",
-        "merge_updates": merges.get(given.mergeVarUpdate, given.mergeVarUpdateMemThreshold),
+        "stage_cuts": _cuts(given.virtualGraphSplitRatios) if is_auto else (),
+        "recompute": "all" if placement.phases > 1 and policy != "none" else policy,
+        "merge_updates": merges[given.mergeVarUpdate.value],
+        "passes": transforms.custom_passes(given, training),
         "merge_exchanges": bool(given.enableMergeExchange),
         "overlap_streams": _overlaps(flow, model),
         "in_place": patterns.InPlace,
@@ -190,27 +214,11 @@ def option_fields(
             "batch_serialization_context": serialization.transformContext.name.lower(),
             "shard_method": _SHARD_METHODS[serialization.method.value],
         }
-    return {**fields, **shared_options(given), **_locations(given, training)}
+    return {**fields, **shared_options(given)}
 
 
 def _cuts(ratios: Sequence[float]) -> list[float]:
     return [sum(ratios[:count]) / sum(ratios) for count in range(1, len(ratios))]
-
-
-def _locations(given: SessionOptions, training: bool) -> Mapping[str, Any]:
-    locations = {
-        "weights": given.weightTensorLocationSettings.location,
-        "optimizer_state": given.optimizerStateTensorLocationSettings.location,
-        "accumulators": given.accumulatorTensorLocationSettings.location,
-        "activations": given.activationTensorLocationSettings.location,
-    }
-    on = ReplicatedTensorSharding.On
-    sharded = {kind for kind, x in locations.items() if x.replicatedTensorSharding is on}
-    return {
-        "offload": [kind for kind, x in locations.items() if x.storage is TensorStorage.OffChip],
-        "shard_weights": "weights" in sharded or ("accumulators" in sharded and training),
-        "shard_optimizer_state": bool(sharded) and training,
-    }
 
 
 def _overlaps(flow: DataFlow, model: Model) -> dict[str, str]:

@@ -31,7 +31,7 @@ from ipusim._operators.values import convert
 from ipusim._report import Report
 from ipusim._tracing.values import abstract
 from ipusim.ir.errors import IpusimWarning, suggest
-from ipusim.ir.graph import Spec
+from ipusim.ir.graph import Shape, Spec
 from ipusim.popart import _names
 from ipusim.popart._data_flow import DataFlow
 from ipusim.popart._files.models import StoredModel, write_bytes
@@ -39,6 +39,7 @@ from ipusim.popart._host_io import IStepIO, PyWeightsIO
 from ipusim.popart._optimizers import Optimizer
 from ipusim.popart._patterns import Patterns
 from ipusim.popart._sessions import configuration, drawings, ir_json
+from ipusim.popart._sessions.instances import Instance
 from ipusim.popart._sessions.ir_json import IrSerializationFormat
 from ipusim.popart._sessions.model import Model
 from ipusim.popart._sessions.preparation import prepare
@@ -73,16 +74,17 @@ class Session:
         self._given = given = _require(
             options or SessionOptions(), SessionOptions, "userOptions"
         )._snapshot()
-        self.replicationFactor = given.getGlobalReplicationFactor()
+        self.replicationFactor = given._local_replicas()
         self.accumulationFactor = given.getAccumulationFactor()
         configuration.check_factors(given, device, bool(objective))
+        self._instance = Instance(given)
         if not objective and not flow.nAnchors():
             raise popart_exception(
                 "An inference session needs an anchor. Name one in its DataFlow."
             )
         self._constant_weights = bool(given.constantWeights) and not objective
         with as_popart_errors():
-            self._model = Model(source, shapes or InputShapeInfo(), self.replicationFactor)
+            self._model = Model(source, shapes or InputShapeInfo(), self._instance.total)
             patterns = _require(patterns or Patterns(), Patterns, "patterns")
             self._prepared, self._specs, self._draws, self._training = prepare(
                 self._model, flow, device, patterns, given, objective, own, self._drops_in_inference
@@ -98,6 +100,9 @@ class Session:
         chosen = self._prepared.options
         self._rounds = chosen.stochastic_rounding
         self._seed = secrets.randbits(63) if self._draws and own is None else chosen.seed
+        if not self._instance.is_alone:
+            high, low = self._instance.from_root(np.array(divmod(self._seed, 2**32), np.uint32))
+            self._seed = int(high) * 2**32 + int(low)
         self._is_prepared = self._has_run = False
         self._has_weights = not objective or not self._model.weights
 
@@ -108,7 +113,7 @@ class Session:
         if self._is_prepared:
             return
         chosen, device = self._prepared.options, self._device
-        needed = chosen.replicas * chosen.ipus_per_replica
+        needed = self.replicationFactor * chosen.ipus_per_replica
         if needed > device.numIpus and device.type is not DeviceType.Cpu:
             raise popart_exception(
                 f"The virtual graphs and the options need {needed} IPUs, but the device has "
@@ -118,9 +123,9 @@ class Session:
             self._runner.announce()
             if self._device.type is not DeviceType.OfflineIpu:
                 first = self._training.initial if self._training else {}
-                for name in first.keys() - self._host.arrays.keys():
+                for name in sorted(first.keys() - self._host.arrays.keys()):
                     self._runner.write(name, first[name])
-                self._host.upload()
+                self._upload()
                 shapes = {id: abstract(spec) for id, spec in self._streams.items()}
                 self._runner.compile(shapes | self._rounding_seed())
                 if loadEngine:
@@ -180,7 +185,7 @@ class Session:
                 else:
                     shape = self._specs[id].shape
                     count = math.prod(spec.shape[: len(spec.shape) - len(shape)])
-                    array = stepio._read(id, (count, shape))
+                    array = self._read(stepio, id, count, shape)
                     streams[id] = convert(array, spec.dtype, f"The input {id!r}").reshape(
                         spec.shape
                     )
@@ -196,7 +201,10 @@ class Session:
         for id, (count, shape) in self._layouts.items():
             if not is_synthetic or stepio._takes(id):
                 name, replicas = _names.OUTPUT + id, self.replicationFactor
-                rows = results[name].reshape(self._runner.slots(name), replicas, *shape)
+                every = results[name].reshape(
+                    self._runner.slots(name), self._instance.total, *shape
+                )
+                rows = self._instance.own(every)
                 period = (
                     self.dataFlow.art(id)._anchor().period if self.accumulationFactor > 1 else 1
                 )
@@ -204,6 +212,17 @@ class Session:
                 repeats = count * period // (len(rows) * replicas)
                 rows = np.repeat(rows, repeats, 0) if repeats > 1 else rows
                 stepio._write(id, rows[period - 1 :: period].reshape(count, *shape))
+
+    def _read(self, stepio: IStepIO, id: str, count: int, shape: Shape) -> np.ndarray:
+        instance = self._instance
+        if instance.is_alone or not self._prepared.source.port(id).per_replica:
+            return stepio._read(id, (count, shape))
+        rows = stepio._read(id, (count // instance.total * instance.local, shape))
+        return instance.among_all(np.reshape(rows, (-1, *shape)))
+
+    def _upload(self) -> None:
+        """All replicas share one copy of a weight, so instances send that of the first."""
+        self._host.upload(self._instance.from_root(self._host.arrays))
 
     def _rounding_seed(self) -> dict[str, Any]:
         return {RUN_COUNT: np.array(divmod(self._seed, 2**32), np.uint32)} if self._rounds else {}
@@ -252,7 +271,7 @@ class Session:
     def weightsFromHost(self) -> None:
         self._require_device("weightsFromHost")
         with as_popart_errors():
-            self._host.upload()
+            self._upload()
         self._has_weights = True
 
     def weightsToHost(self) -> None:
@@ -479,9 +498,10 @@ class TrainingSession(Session):
         return None
 
     def broadcastWeights(self, rootRank: int = 0) -> None:
-        """Between instances. A session is the only one, so its weights are the root's already."""
-        if rootRank != 0:
-            raise popart_exception(f"A session is one instance, of rank 0, and not {rootRank}.")
+        """Give the replicas of every instance the weights that the root has on its host."""
+        self._host.write(self._instance.from_root(self._host.arrays, rootRank))
+        if self._is_prepared and not self._instance.is_alone:
+            self.weightsFromHost()
 
     def updateOptimizerFromHost(self, optimizer: Optimizer) -> None:
         """Change the hyper-parameters that are not constant. The optimizer's state is kept."""

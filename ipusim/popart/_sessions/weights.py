@@ -44,11 +44,12 @@ class HostWeights:
             )
         self.write({id: x for id, x in model.saved_state.items() if id in self.arrays})
 
-    def upload(self) -> None:
-        for id in self.arrays.keys() & self._runner.variables.keys():
-            self._runner.write(id, narrow(self.arrays[id], f"Weight {id!r}"))
+    def upload(self, arrays: Mapping[str, np.ndarray]) -> None:
+        # In one order on every host, since each write waits for the others.
+        for id in sorted(arrays.keys() & self._runner.variables.keys()):
+            self._runner.write(id, narrow(arrays[id], f"Weight {id!r}"))
         if self._steps:
-            self._runner.write(_names.STEP, self.arrays[self._steps[0]].astype(np.int32))
+            self._runner.write(_names.STEP, arrays[self._steps[0]].astype(np.int32))
 
     def downloaded(self) -> dict[str, np.ndarray]:
         arrays = dict(self.arrays)

@@ -97,6 +97,7 @@ def sharded_cross_entropy(
         *xs,
         groups=group._groups,
         gradient=_cross_entropy_gradient,
+        library_op="cross_entropy",
     )
 
 
@@ -105,7 +106,15 @@ def _cross_entropy_gradient(request: GradientRequest) -> list[Tensor | None]:
     if dy is None:
         return [None, None]
     operands = request.value_of(node.outputs[1]), request.value_of(node.inputs[1]), dy
-    return [compute("CrossEntropyShardedGrad", kernels.cross_entropy_gradient, *operands), None]
+    return [
+        compute(
+            "CrossEntropyShardedGrad",
+            kernels.cross_entropy_gradient,
+            *operands,
+            library_op="cross_entropy_grad",
+        ),
+        None,
+    ]
 
 
 def cross_entropy_over_ipus(xs: Operands, ipus: Sequence[int]) -> Tensor:
@@ -125,7 +134,11 @@ def cross_entropy_over_ipus(xs: Operands, ipus: Sequence[int]) -> Tensor:
 
 def sharded_layer_norm(xs: Operands, epsilon: float, group: ReplicaGrouping) -> Tensor:
     check_one_dtype("LayerNormDistributed", *xs)
-    arguments: dict[str, Any] = {"epsilon": epsilon, "groups": group._groups}
+    arguments: dict[str, Any] = {
+        "library_op": "layer_norm",
+        "epsilon": epsilon,
+        "groups": group._groups,
+    }
     return compute("LayerNormDistributed", kernels.sharded_layer_norm, *xs, **arguments)
 
 
@@ -166,7 +179,7 @@ class SparseMatrix(NamedTuple):
 
 def sparse_matmul(xs: Operands, params: SparseMatrix) -> Tensor:
     warnings.warn("A sparse matmul is costed as a dense one.", IpusimWarning, stacklevel=2)
-    counts = np.diff(params.rows.astype(np.int64))
+    counts: np.ndarray = np.diff(params.rows.astype(np.int64))
     dense = np.zeros((len(counts), params.output_cols), np.float32)
     np.add.at(dense, (np.repeat(np.arange(len(counts)), counts), params.cols), params.nz)
     return ops.matmul(xs[0], constant(dense, xs[0].dtype))

@@ -80,21 +80,33 @@ def group_norm(
 ) -> Tensor:
     strided = get_ir()._pb_ir.options.groupNormStridedChannelGrouping
     arguments = {"groups": num_groups, "epsilon": float(eps), "strided": strided}
+    title = "layer_norm" if num_groups == 1 else "group_norm"
 
     def gradient(request: Any) -> list[Tensor | None]:
         (x, weight, bias), (_, *statistics) = request.node.inputs, request.node.outputs
         operands = request.given[0], *map(request.value_of, (x, weight, *statistics))
-        types = {"wanted": request.wanted, "bias": (bias.shape, bias.dtype._device.name)}
+        types: dict[str, Any] = {
+            "library_op": f"{title}_grad",
+            "wanted": request.wanted,
+            "bias": (bias.shape, bias.dtype._device.name),
+        }
         found = compute_all(
             "GroupNormalizationGrad", _group_norm_gradient, *operands, strided=strided, **types
         )
         return [found.pop(0) if keep else None for keep in request.wanted]
 
     operands = t, weight, bias
-    return compute("GroupNormalization", _group_norm, *operands, gradient=gradient, **arguments)
+    return compute(
+        "GroupNormalization",
+        _group_norm,
+        *operands,
+        gradient=gradient,
+        library_op=title,
+        **arguments,
+    )
 
 
-def _group_norm(x: Array, *parameters: Array, **arguments: Any) -> tuple[Array, Array, Array]:
+def _group_norm(x: Array, *parameters: Any, **arguments: Any) -> tuple[Array, Array, Array]:
     """Its statistics, which the gradient reads, stay in float32."""
     y, mean, inverse = normalization.group_norm(widened(x), *parameters, **arguments)
     return y.astype(x.dtype), mean, inverse
@@ -171,7 +183,9 @@ def interpolate(
 
 def _resized(x: Array, scales: Sequence[float], **attributes: Any) -> Array:
     whole = np.repeat(np.array([0, 1], np.float32), x.ndim)
-    return call_operator("Resize", x, whole, np.array(scales, np.float32), opset=11, **attributes)
+    return call_operator(
+        "Resize", x, whole, np.array(scales, np.float32), opset=11, as_graphcore=1, **attributes
+    )
 
 
 def roi_align(
@@ -225,6 +239,7 @@ def nll_loss_with_softmax_grad(
         "NlllWithSoftmaxGradDirect",
         _nll_and_gradient,
         *(probs, labels, scale),
+        library_op="cross_entropy_grad",
         ignored=ignore_index,
         reduction=reduction,
     )

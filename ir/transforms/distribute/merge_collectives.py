@@ -13,6 +13,8 @@ from ipusim.ir.transforms.simplify.merge_duplicates import signature
 
 @dataclass(frozen=True)
 class MergeCollectives(Pass):
+    kinds: tuple[str, ...] = ()  # those that merge, if not all
+
     follows = ("Autodiff", "ShardOptimizerState")
     precedes = ("MainLoops",)
 
@@ -20,21 +22,21 @@ class MergeCollectives(Pass):
         if not any(_is_collective(op) for op in program.ops()):
             program.note("merge_collectives has no effect: the program has no collective.")
         for graph in program.graphs():
-            _merge(graph)
+            _merge(graph, self.kinds)
 
 
 def _is_collective(op: Op) -> bool:
     return op.has(Trait.COLLECTIVE) and bool(op.inputs)
 
 
-def _merge(graph: Graph) -> None:
+def _merge(graph: Graph, kinds: tuple[str, ...]) -> None:
     # Two collectives with equally long chains of collectives before them are independent.
     depth: dict[Op, int] = {}
     hosts: dict[Hashable, Op] = {}
     absorbed: dict[Op, tuple[Op, ...]] = {}
     for op, earlier in predecessors(graph).items():
         depth[op] = max((depth[other] for other in earlier), default=0) + _is_collective(op)
-        if _is_collective(op):
+        if _is_collective(op) and (op.kind in kinds or not kinds):
             s = op.settings
             place = s.ipu, s.stage, s.phase, s.tile_set, s.section, s.recomputed
             host = hosts.setdefault((depth[op], signature(op), place), op)

@@ -17,6 +17,7 @@ from ipusim.ir.graph import Op, Residence, Section, Shape, Tensor, Trait, consta
 from ipusim.ir.mesh import REPLICAS, groups_along
 from ipusim.ir.ops.compute import Reduction
 from ipusim.ir.ops.exchange import AllReduce, Groups
+from ipusim.ir.ops.markers import Accumulate
 from ipusim.ir.passes import Pass
 from ipusim.ir.ports import Role
 from ipusim.ir.program import Program
@@ -29,9 +30,13 @@ _NEUTRAL = {"add": 0, "square_add": 0, "mul": 1, "max": -np.inf, "min": np.inf, 
 
 @dataclass(frozen=True)
 class ShardOptimizerState(Pass):
-    """With `repeats_last`, padding repeats the last element, so no check can fail on it alone."""
+    """With `repeats_last`, padding repeats the last element, so no check can fail on it alone.
+
+    With `accumulators`, each micro-batch's gradients are scattered, and only shards are summed.
+    """
 
     repeats_last: bool = False
+    accumulators: bool = False
 
     follows = ("Autodiff",)
     precedes = ("Offload", "MainLoops")
@@ -42,7 +47,7 @@ class ShardOptimizerState(Pass):
         elif not any(op.settings.section is Section.UPDATE for op in program.main.ops):
             program.note("shard_optimizer_state has no effect: only a Trainer has such state.")
         else:
-            _Sharder(program, self.repeats_last).run()
+            _Sharder(program, self.repeats_last, self.accumulators).run()
 
 
 def _groups(program: Program) -> Groups:
@@ -54,12 +59,21 @@ def _index_type(x: Tensor) -> np.dtype:
 
 
 class _Sharder:
-    def __init__(self, program: Program, repeats_last: bool) -> None:
+    def __init__(self, program: Program, repeats_last: bool, accumulators: bool) -> None:
         self._program, self._groups, self._repeats_last = program, _groups(program), repeats_last
         self._count = len(self._groups[0])
         self._shards: dict[Tensor, Tensor] = {}  # of the whole tensors that were gathered from one
         self._slices: dict[Tensor, Tensor] = {}  # of those that every replica holds anyway
         self._state: dict[Tensor, Tensor] = {}
+        graph = program.main
+        reads, self._makers = graph.reads(), graph.producers()
+        markers = (op for op in graph.ops if isinstance(op, Accumulate) and accumulators)
+        self._sums = {op.output: op for op in markers if reads[op.output] == 1}
+        # A gradient is reduced whole if all the state of its size must stay so.
+        ports = [(x.size, program.port(x)) for x in graph.updates]
+        state = [(size, port) for size, port in ports if port.role == Role.OPTIMIZER_STATE]
+        self._whole_sizes = {size for size, _ in state}
+        self._whole_sizes -= {size for size, port in state if not port.stays_whole}
 
     def run(self) -> None:
         program, graph = self._program, self._program.main
@@ -67,7 +81,7 @@ class _Sharder:
         for variable in graph.updates:
             port = program.port(variable)
             sections = {op.settings.section for op in readers.get(variable, ())}
-            is_own = port.per_replica or variable in graph.results
+            is_own = port.per_replica or port.stays_whole or variable in graph.results
             is_state = port.role == Role.OPTIMIZER_STATE and sections <= {Section.UPDATE}
             if is_state and not is_own and variable.size >= self._count:
                 shard = self._state[variable] = Tensor((self._part(variable),), variable.dtype)
@@ -91,6 +105,10 @@ class _Sharder:
         if isinstance(op, AllReduce) and op.groups == self._groups:
             if min(x.size for x in op.inputs) < self._count:
                 return None
+            if op.op == "add" and all(x in self._sums for x in op.inputs):
+                return [self._sum_of_shards(e, self._sums[x]) for x in op.inputs]
+            if all(x.size in self._whole_sizes for x in op.inputs):
+                return None
             terms = [self._padded(e, x) if self._repeats_last else x for x in op.inputs]
             parts = e.emit("reduce_scatter", terms, **op.attrs).outputs
             return [self._whole(e, part, x.shape) for part, x in zip(parts, op.inputs, strict=True)]
@@ -113,6 +131,13 @@ class _Sharder:
         ):
             return [e.reshape(self._reduce(e, x, op.op), op.output.shape)]
         return None
+
+    def _sum_of_shards(self, e: Emitter, marker: Accumulate) -> Tensor:
+        term = marker.inputs[0]
+        with e.like(self._makers.get(term), section=Section.BACKWARD, recomputed=False):
+            flat = self._padded(e, term) if self._repeats_last else term
+            part = e.op("reduce_scatter", flat, groups=self._groups)
+        return self._whole(e, e.op("accumulate", part, **marker.attrs), term.shape)
 
     def _reduce(self, e: Emitter, x: Tensor, combine: str) -> Tensor:
         shard = self._shards[x]

@@ -44,14 +44,15 @@ def partition(program: Program, cutter: Cutter) -> None:
             Role.CONSTANT,
             None,
         )
-        if is_weight and x not in own and network.entries[x] not in cuts:
+        is_free = x not in own and not program.port(x).stays_whole
+        if is_weight and is_free and network.entries[x] not in cuts:
             axes = sorted(range(x.rank), key=lambda axis: -x.shape[axis])
             spreads = [spread([(x, Split(axis))], network.touching, cut_at) for axis in axes]
             widest: Cuts = max(spreads, key=len, default={})
             cuts |= widest
     if not cuts:
         program.note(
-            f"shard_weights has no effect: no weight that stays on the device has an axis that "
+            f"shard_weights has no effect: no weight that may be sharded has an axis that "
             f"the {cutter.count} replicas divide."
         )
     Rewriter(network, on_terms | cuts, cutter.groups, turn_of).run_on(program, cutter.axis)

@@ -1,6 +1,6 @@
 """Streaming memory: tensors live off the chip, and visit the tiles while ops need them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ipusim.ir.errors import GraphError
 from ipusim.ir.graph import Kind, Section, Tensor
@@ -52,6 +52,7 @@ class Offload(Pass):
             acted.add("accumulators")
         if acted & {"weights", "optimizer_state"}:
             offload_variables(program.main, dict.fromkeys(x for xs in found.values() for x in xs))
+            _use_io_tiles(program)
         if "activations" in self.kinds and self._activations(program):
             acted.add("activations")
         for kind in self.kinds:
@@ -72,7 +73,14 @@ class Offload(Pass):
             held = [
                 x for x, port in ports.items() if port.batch_axis is None and not port.per_replica
             ]
-        return [x for x in held if (program.port(x).category or "weights") == role]
+        movable = (x for x in held if not program.port(x).stays_on_chip)
+        return [x for x in movable if (program.port(x).category or "weights") == role]
+
+
+def _use_io_tiles(program: Program) -> None:
+    for op in program.transfers():
+        if program.port(op.buffer).via_io_tiles:
+            op.settings = replace(op.settings, tile_set="io")
 
 
 @dataclass(frozen=True)

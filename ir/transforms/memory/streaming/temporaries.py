@@ -104,7 +104,7 @@ def _waiting(graph: Graph) -> list[Tensor]:
         work += not is_view(op)
         if op.settings.section is Section.FORWARD:
             last_forward.update((x, work) for x in op.inputs if x in last_forward)
-            if not isinstance(op, RemoteLoad):
+            if not isinstance(op, RemoteLoad) and not op.settings.stays_on_chip:
                 last_forward.update(dict.fromkeys(op.outputs, work))
     results = set(graph.results)
     return [
