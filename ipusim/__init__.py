@@ -17,8 +17,10 @@ if TYPE_CHECKING:
     from ipusim import onnx_backend as onnx_backend
     from ipusim import optimizers as optimizers
     from ipusim import popart as popart
+    from ipusim import poptorch as poptorch
     from ipusim import popxl as popxl
     from ipusim import tiles as tiles
+    from ipusim import torch as torch
     from ipusim._core.options import Options as Options
     from ipusim._frontends.builder.executable import Executable as Executable
     from ipusim._frontends.builder.executable import compile as compile
@@ -63,6 +65,7 @@ _MODULES = (
     "tessellate_ipu",
     "tiles",
 )
+_WITH_TORCH = ("poptorch", "torch")  # which `import *` and `dir` leave out, as it may be absent
 _HOMES = {
     "_tracing.custom_op": ("custom_op",),
     "_frontends.builder.executable": ("Executable", "compile"),
@@ -89,7 +92,7 @@ __all__ = sorted([*_MODULES, *_HOME_OF])
 
 
 def __getattr__(attribute: str) -> Any:
-    if attribute in _MODULES:
+    if attribute in (*_MODULES, *_WITH_TORCH):
         return importlib.import_module(f"ipusim.{attribute}")
     if attribute not in _HOME_OF:
         raise AttributeError(f"module 'ipusim' has no attribute {attribute!r}")

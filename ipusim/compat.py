@@ -1,7 +1,6 @@
 """Lets programs that were written for Graphcore's SDK run unchanged."""
 
 import importlib
-import pkgutil
 import sys
 
 from ipusim._bridges import finder
@@ -23,7 +22,7 @@ _OP_MODULES = {
 
 
 def install(strict: bool | None = None) -> None:
-    """Make `popxl`, `popart`, `popdist` and `tessellate_ipu` import ipusim's modules.
+    """Make `popxl`, `popart`, `poptorch`, `popdist` and `tessellate_ipu` import ipusim's modules.
 
     popxl-addons then imports without compiling anything. JAX gains a backend named "ipu", and
     the flags of Graphcore's fork of it.
@@ -34,12 +33,9 @@ def install(strict: bool | None = None) -> None:
         strictness.is_strict = strict
     # Every alias is entered now. An import hook would bind each submodule on its package as it
     # was asked for, over functions of the same name such as `popxl.ops.call`.
-    modules = {"popdist": importlib.import_module("ipusim.popdist")}
+    modules = {"popdist": sys.modules.get("popdist") or importlib.import_module("ipusim.popdist")}
     for name in ("ipusim.popart", "ipusim.popxl", "ipusim.tessellate_ipu"):
-        package = importlib.import_module(name)
-        below = [found.name for found in pkgutil.walk_packages(package.__path__, f"{name}.")]
-        for each in (name, *below):
-            modules[each.removeprefix("ipusim.")] = importlib.import_module(each)
+        modules |= finder.modules_of(name)
     for name, others in _OP_MODULES.items():
         for member in (*modules[name].__all__, *others.split()):
             modules.setdefault(f"{name}.{member}", modules[name])

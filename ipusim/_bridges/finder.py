@@ -3,6 +3,7 @@
 import importlib.abc
 import importlib.machinery
 import importlib.util
+import pkgutil
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
@@ -29,6 +30,8 @@ class _Finder(importlib.abc.MetaPathFinder):
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
+        if name == "poptorch":
+            return ModuleSpec(name, _Loader(_become_poptorch), is_package=True)
         if name in repairs.STAND_INS and repairs.is_wanted(name) and not _usual(name, path):
             return _made_of(name, repairs.STAND_INS[name], is_package=True)
         if name in _AFTER_IMPORT:
@@ -36,7 +39,7 @@ class _Finder(importlib.abc.MetaPathFinder):
         if name == "mpi4py.MPI" and repairs.is_wanted(name):
             return _or_else(_usual(name, path), repairs.STAND_INS[name])
         if source := _cpp_source(name, path):
-            return _extension(name, source)
+            return _extension(name, path, source)
         return None
 
 
@@ -49,6 +52,19 @@ def install(_: object = None) -> None:
 
 
 _AFTER_IMPORT = {"cppimport.import_hook": install, **repairs.AFTER_IMPORT}
+
+
+def _become_poptorch(_: ModuleType) -> None:
+    """It is entered only on use, since it imports PyTorch."""
+    sys.modules.update(modules_of("ipusim.poptorch"))
+    repairs.accept_old_samplers(sys.modules["torch"])
+
+
+def modules_of(name: str) -> dict[str, ModuleType]:
+    """One of ipusim's packages with all that is in it, by their names in the SDK."""
+    package = importlib.import_module(name)
+    below = [found.name for found in pkgutil.walk_packages(package.__path__, f"{name}.")]
+    return {each.removeprefix("ipusim."): importlib.import_module(each) for each in (name, *below)}
 
 
 def _usual(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
@@ -88,13 +104,17 @@ def _cpp_source(name: str, path: Sequence[str] | None) -> Path | None:
     return next((file for file in files if file.is_file()), None)
 
 
-def _extension(name: str, source: Path) -> ModuleSpec | None:
+def _extension(name: str, path: Sequence[str] | None, source: Path) -> ModuleSpec | None:
     if source.stem == "sdk_version_hash_lib":
         return _made_of(name, {"sdk_version_hash": lambda: f"ipusim-{__version__}"})
     if members := extensions.members(name):
         return _made_of(name, members)
     needs_sdk = any(word in source.read_bytes() for word in (b"<popart/", b"<poplar/"))
-    if needs_sdk and not source.with_suffix(".py").exists():
+    if (
+        needs_sdk
+        and not importlib.machinery.PathFinder.find_spec(name, path)
+        and name not in sys.builtin_module_names
+    ):
         raise CannotCompile(
             f"{source} is a C++ op, which needs the Poplar SDK. Write it with PopXL's ops instead."
         )

@@ -26,7 +26,7 @@ def is_wanted(name: str) -> bool:
     """Other programs probe for MPI and telnet, and must not find these."""
     if name.startswith("mpi4py"):
         return "popxl_addons" in sys.modules
-    return name != "telnetlib" or runs.of_process is not None
+    return runs.of_process is not None or name != "telnetlib"
 
 
 def has_mpi() -> bool:
@@ -46,7 +46,7 @@ def _hash_configs(tools: ModuleType) -> None:
 
 def _draw_no_weights(factories: ModuleType) -> None:
     """For a report alone, billions of initial values would be drawn only to be dropped."""
-    draw = factories.VariableFactory.next_data
+    draw, map_file = factories.VariableFactory.next_data, factories.VariableFactory.next_memmap
 
     @functools.wraps(draw)
     def next_data(factory: Any, empty: bool = False) -> np.ndarray:
@@ -57,7 +57,19 @@ def _draw_no_weights(factories: ModuleType) -> None:
         shape = (*[groups] * (groups > 1), *(factory.meta_shape or factory.shape))
         return np.broadcast_to(np.zeros((), factory.dtype.as_numpy()), shape)
 
+    def next_memmap(factory: Any, *args: Any, **kwargs: Any) -> np.ndarray:
+        """A file of zeros would pass for the weights in the next run."""
+        return next_data(factory) if runs.is_report_only() else map_file(factory, *args, **kwargs)
+
     factories.VariableFactory.next_data = next_data
+    factories.VariableFactory.next_memmap = next_memmap
+
+
+def accept_old_samplers(torch: ModuleType) -> None:
+    """PopTorch's programs are for PyTorch 2.0, whose samplers pass their base a data source."""
+    sampler = torch.utils.data.Sampler
+    if sampler.__init__ is object.__init__:
+        sampler.__init__ = lambda self, data_source=None: None
 
 
 AFTER_IMPORT: dict[str, Callable[[Any], None]] = {

@@ -114,6 +114,11 @@ def resolve(options: Options | Mapping[str, Any] | None) -> Options:
     raise Error(f"`options` takes an ipusim.Options, not {options!r}.")
 
 
+def own_fields(given: Options | Mapping[str, Any] | None) -> dict[str, Any]:
+    """What a user has set. A mapping can also hold an option at its default."""
+    return dict(given) if isinstance(given, Mapping) else resolve(given).changed()
+
+
 def overridden(
     fields: Mapping[str, Any], given: Options | Mapping[str, Any] | None, fixed: Collection[str]
 ) -> Options:
@@ -121,7 +126,7 @@ def overridden(
 
     The `fixed` ones shape the session's arrays, and so stay as they are.
     """
-    own = dict(given) if isinstance(given, Mapping) else resolve(given).changed()
+    own = own_fields(given)
     for name in fixed:
         if own.pop(name, fields[name]) != fields[name]:
             message = f"Option {name} has no effect here: the session has made it {fields[name]}."

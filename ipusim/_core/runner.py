@@ -136,10 +136,10 @@ class Runner:
             x = jnp.broadcast_to(x, (slots, copies, *shape))
         return jnp.swapaxes(jnp.reshape(x, (slots, copies, *shape)), 0, 1)
 
-    def read(self, name: str) -> np.ndarray:
-        """A copy of a variable."""
+    def read(self, name: str, copy: bool = True) -> np.ndarray:
+        """A variable. Without `copy`, it is good only until the next run."""
         with self._lock:
-            x = np.array(self._home(name)[name])
+            x = np.array(self._home(name)[name], copy=copy or None)
         return x.transpose(np.argsort(order)) if (order := self.order(name)) else x
 
     def write(self, name: str, value: np.ndarray) -> None:

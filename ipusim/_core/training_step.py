@@ -14,10 +14,11 @@ from ipusim._tracing.collectives import REPLICA_AXIS, ReplicaAxis
 from ipusim._tracing.importer import trace
 from ipusim.ir.editing import Emitter
 from ipusim.ir.errors import Error
-from ipusim.ir.graph import Origin, Section, Tensor, constant
+from ipusim.ir.graph import Graph, Origin, Section, Tensor, constant, is_float
 from ipusim.ir.ops.elementwise import Cast
 from ipusim.ir.ops.exchange import Groups, all_replicas
 from ipusim.ir.program import Program
+from ipusim.ir.transforms.training.activity import dependents
 
 _FLOAT = np.dtype(np.float32)
 
@@ -120,6 +121,19 @@ class TrainingStep:
             return x
         is_empty = self._e.op("eq", share, constant(0, share.dtype))
         return self._e.op("select", is_empty, x, constant(0, x.dtype))
+
+
+def leading_to(graph: Graph, loss: Tensor) -> set[Tensor]:
+    """The tensors that the loss varies with. In PopART and PyTorch, other weights do not decay."""
+    found = {loss}
+    for op in reversed(graph.ops):
+        if op.kind == "stop_gradient" or found.isdisjoint(op.outputs):
+            continue
+        floats = [x for x in op.inputs if is_float(x.dtype) and not x.is_constant]
+        if op.subgraphs:
+            floats = [x for x in floats if not found.isdisjoint(dependents([op], [x]) - {x})]
+        found.update(floats)
+    return found
 
 
 class Updated(NamedTuple):

@@ -332,6 +332,9 @@ _SESSION_ONLY = [
     *_HONOURED_BY_POPART,
 ]
 _PARTIALS = {"": "float32", "float": "float32", "half": "float16"}
+# By the values of the enums.
+_RECOMPUTE = ("none", "auto", "norm_only", "pipeline", "all")
+_SHARD_METHODS = ("dynamic", "static", "loop")
 _SYNTHETIC_DATA = ("off", "zeros", "normal", "uniform")
 
 
@@ -368,6 +371,26 @@ def shared_options(given: SessionOptions) -> dict[str, Any]:
         "merge_collectives": all(merges),
         "merged_collectives": () if all(merges) else tuple(compress(COLLECTIVES, merges)),
     }
+
+
+def transform_options(given: SessionOptions, trains: bool, has_phases: bool) -> dict[str, Any]:
+    """`shared_options`, and those of the transforms that a PopXL program does for itself."""
+    limits = given.mergeVarUpdateMemThreshold, given.looseThresholdAtPeak
+    threshold, at_peak = (max(limit, 0) for limit in limits)
+    merges = ("none", "all", ("loose", threshold, at_peak), ("tight", threshold))
+    policy = _RECOMPUTE[given.autoRecomputation.value] if trains else "none"
+    fields = shared_options(given) | {
+        "recompute": "all" if has_phases and policy != "none" else policy,
+        "merge_updates": merges[given.mergeVarUpdate.value],
+        "merge_exchanges": bool(given.enableMergeExchange),
+    }
+    if (serialization := given.batchSerializationSettings).factor > 1:
+        fields |= {
+            "batch_serialization": serialization.factor,
+            "batch_serialization_context": serialization.transformContext.name.lower(),
+            "shard_method": _SHARD_METHODS[serialization.method.value],
+        }
+    return fields
 
 
 def explicit_options(given: SessionOptions) -> dict[str, Any]:

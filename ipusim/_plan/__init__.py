@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from ipusim._core.limits import check_ipus
-from ipusim._core.options import Options, resolve
+from ipusim._core.options import Options, own_fields, resolve
 from ipusim._core.prepared import Prepared
 from ipusim._frontends.jax.jit import jit
 from ipusim._frontends.jax.trainer import Trainer
@@ -55,7 +55,7 @@ def plan(
         trainer = Trainer(loss_fn, optimizer, target=target, options=chosen, **trainer_arguments)
         return trainer.inspect(params, batch, model_state)
 
-    return _search(prepare, machine, ipus, samples, "training", options, trials, progress)
+    return search_with(prepare, machine, ipus, samples, "training", options, trials, progress)
 
 
 def plan_inference(
@@ -98,10 +98,10 @@ def plan_prepared(
     if goal not in _GOALS:
         raise Error(f"Unknown goal {goal!r}. {suggest(goal, _GOALS)}")
     samples = prepare(Options()).source.samples
-    return _search(prepare, target, ipus, samples, goal, options, trials, progress)
+    return search_with(prepare, target, ipus, samples, goal, options, trials, progress)
 
 
-def _search(
+def search_with(
     prepare: Callable[..., Prepared],
     target: Target,
     ipus: int | None,
@@ -119,9 +119,7 @@ def _search(
         raise Error(f"{target.name} has {target.ipus} IPUs, so a plan cannot use {ipus}.")
     check_ipus(ipus or 1)
     base = resolve(options)
-    # A mapping can also hold an option at its default.
-    given = options if isinstance(options, Mapping) else base.changed()
-    kept = {name: getattr(base, name) for name in given}
+    kept = {name: getattr(base, name) for name in own_fields(options)}
     most = int(ipus or target.ipus or base.replicas * base.tensor_parallel * base.ipus_per_replica)
     batch = max(1, (samples or 1) // base.device_iterations)
     return Search(Problem(target, most, batch, goal, base, kept), prepare, progress).run(trials)

@@ -65,6 +65,8 @@ class _Lowering:
             for tensor, result in zip(node.outputs, results, strict=False):
                 values[tensor], result.name = result, tensor.name
         if graph is not graph.main_graph:
+            if lost := [y for y in graph._outputs if y not in values]:
+                raise popart_exception(f"{graph.name} returns {lost[0]}, whose op has been moved.")
             b.graph.outputs = [values[y] for y in graph._outputs]
         return b
 

@@ -98,8 +98,13 @@ def _check(variable: Variable, replicas: int) -> None:
     buffer, offset = variable._remote
     if not 0 <= offset < buffer.entries:
         raise popart_exception(f"{variable} lies at the offset {offset}, outside {buffer}.")
-    size = math.ceil(variable.nelms / variable._shards)
-    if size != math.prod(buffer.tensor_shape) or variable.dtype is not buffer.tensor_dtype:
+    flat = (math.ceil(variable.nelms / variable._shards),)
+    shapes = [flat, variable.shape] if buffer.meta_shape else [variable.shape]
+    found, *allowed = ([n for n in shape if n != 1] for shape in (buffer.tensor_shape, *shapes))
+    if (
+        found not in allowed[: 1 if variable._shards > 1 else 2]
+        or variable.dtype is not buffer.tensor_dtype
+    ):
         shards = f", in {variable._shards} shards," if variable._shards > 1 else ""
         raise BadValue(f"{variable}{shards} does not match the slots of {buffer}.")
 

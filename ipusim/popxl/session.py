@@ -189,7 +189,12 @@ class Session:
 
     def get_tensor_data(self, tensor: Variable | Constant) -> np.ndarray:
         """The host copy of a variable or constant, brought up to date. Downloads overwrite it."""
-        return self.get_tensors_data([tensor])[tensor]
+        data = self.get_tensors_data([tensor])[tensor]
+        return (
+            tensor._data
+            if isinstance(data.base, np.memmap) and data.shape == tensor._data.shape
+            else data
+        )
 
     def get_tensors_data(self, tensors: Iterable[Variable | Constant]) -> dict[Any, np.ndarray]:
         tensors = list(tensors)
@@ -200,8 +205,6 @@ class Session:
         return {
             x: self._weights.every_replica(x)
             if isinstance(x, Variable) and _returns_every_replica(x)
-            else x._data
-            if isinstance(x._data, np.memmap)
             else x._data.view()
             for x in tensors
         }

@@ -20,11 +20,13 @@ FILES = {
                 vars(self).update(locals())
             def next_data(self, empty=False):
                 raise MemoryError
+            next_memmap = next_data
     """,
     "modelling/rotary_pos_embed_binding.cpp": "#include <popart/op.hpp>",
     "modelling/own_op.cpp": "#include <popart/op.hpp>",
+    "statistics.cpp": "#include <poplar/Vertex.hpp>",
     "train.py": """
-        import dataclasses, sys
+        import dataclasses, statistics, sys
         import cppimport.import_hook, popdist, popxl, popxl_addons
         from examples_utils.parsing.simple_parsing_tools import Config
         from modelling import rotary_pos_embed_binding
@@ -53,7 +55,8 @@ FILES = {
             factory = VariableFactory((4096, 4096), popxl.float16, ir.replica_grouping())
             buffer = popxl.remote_buffer(factory.shape, factory.dtype, layers)
             for n in range(layers):
-                popxl.remote_variable(factory.next_data(), buffer, n)
+                data = factory.next_memmap("weights", "w") if n % 2 else factory.next_data()
+                popxl.remote_variable(data, buffer, n)
             total = popxl.ops.sum(popxl.ops.remote_load(buffer, 0))
             popxl.ops.host_store(popxl.d2h_stream((), popxl.float16), total)
         try:

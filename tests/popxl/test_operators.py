@@ -211,7 +211,7 @@ SMOOTH = {
     "interpolate": (A(ops.interpolate, (1, 1, 2, 1)), A(np.repeat, 2, 2), IMAGE),
     "interpolate linearly": (
         A(ops.interpolate, [1.9], "linear", coordinate_transformation_mode="align_corners"),
-        lambda x: np.interp(np.linspace(0, 3, 7), range(4), x),
+        lambda x: np.interp(np.arange(7) * 3 / (4 * 1.9 - 1), range(4), x),  # by the scale
         FOUR,
     ),
     "roi_align": (

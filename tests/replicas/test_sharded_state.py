@@ -24,6 +24,7 @@ def kinds(trainer):
         ("clipped_lamb", {"replicas": 4}),
         ("clipped_lamb", {"replicas": 8, "accumulation": 2, "merge_collectives": True}),
         ("adafactor", {"replicas": 2}),
+        ("clipped_lamb", {"replicas": 2, "accumulation": 2, "shard_accumulators": True}),
         ("popart_lamb", {"replicas": 4, "merge_updates": "all"}),
     ],
     ids=str,

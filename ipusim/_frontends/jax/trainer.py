@@ -244,7 +244,9 @@ def _for_inference(options: Options) -> Options:
         merge_collectives=False,
         merged_collectives=(),
         shard_accumulators=False,
-        offload=tuple(kind for kind in options.offload if kind in ("weights", "optimizer_state")),
+        offload=tuple(
+            kind for kind in options.offload if kind not in ("accumulators", "activations")
+        ),
     )
 
 

@@ -72,10 +72,15 @@ def print_tensor(
     marks = map(chr, (separator, openBracket, closeBracket))
     style = (summariseThreshold, edgeItems, maxLineWidth, digits, floatFormat, *marks)
     name = node.proto.input[0]
-    printed(x, title or name, style)
-    if not print_gradient:
-        return x
-    watched = jax.custom_vjp(lambda x: x)
     label = f"{title}_gradient" if title else f"Gradient___{name}"
-    watched.defvjp(lambda x: (x, None), lambda _, dy: (printed(dy, label, style),))
-    return watched(x)
+    return watched(x, title or name, label if print_gradient else None, style)
+
+
+def watched(x: Tensor, title: str, gradient_title: str | None, style: tuple[Any, ...]) -> Tensor:
+    """`printed`, and its gradient too if that has a title."""
+    printed(x, title, style)
+    if gradient_title is None:
+        return x
+    same = jax.custom_vjp(lambda x: x)
+    same.defvjp(lambda x: (x, None), lambda _, dy: (printed(dy, gradient_title, style),))
+    return same(x)

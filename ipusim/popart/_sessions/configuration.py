@@ -14,7 +14,7 @@ from ipusim._graphcore.session_options import (
     ReductionType,
     SessionOptions,
     VirtualGraphMode,
-    shared_options,
+    transform_options,
     warn_of_unused,
 )
 from ipusim._graphcore.strictness import object_to
@@ -28,8 +28,6 @@ from ipusim.popart._sessions import refusals, transforms
 from ipusim.popart._sessions.model import Model
 
 # By the values of PopART's enums.
-_RECOMPUTE = ("none", "auto", "norm_only", "pipeline", "all")
-_SHARD_METHODS = ("dynamic", "static", "loop")
 _OVERLAPS = ("just_in_time", "inner_loop", "all_loops")
 _OUT_OF_MEMORY = {DeviceType.Cpu: "ignore", DeviceType.Ipu: "raise", DeviceType.OfflineIpu: "raise"}
 
@@ -175,15 +173,9 @@ def option_fields(
     if given.virtualGraphSplitRatios and given.virtualGraphMode is not VirtualGraphMode.Auto:
         unused.append("virtualGraphSplitRatios")
     warn_of_unused(given, unused)
-    serialization = given.batchSerializationSettings
     when_full = _OUT_OF_MEMORY.get(device.type, "warn")
     if when_full == "raise" and given.engineOptions.get("debug.allowOutOfMemory") == "true":
         when_full = "warn"
-    threshold, at_peak = (
-        max(n, 0) for n in (given.mergeVarUpdateMemThreshold, given.looseThresholdAtPeak)
-    )
-    merges = ("none", "all", ("loose", threshold, at_peak), ("tight", threshold))
-    policy = _RECOMPUTE[given.autoRecomputation.value] if training else "none"
     is_auto = given.virtualGraphMode is VirtualGraphMode.Auto and placement.ipus > 1
     fields: dict[str, Any] = {
         "replicas": given.getGlobalReplicationFactor(),
@@ -193,10 +185,7 @@ def option_fields(
         "execution_phases": placement.phases,
         "pipeline": placement.pipeline,
         "stage_cuts": _cuts(given.virtualGraphSplitRatios) if is_auto else (),
-        "recompute": "all" if placement.phases > 1 and policy != "none" else policy,
-        "merge_updates": merges[given.mergeVarUpdate.value],
         "passes": transforms.custom_passes(given, training),
-        "merge_exchanges": bool(given.enableMergeExchange),
         "overlap_streams": _overlaps(flow, model),
         "in_place": patterns.InPlace,
         "pattern_switches": {
@@ -208,13 +197,7 @@ def option_fields(
     }
     for problem in refusals.problems(given, model, bool(fields["overlap_streams"]), training):
         object_to(problem)
-    if serialization.factor > 1:
-        fields |= {
-            "batch_serialization": serialization.factor,
-            "batch_serialization_context": serialization.transformContext.name.lower(),
-            "shard_method": _SHARD_METHODS[serialization.method.value],
-        }
-    return {**fields, **shared_options(given)}
+    return {**fields, **transform_options(given, training, placement.phases > 1)}
 
 
 def _cuts(ratios: Sequence[float]) -> list[float]:

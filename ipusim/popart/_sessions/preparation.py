@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ipusim._core.limits import check_replicas
-from ipusim._core.options import Options, overridden, resolve
+from ipusim._core.options import Options, overridden, own_fields
 from ipusim._core.prepared import Prepared
 from ipusim._core.runner import RUN_COUNT
 from ipusim._graphcore.devices import DeviceInfo
 from ipusim._graphcore.errors import popart_exception
-from ipusim._graphcore.session_options import SessionOptions, warn_of_unused
+from ipusim._graphcore.session_options import SessionOptions
 from ipusim._graphcore.strictness import object_to
 from ipusim._operators.graphcore.domain import Surroundings
 from ipusim._operators.values import device_dtype
@@ -19,13 +19,13 @@ from ipusim._tracing.importer import distinguish_names
 from ipusim.ir.errors import suggest
 from ipusim.ir.graph import Spec
 from ipusim.ir.ports import Anchor, Port, Role
-from ipusim.popart import _hints, _names
+from ipusim.popart import _names
 from ipusim.popart._data_flow import DataFlow
 from ipusim.popart._optimizers import SGD, Optimizer
 from ipusim.popart._patterns import Patterns
 from ipusim.popart._sessions import configuration, loss_scaling, refusals
 from ipusim.popart._sessions.forward import Forward, with_fused_softmax
-from ipusim.popart._sessions.locations import Locations
+from ipusim.popart._sessions.locations import ModelLocations
 from ipusim.popart._sessions.model import Model
 from ipusim.popart._sessions.training import Training
 
@@ -65,8 +65,10 @@ def prepare(
     for problem in refusals.of_training(given, isinstance(objective[1], SGD)) if objective else ():
         object_to(problem)
     fields = configuration.option_fields(given, patterns, flow, device, model, placement, trains)
-    locations = Locations(given, model.weights, _hints.marked_locations(nodes))
-    fields |= locations.fields(trains, placement.phases > 1)
+    locations = ModelLocations(given, model)
+    fields |= locations.fields(
+        {id: x.size for id, x in model.weights.items()}, trains, placement.phases > 1
+    )
     # Unless it names another type, PopART's accumulator has that of its weight.
     has_halves = any(spec.dtype == np.float16 for spec in model.weight_specs.values())
     if objective and has_halves and objective[1]._accumulator_type != np.float32:
@@ -114,13 +116,7 @@ def prepare(
             id: specs.get(id.removeprefix(_names.GRADIENT), x.spec)
             for id, x in training.tensors.items()
         }
-    # Where the user's own `Options` choose, PopART's thresholds and overrides do not.
-    chosen = own if isinstance(own, Mapping) else resolve(own).changed()
-    offloads = () if "offload" in chosen else options.offload
-    shards = not {"shard_weights", "shard_optimizer_state"}.intersection(chosen)
-    shards &= options.shard_weights or options.shard_optimizer_state
-    locations.declare(forward, offloads, shards)
-    warn_of_unused(SessionOptions(), locations.without_effect(forward))
+    locations.declare_in(forward, options, own_fields(own))
     if options.stochastic_rounding:
         forward.program.ports[RUN_COUNT] = Port(Role.SEED)
     for id, stashed in restored.items():

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipusim._core.options import Options
-from ipusim._core.training_step import TrainingStep, apply_optimizer
+from ipusim._core.training_step import TrainingStep, apply_optimizer, leading_to
 from ipusim._graphcore.errors import popart_exception
 from ipusim._graphcore.session_options import MeanReductionStrategy, ReductionType, SessionOptions
 from ipusim._operators import protos
@@ -16,9 +16,8 @@ from ipusim._operators.errors import describe_node
 from ipusim._tracing.importer import trace
 from ipusim._tracing.values import abstract
 from ipusim.ir.editing import Emitter
-from ipusim.ir.graph import Graph, Residence, Section, Spec, Tensor, constant, is_float
+from ipusim.ir.graph import Residence, Section, Spec, Tensor, constant, is_float
 from ipusim.ir.ports import Port, Role
-from ipusim.ir.transforms.training.activity import dependents
 from ipusim.popart import _names
 from ipusim.popart._optimizers import Adam, Optimizer
 from ipusim.popart._sessions import scalars
@@ -57,7 +56,7 @@ class Training:
         target = _loss_tensor(forward, loss)
         program = forward.program
         self._step = TrainingStep(program, chosen, target)
-        on_path = _leading_to(program.main, target)
+        on_path = leading_to(program.main, target)
         trained = {x.name for x in on_path if program.port(x).role == Role.WEIGHTS} - model.literals
         self.weights = [
             id for id in model.weights if id in trained and forward.tensors[id] in on_path
@@ -257,19 +256,6 @@ def _refuse_partial_scatters(forward: Forward, differentiable: Collection[str]) 
                     f"{describe_node(node)}: without index broadcast, the backward pass needs data "
                     f"and indices of one shape, not {list(data)} and {list(indices)}."
                 )
-
-
-def _leading_to(graph: Graph, loss: Tensor) -> set[Tensor]:
-    """The tensors that the loss varies with. Other weights do not even decay."""
-    found = {loss}
-    for op in reversed(graph.ops):
-        if op.kind == "stop_gradient" or found.isdisjoint(op.outputs):
-            continue
-        floats = [x for x in op.inputs if is_float(x.dtype) and not x.is_constant]
-        if op.subgraphs:
-            floats = [x for x in floats if not found.isdisjoint(dependents([op], [x]) - {x})]
-        found.update(floats)
-    return found
 
 
 def _hyper_name(weight: str, field: str) -> str:

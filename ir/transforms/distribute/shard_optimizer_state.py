@@ -16,6 +16,7 @@ from ipusim.ir.editing import Emitter, rewrite
 from ipusim.ir.graph import Op, Residence, Section, Shape, Tensor, Trait, constant, is_float
 from ipusim.ir.mesh import REPLICAS, groups_along
 from ipusim.ir.ops.compute import Reduction
+from ipusim.ir.ops.elementwise import Cast
 from ipusim.ir.ops.exchange import AllReduce, Groups
 from ipusim.ir.ops.markers import Accumulate
 from ipusim.ir.passes import Pass
@@ -69,6 +70,10 @@ class _Sharder:
         reads, self._makers = graph.reads(), graph.producers()
         markers = (op for op in graph.ops if isinstance(op, Accumulate) and accumulators)
         self._sums = {op.output: op for op in markers if reads[op.output] == 1}
+        casts = (op for op in graph.ops if isinstance(op, Cast) and reads[op.output] == 1)
+        self._sums |= {
+            op.output: self._sums[op.inputs[0]] for op in casts if op.inputs[0] in self._sums
+        }
         # A gradient is reduced whole if all the state of its size must stay so.
         ports = [(x.size, program.port(x)) for x in graph.updates]
         state = [(size, port) for size, port in ports if port.role == Role.OPTIMIZER_STATE]
@@ -106,7 +111,7 @@ class _Sharder:
             if min(x.size for x in op.inputs) < self._count:
                 return None
             if op.op == "add" and all(x in self._sums for x in op.inputs):
-                return [self._sum_of_shards(e, self._sums[x]) for x in op.inputs]
+                return [self._sum_of_shards(e, self._sums[x], x.dtype) for x in op.inputs]
             if all(x.size in self._whole_sizes for x in op.inputs):
                 return None
             terms = [self._padded(e, x) if self._repeats_last else x for x in op.inputs]
@@ -132,12 +137,12 @@ class _Sharder:
             return [e.reshape(self._reduce(e, x, op.op), op.output.shape)]
         return None
 
-    def _sum_of_shards(self, e: Emitter, marker: Accumulate) -> Tensor:
+    def _sum_of_shards(self, e: Emitter, marker: Accumulate, dtype: np.dtype) -> Tensor:
         term = marker.inputs[0]
         with e.like(self._makers.get(term), section=Section.BACKWARD, recomputed=False):
             flat = self._padded(e, term) if self._repeats_last else term
             part = e.op("reduce_scatter", flat, groups=self._groups)
-        return self._whole(e, e.op("accumulate", part, **marker.attrs), term.shape)
+        return self._whole(e, e.cast(e.op("accumulate", part, **marker.attrs), dtype), term.shape)
 
     def _reduce(self, e: Emitter, x: Tensor, combine: str) -> Tensor:
         shard = self._shards[x]

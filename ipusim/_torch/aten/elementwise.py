@@ -1,0 +1,178 @@
+"""Arithmetic, comparisons and activations. At a kink, the gradient is PyTorch's."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+from jax import Array, lax
+from jax.scipy import special
+
+from ipusim._operators.graphcore.readings import magnitude
+from ipusim._operators.values import is_integer, widened
+from ipusim._torch import dtypes
+from ipusim._torch.aten.registry import aten
+
+_SELECTORS = ("condition", "mask", "pred")
+
+
+def promoted(named: dict[str, Any], values: dict[str, Any], out: Any) -> dict[str, Any]:
+    """The operands in the type of the result or, for a comparison, in their common one."""
+    names = [k for k, x in named.items() if isinstance(x, torch.Tensor) and k not in _SELECTORS]
+    dtype = jax.tree.leaves(out)[0].dtype
+    if dtype.kind == "b" and "other" in named:
+        operands = (getattr(named[name], "meta", named[name]) for name in ("self", "other"))
+        dtype = dtypes.on_device(torch.result_type(*operands))
+    elif dtype.kind == "b" or any(named[name].is_complex() for name in names):
+        return values
+    return {name: x.astype(dtype) if name in names else x for name, x in values.items()}
+
+
+def _unary(function: Callable[[Array], Array], *names: str) -> None:
+    aten(*names, *(f"prims.{name}" for name in names), promotes=True)(lambda x: function(x))
+
+
+def _binary(function: Callable[[Any, Any], Array], *names: str) -> None:
+    aten(*names, *(f"prims.{name}" for name in names), promotes=True)(
+        lambda x, other: function(x, other)
+    )
+
+
+for _name in (
+    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "reciprocal", "square"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh"),
+    *("atanh", "floor", "ceil", "trunc", "isnan", "isinf", "isfinite", "signbit", "logical_not"),
+    "bitwise_not",
+):
+    _unary(getattr(jnp, _name), _name)
+for _name in (
+    *("atan2", "hypot", "logaddexp", "fmod", "remainder", "maximum", "minimum", "fmax", "fmin"),
+    *("copysign", "floor_divide", "gcd", "nextafter", "logical_and", "logical_or", "logical_xor"),
+    *("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_left_shift", "bitwise_right_shift"),
+):
+    _binary(getattr(jnp, _name), _name)
+_RENAMED: dict[str, Any] = {
+    "eq": jnp.equal,
+    "ne": jnp.not_equal,
+    "lt": jnp.less,
+    "le": jnp.less_equal,
+    "gt": jnp.greater,
+    "ge": jnp.greater_equal,
+    "mul": jnp.multiply,
+    "__lshift__": jnp.left_shift,
+    "__rshift__": jnp.right_shift,
+}
+for _name, _function in _RENAMED.items():
+    _binary(_function, _name)
+_unary(jnp.negative, "neg")
+_unary(lambda x: x if x.dtype == bool else jnp.sign(x), "sign", "sgn")
+_unary(lambda x: magnitude(x) if x.dtype.kind in "fV" else jnp.abs(x), "abs")
+_unary(lax.rsqrt, "rsqrt")
+_unary(special.erf, "erf")
+_unary(special.erfc, "erfc")
+_unary(special.erfinv, "erfinv", "erf_inv")
+_unary(special.gammaln, "lgamma")
+_unary(special.digamma, "digamma")
+_unary(jax.nn.sigmoid, "sigmoid")
+_unary(jax.nn.relu, "relu")
+_unary(jax.nn.silu, "silu")
+_unary(jax.nn.mish, "mish")
+_unary(jax.nn.log_sigmoid, "log_sigmoid")
+_unary(jax.nn.hard_sigmoid, "hardsigmoid")
+_unary(jax.nn.hard_swish, "hardswish")
+
+
+def _scaled(x: Any, factor: Any) -> Any:
+    return x if factor == 1 else x * factor
+
+
+@aten("add", promotes=True)
+def add(x: Array, other: Any, alpha: Any = 1) -> Array:
+    return x + _scaled(other, alpha)
+
+
+@aten("sub", promotes=True)
+def sub(x: Array, other: Any, alpha: Any = 1) -> Array:
+    return x - _scaled(other, alpha)
+
+
+@aten("rsub", promotes=True)
+def rsub(x: Array, other: Any, alpha: Any = 1) -> Array:
+    return other - _scaled(x, alpha)
+
+
+@aten("div", promotes=True)
+def div(x: Array, other: Any, rounding_mode: str | None = None) -> Array:
+    if rounding_mode == "floor":
+        return jnp.floor_divide(x, other)
+    if rounding_mode is None:
+        return x / other
+    if is_integer(x.dtype):
+        return lax.div(*jnp.broadcast_arrays(x, jnp.asarray(other, x.dtype)))
+    return jnp.trunc(x / other)
+
+
+@aten("pow", promotes=True)
+def power(x: Any, exponent: Any) -> Array:
+    is_whole = isinstance(exponent, int | float) and float(exponent).is_integer()
+    return jnp.power(x, int(exponent) if is_whole else exponent)
+
+
+@aten("round", "prims.round")
+def rounded(x: Array, decimals: int = 0) -> Array:
+    return jnp.round(x, decimals)
+
+
+@aten("where", promotes=True)
+def where(condition: Array, self: Any, other: Any) -> Array:
+    return jnp.where(condition, self, other)
+
+
+@aten("masked_fill")
+def masked_fill(x: Array, mask: Array, value: Any) -> Array:
+    return jnp.where(mask, jnp.asarray(value).astype(x.dtype), x)
+
+
+@aten("clamp", "clamp_min", "clamp_max", promotes=True)
+def clamp(x: Array, min: Any = None, max: Any = None) -> Array:
+    x = x if min is None else jnp.where(x < min, min, x)
+    return x if max is None else jnp.where(x > max, max, x)
+
+
+@aten("hardtanh")
+def hardtanh(x: Array, min_val: Any = -1, max_val: Any = 1) -> Array:
+    return jnp.where(x <= min_val, min_val, jnp.where(x >= max_val, max_val, x))
+
+
+@aten("leaky_relu")
+def leaky_relu(x: Array, negative_slope: float = 0.01) -> Array:
+    return jnp.where(x > 0, x, x * negative_slope)
+
+
+@aten("elu")
+def elu(x: Array, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Array:
+    below = jnp.expm1(_scaled(jnp.where(x > 0, 0, x), input_scale))
+    return _scaled(jnp.where(x > 0, x, _scaled(below, alpha)), scale)
+
+
+@aten("softplus")
+def softplus(x: Array, beta: float = 1, threshold: float = 20) -> Array:
+    scaled = _scaled(x, beta)
+    smooth = _scaled(jax.nn.softplus(scaled), 1 / beta)
+    return smooth if threshold >= 20 else jnp.where(scaled > threshold, x, smooth)
+
+
+@aten("gelu")
+def gelu(x: Array, approximate: str = "none") -> Array:
+    return jax.nn.gelu(x, approximate == "tanh")
+
+
+def _over_rows(function: Callable[..., Array], x: Array, out: Any, dim: int, **_: Any) -> Array:
+    x = x.astype(out.dtype)
+    return function(widened(x), dim) if x.ndim else function(x[None])
+
+
+aten("softmax", "_softmax")(functools.partial(_over_rows, jax.nn.softmax))
+aten("log_softmax", "_log_softmax")(functools.partial(_over_rows, jax.nn.log_softmax))

@@ -1,0 +1,93 @@
+"""What has to be caught at PyTorch's Python functions, before they become ATen ops."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from ipusim._torch import slices
+from ipusim._torch.interpreter import Interpreter
+from ipusim._torch.tensors import Array
+from ipusim.ir.errors import Error
+
+_LOSSES = {
+    *(getattr(F, name) for name in dir(F) if name.endswith("_loss") and name[0] != "_"),
+    *(F.cross_entropy, F.binary_cross_entropy, F.binary_cross_entropy_with_logits, F.kl_div),
+}
+_TO_THE_HOST = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)
+
+
+class Calls(TorchFunctionMode):
+    """`losses` has the result of each of PyTorch's loss functions."""
+
+    def __init__(self, interpreter: Interpreter) -> None:
+        super().__init__()
+        self._run = interpreter
+        self.losses: list[tuple[Array, str]] = []
+
+    def add_loss(self, loss: torch.Tensor) -> None:
+        if self._run.depth == 0:
+            self.losses.append((self._run.read(loss), str(self._run.where())))
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = {k: _on_cpu(x) if k == "device" else x for k, x in (kwargs or {}).items()}
+        if function == torch.Tensor.to:
+            args = list(map(_on_cpu, args))
+        elif function == torch.Tensor.ipu:  # type: ignore[attr-defined]
+            return args[0]
+        elif function == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
+            return args[0].detach()
+        elif function == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
+            args[0].detach().copy_(args[1])
+            return None
+        elif function in _TO_THE_HOST:
+            return self._on_the_host(function, *args, **kwargs)
+        elif function in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
+            key = pytree.tree_map_only(torch.Tensor, self._run.traced, args[1])
+            parts = key if isinstance(key, tuple) else (key,)
+            if any(map(slices.is_dynamic, parts)):
+                return self._indexed(args[0], parts, *args[2:])
+        result = function(*args, **kwargs)
+        if function in _LOSSES:
+            self.add_loss(result)
+        return result
+
+    def _on_the_host(
+        self, function: Callable[..., Any], x: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
+        if (known := self._run.traced(x).known) is None:
+            x.item() if x.numel() == 1 else x.sum().item()  # which says where, and what to do
+        with torch._C._DisableTorchDispatch():
+            return function(known, *args, **kwargs)
+
+    def _indexed(self, x: torch.Tensor, parts: tuple[Any, ...], *new: Any) -> Any:
+        if not new:
+            part, static = slices.cut(x, parts, self._window)
+            return part[static]
+        places = torch.arange(x.numel()).view(x.shape)
+        value = torch.as_tensor(new[0], dtype=x.dtype)
+        x.copy_(x.flatten().index_put((self._indexed(places, parts),), value).view(x.shape))
+        return None
+
+    def _window(self, x: torch.Tensor, axis: int, start: Any, length: int | None) -> torch.Tensor:
+        if length is None or not 0 <= length <= x.shape[axis]:
+            raise Error(
+                f"The size of the sliced tensor at {self._run.where()} must be a constant that "
+                "fits, whatever the data. Write the slice as x[start : start + length]."
+            )
+        return self._run.apply(
+            lambda x, start: jax.lax.dynamic_slice_in_dim(x, start.reshape(()), length, axis),
+            *(x, torch.as_tensor(start)),
+        ).to(x.dtype)
+
+
+def _on_cpu(x: Any) -> Any:
+    """Every tensor is on the emulated device, which passes for the CPU."""
+    is_ipu = isinstance(x, str) and x.startswith("ipu")
+    return torch.device("cpu") if is_ipu or isinstance(x, torch.device) else x
