@@ -19,6 +19,8 @@ def blocks(page):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if any(blocks(p))], ids=lambda page: page.name)
 def test_examples(page, tmp_path):
+    if any("import torch" in block[1] for block in blocks(page)):
+        pytest.importorskip("torch")
     script = tmp_path / "page.py"
     script.write_text(
         f"import sys; sys.path.insert(0, {str(ROOT)!r})\n" + "".join(b[1] for b in blocks(page))

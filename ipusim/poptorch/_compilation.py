@@ -65,6 +65,10 @@ class Compilation:
         self.capture = capture = Capture(model, call, shapes, strategy, self._trains, watched)
         program = capture.program
         program.samples = next((shape[0] * self.parts for shape in shapes if shape), None)
+        program.main.name = options._as_dict().get("model_name", program.main.name)
+        for name in options._Popart.options.get("updatableNamedBuffers", ()):
+            if name not in capture.variables:
+                raise Error(f"The model has no buffer {name!r}. {suggest(name, capture.variables)}")
         self.anchors: dict[str, Anchor] = {}
         self._keep_writes(model)
         loss = final_loss(capture) if self._trains else None
@@ -107,7 +111,7 @@ class Compilation:
         return (length // self.parts, *shape[1:]) if shape else ()
 
     def _keep_writes(self, model: Any) -> None:
-        """Buffers last from call to call. Replicas go on from the first's, or else keep their own."""
+        """Buffers last between calls. Replicas go on from the first's, or keep their own."""
         capture, program = self.capture, self.capture.program
         norms = (m for m in getattr(model, "modules", tuple)() if hasattr(m, "running_mean"))
         statistics = {id(x) for module in norms for x in module.buffers()}
@@ -143,11 +147,11 @@ class Compilation:
         fields |= locations.fields(
             {name: x.numel() for name, x in capture.variables.items()}, self._trains, has_phases
         )
+        self._check_ipus(fields["ipus_per_replica"] * self.split.replicas)
         if fields["pipeline"]:
             self._check_depth(_placement.stage_count(capture.program))
             if self._trains and "autoRecomputation" not in options._Popart.options:
                 fields["recompute"] = "pipeline"
-        self._check_ipus(fields["ipus_per_replica"] * self.split.replicas)
         if capture.overlaps and not fields["io_tiles"]:
             raise Error(
                 "No IO tiles allocated, so nothing can overlap. Call TensorLocations.numIOTiles."

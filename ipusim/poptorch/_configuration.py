@@ -33,7 +33,7 @@ _SETTLED = (
     *("disable", "createImplicit", "tensorLocationSettingsOverride", "experimentalSettings"),
     *("enableDistributed", "globalReplica", "enableSerializedMatmuls", "groupNormStrided"),
 )
-_OWN_WITHOUT_EFFECT = ("sync_pattern", "log_dir", "ipu_id", "num_distributed_processes")
+_OWN_WITHOUT_EFFECT = ("sync_pattern", "log_dir", "num_distributed_processes")
 
 
 def session_options(options: Options) -> SessionOptions:
@@ -56,6 +56,10 @@ def session_options(options: Options) -> SessionOptions:
             setattr(given, name, _location(values.get(key, {}), has_phases))
     defaults = Options()._as_dict()
     unused += [key for key in _OWN_WITHOUT_EFFECT if values.get(key) != defaults.get(key)]
+    if not options._module_namescope_enabled:
+        unused.append("disableModuleNamescope")
+    if options._source_location_excludes != Options()._source_location_excludes:
+        unused.append("sourceLocationExcludes")
     warn_of_unused(given, unused)
     return given
 

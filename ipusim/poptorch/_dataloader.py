@@ -121,7 +121,10 @@ class DataLoader(data.DataLoader):
     def _epoch(self) -> Iterator[Any]:
         if isinstance(self.dataset, _Share):
             self.dataset.start_epoch()
-        batches = super().__iter__()
+        with warnings.catch_warnings():
+            # The workers never touch JAX, so its threads do not hinder them.
+            warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning)
+            batches = super().__iter__()
         if self._regrouped_size:
             return regrouped(batches, self._regrouped_size, self._drops_last)
         if self._sampled_batches and self._sampled_batches > 1:

@@ -20,6 +20,7 @@ from ipusim.ir import errors
 from ipusim.ir.errors import suggest
 from ipusim.lowering.tiles import targets
 from ipusim.lowering.tiles.targets import Target
+from ipusim.lowering.xla.numerics.faults import ArithmeticFault
 from ipusim.poptorch import _capture, optim
 from ipusim.poptorch._arguments import Call, tensors_in
 from ipusim.poptorch._compilation import Compilation, Own
@@ -33,16 +34,17 @@ from ipusim.poptorch.enums import ConnectionType
 from ipusim.poptorch.options import Options
 
 _TRAINERS: Any = weakref.WeakValueDictionary()  # the executor that trains each module, by its id
+_HOLDERS: Any = weakref.WeakValueDictionary()  # the executor that is attached to each `useIpuId`
 _COUNTERS = ("input", "input_complete", "output", "output_complete")
 
 
 @contextlib.contextmanager
 def _as_poptorch_errors() -> Iterator[None]:
-    """Those that also have one of Python's own types stay as they are."""
+    """Refusals that programs catch by one of Python's own types stay as they are."""
     try:
         yield
     except errors.Error as error:
-        if type(error) not in (errors.Error, errors.GraphError):
+        if type(error) not in (errors.Error, errors.GraphError, ArithmeticFault):
             raise
         raise Error(str(error)).with_traceback(error.__traceback__) from None
 
@@ -156,8 +158,13 @@ class PoplarExecutor:
             raise Error("Device is already attached.")
         if self._options.connection_type == ConnectionType.Never:
             raise Refused("An offline device cannot be attached to. Choose another connectionType.")
+        ipu = self._options._as_dict().get("ipu_id")
+        if ipu in _HOLDERS and _HOLDERS[ipu].isAttachedToDevice():
+            raise Error(f"Another model holds IPU {ipu}. Call its detachFromDevice() first.")
         device.upload()
         self._is_attached = True
+        if ipu is not None:
+            _HOLDERS[ipu] = self
 
     def detachFromDevice(self) -> None:
         self._compiled()
@@ -193,9 +200,6 @@ class PoplarExecutor:
         device, names = self._compiled(), self._options._Popart.options.get("updatableNamedBuffers")
         if not names:
             raise Error("No buffer is updatable. Name some with Options.updatableNamedBuffers.")
-        known = device.compilation.capture.variables
-        for name in (name for name in names if name not in known):
-            raise Error(f"The model has no buffer {name!r}. {suggest(name, known)}")
         device.upload(names)
 
     def load_state_dict(self, state_dict: Any, strict: bool = True) -> Any:
@@ -273,6 +277,9 @@ class PoplarExecutor:
             return {name: [[]] for name in _COUNTERS}
         compilation, report = self._device.compilation, self.report()
         split, program = compilation.split, compilation.prepared.source
+        if compilation.prepared.options.synthetic_data != "off":  # nothing is transferred
+            ends = [n for n in program.ports if n.startswith("input")], compilation.anchors
+            return {name: [[] for _ in ends["output" in name]] for name in _COUNTERS}
         count = split.steps * split.micro_batches
         period, transfer = report.seconds / count, report.host_seconds / count / 2
         inputs = [count * split.replicas for name in program.ports if name.startswith("input")]

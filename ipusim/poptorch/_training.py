@@ -152,7 +152,7 @@ class Training:
         if new.structure != old.structure:
             raise Error(
                 "The optimizer differs from the one that was compiled beyond its numbers: in "
-                "its kind, groups, types, or whether it has momentum or clips. Call destroy() first."
+                "its kind, groups, types, momentum or clipping. Call destroy() first."
             )
         self.groups = new
         before, after = (self._set_by_host(groups) for groups in (old, new))

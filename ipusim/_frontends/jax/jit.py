@@ -3,6 +3,7 @@
 import functools
 import inspect
 import itertools
+import sys
 import threading
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -217,6 +218,11 @@ def jit(
     split a batch; by default they are those whose leading axis is as long as the last one's.
     """
     machine, chosen = targets.target(target), resolve(options)
+    if "torch" in sys.modules and isinstance(fun, sys.modules["torch"].nn.Module):
+        raise Error(
+            f"{type(fun).__name__} is a PyTorch model, which JAX cannot trace. Use "
+            "ipusim.torch.report, ipusim.torch.plan or ipusim.poptorch."
+        )
     for name in jit_arguments.keys() - {*_PASSED_ON, "compiler_options"}:
         known = [*_PASSED_ON, *jit.__kwdefaults__]  # type: ignore[misc]
         raise Error(f"ipusim.jit has no argument {name!r}. {suggest(name, known)}")

@@ -18,8 +18,9 @@ emulated_clients: list[Any] = []  # all programs for these are emulated, in a bl
 
 _PACKAGE = __file__.split(f"_frontends{os.sep}")[0]
 # What is traced from these has been through the IR already.
+_FRONT_ENDS = ("_core", "_frontends", "_tracing", "popart", "poptorch", "popxl")
 _EMULATORS = (
-    *(_PACKAGE + name + os.sep for name in ("_core", "_frontends", "_tracing", "popart", "popxl")),
+    *(_PACKAGE + name + os.sep for name in _FRONT_ENDS),
     os.path.dirname(compat.__file__) + os.sep,
 )
 

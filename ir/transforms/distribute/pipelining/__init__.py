@@ -72,11 +72,10 @@ class Pipeline(Pass):
 
     def _modes(self, program: Program) -> dict[str, str]:
         modes = {b.name: self.overlap for b in program.buffers() if b.space == "host"}
-        for name, mode in self.overlap_streams:
+        for name, _ in self.overlap_streams:
             if modes and name not in modes:
                 raise GraphError(f"overlap_streams: no stream is {name!r}. {suggest(name, modes)}")
-            modes[name] = mode
-        return modes
+        return modes | dict(self.overlap_streams)
 
     def _rewrite(self, graph: Graph, loop: Loop, transfers: set[Op]) -> None:
         body = loop.body
