@@ -1,7 +1,7 @@
 """What has to be caught at PyTorch's Python functions, before they become ATen ops."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import torch
@@ -19,6 +19,10 @@ _LOSSES = {
     *(F.cross_entropy, F.binary_cross_entropy, F.binary_cross_entropy_with_logits, F.kl_div),
 }
 _TO_THE_HOST = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)
+_AUTOGRAD = (
+    *(torch.Tensor.backward, torch.Tensor.register_hook),
+    *(torch.autograd.backward, torch.autograd.grad),
+)
 
 
 class Calls(TorchFunctionMode):
@@ -44,8 +48,9 @@ class Calls(TorchFunctionMode):
         elif function == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
             return args[0].detach()
         elif function == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
-            args[0].detach().copy_(args[1])
-            return None
+            return self._run.set_data(*args)
+        elif function in _AUTOGRAD:
+            return self._without_autograd(function, *args)
         elif function in _TO_THE_HOST:
             return self._on_the_host(function, *args, **kwargs)
         elif function in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
@@ -57,6 +62,12 @@ class Calls(TorchFunctionMode):
         if function in _LOSSES:
             self.add_loss(result)
         return result
+
+    def _without_autograd(self, function: Callable[..., Any], *_: Any) -> NoReturn:
+        raise Error(
+            f"{function.__name__}() at {self._run.where()} needs PyTorch's autograd, which does "
+            "not run in a compiled model. Return the loss, and let trainingModel differentiate it."
+        )
 
     def _on_the_host(
         self, function: Callable[..., Any], x: torch.Tensor, *args: Any, **kwargs: Any

@@ -2,25 +2,26 @@
 
 import contextlib
 import functools
+import math
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import torch
-from torch._decomp import decomposition_table
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ipusim._torch import aten, dtypes, origins, slices
+from ipusim._torch import aten, decompositions, dtypes, origins, schemas, slices
 from ipusim._torch.aten.registry import Rule, Writing, rule_for
-from ipusim._torch.tensors import Array, Cell, Traced
+from ipusim._torch.schemas import Named
+from ipusim._torch.tensors import Array, Cell, Traced, with_gradient_of
 from ipusim._tracing.scopes import annotate
-from ipusim.ir.errors import Error
+from ipusim.ir.errors import Error, IpusimWarning
 
 _SMALL = 2**14  # constants of up to this many elements are also computed, for Python to read
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _MOST_LINES = 3  # that are shown of one unsupported op
 
 
@@ -66,18 +67,24 @@ class Interpreter(TorchDispatchMode):
         try:
             with torch.inference_mode(), torch.enable_grad(), _without_view_tracking(), self:
                 yield
+        except Exception as error:
+            if not self._unsupported:  # or else the zeros that stood in may be the cause
+                raise
+            raise self._all_unsupported() from error
         finally:
             _OPEN.interpreter, torch.compiler._is_compiling_flag = before
         if self._unsupported:
-            lines = (
-                f"{op} at {', '.join(list(at)[:_MOST_LINES])}"
-                for op, at in self._unsupported.items()
-            )
-            raise Error(
-                "These ops have no rule here, and PyTorch does not take them apart:\n  "
-                + "\n  ".join(lines)
-                + "\nWrite them with other ops."
-            )
+            raise self._all_unsupported()
+
+    def _all_unsupported(self) -> Error:
+        lines = (
+            f"{op} at {', '.join(list(at)[:_MOST_LINES])}" for op, at in self._unsupported.items()
+        )
+        return Error(
+            "These ops have no rule here, and PyTorch does not take them apart:\n  "
+            + "\n  ".join(lines)
+            + "\nWrite them with other ops."
+        )
 
     # Tensors
 
@@ -98,9 +105,11 @@ class Interpreter(TorchDispatchMode):
         if isinstance(x, Traced):
             return x
         if id(x) not in self._outside:
-            with undisturbed():
+            # A loop's body may be the first to read it, and its tracers do not outlive it.
+            with undisturbed(), jax.ensure_compile_time_eval():
                 data = torch.zeros(x.shape, dtype=x.dtype) if x.is_meta else x.detach().clone()
                 made = self.bind(x, jnp.asarray(dtypes.to_array(data, "A constant")))
+            made.cell.is_kept = True
             if x.numel() <= _SMALL:
                 made.constant, made.cell.is_known = data.contiguous(), True
         return self._outside[id(x)][1]
@@ -137,94 +146,128 @@ class Interpreter(TorchDispatchMode):
             results = function(*pytree.tree_map_only(torch.Tensor, self.read, operands))
         return pytree.tree_map_only(jax.Array, self.wrap, results)
 
-    def _cell(self, value: Array, *view: Any) -> Cell:
-        cell = Cell(value, *view)
+    def _cell(self, value: Array) -> Cell:
+        cell = Cell(value)
         cell.depth = self.depth
         return cell
+
+    def set_data(self, x: torch.Tensor, new: torch.Tensor) -> None:
+        """`x.data = new`. Earlier views of `x` keep the old values."""
+        target = self.traced(x)
+        if (new.shape, new.dtype) != (x.shape, x.dtype):
+            raise Error(f"Assigning to .data changes a shape or a type at {self.where()}.")
+        with undisturbed(), self.located():
+            value = self.read(new)
+            target.cell.leave_storage()
+            with torch.no_grad():
+                self._write(target, value)
 
     # Ops
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        named = _by_name(op, *pytree.tree_map_only(torch.Tensor, self.traced, (args, kwargs or {})))
-        written = [
-            each.name
-            for each in op._schema.arguments
-            if each.alias_info and each.alias_info.is_write
-        ]
-        results = self._run(op, named, written)
-        if not written or not op._schema.returns or op._schema.returns[0].alias_info is None:
+        given = schemas.by_name(op, args, kwargs or {})
+        if op is torch.ops.aten.lift_fresh.default:  # `torch.tensor(...)`
+            self.traced(args[0]).cell.is_kept = False
+        written = schemas.written_by(op)
+        results = self._run(op, pytree.tree_map_only(torch.Tensor, self.traced, given), written)
+        if not written or not schemas.returns_aliases(op):
             return results
-        given = _by_name(op, args, kwargs or {})  # an op returns the very tensors that it wrote
+        # An op returns the very tensors that it wrote.
         return given[written[0]] if len(written) == 1 else tuple(map(given.get, written))
 
-    def _run(self, op: Any, named: dict[str, Any], written: list[str]) -> Any:
-        name = op.overloadpacket.__name__
-        if _asks_for_values(op):
+    def _run(self, op: Any, named: Named, written: list[str]) -> Any:
+        if schemas.asks_for_values(op):
             return self._python_value(op, named)
-        if torch.Tag.inplace_view in op.tags and not name.startswith("resize"):
-            with self:
-                return named["self"].become(_call(_functional(op), op, named))
-        named = aten.with_static_indices(name, named, self.traced)
-        is_out = any(each.is_out for each in op._schema.arguments)
-        rule = None if is_out else rule_for(op, named)
-        if rule:
+        with self:
+            if torch.Tag.inplace_view in op.tags:
+                return self._lay_out(op, named)
+            if schemas.has_out(op):
+                return self._by_functional(op, named, written)
+            named = aten.prepared(schemas.name_of(op), named)
+        if rule := rule_for(op, named):
             return self._by_rule(rule, op, named, written)
         with self:
-            if written and (is_out or not op.has_kernel_for_dispatch_key(_COMPOSITE)):
-                return self._by_functional(op, named, written, is_out)
+            if schemas.is_in_place(op) and not schemas.is_composite(op):
+                return self._by_functional(op, named, written)
             if (results := self._decomposed(op, named)) is not NotImplemented:
                 return results
         return self._without_rule(op, named)
 
-    def _python_value(self, op: Any, named: dict[str, Any]) -> Any:
-        if (known := _constants(named)) is not None:
-            return _call(op, op, known)
+    def _python_value(self, op: Any, named: Named) -> Any:
+        if schemas.are_known(named):
+            return schemas.on_constants(op, named)
         raise Error(
             f"Python reads the values of a tensor at {self.where()}, but a compiled model cannot "
             "branch or take sizes from its data. Use torch.where, or poptorch.cond."
         )
 
-    def _by_functional(
-        self, op: Any, named: dict[str, Any], written: list[str], is_out: bool
-    ) -> Any:
+    def _lay_out(self, op: Any, named: Named) -> None:
+        """An op that changes which elements a tensor shows, such as `squeeze_`."""
+        x, name = named["self"], schemas.name_of(op)
+        if name in ("resize_", "resize_as_"):
+            shape = named["size"] if name == "resize_" else named["the_template"].shape
+            count = math.prod(shape)
+            if not x.is_contiguous() or count > x.numel() > 0:
+                raise Error(f"{name} at {self.where()} reaches outside its tensor. Use F.pad.")
+            x.become(x.view(-1)[:count].view(shape) if x.numel() else x.new_zeros(shape))
+        elif name == "set_":
+            raise Error(f"The storage of a tensor cannot be set, at {self.where()}. Use copy_.")
+        else:
+            x.become(schemas.call(schemas.functional(op), op, named))
+
+    def _by_functional(self, op: Any, named: Named, written: list[str]) -> Any:
         """An op that writes, as the op that returns what it would write."""
-        if (functional := _functional(op)) is None:
-            return self._without_rule(op, named)
+        if (functional := schemas.functional(op)) is None:
+            with undisturbed():
+                return self._without_rule(op, named)
+        is_out = schemas.has_out(op)
         operands = {k: x for k, x in named.items() if not (is_out and k in written)}
-        results = pytree.tree_leaves(_call(functional, op, operands))
-        for target, new in zip(
-            pytree.tree_leaves([named[k] for k in written]), results, strict=False
-        ):
-            if target.shape != new.shape and is_out:
-                raise Error(f"`out` has another shape than the result at {self.where()}.")
+        results = pytree.tree_leaves(schemas.call(functional, op, operands))
+        targets = pytree.tree_leaves([named[k] for k in written])
+        for target, new in zip(targets, results, strict=False):
+            if is_out and target.shape != new.shape:
+                target.resize_(new.shape)
             target.copy_(new)
         return None
 
-    def _decomposed(self, op: Any, named: dict[str, Any]) -> Any:
-        is_composite = op.has_kernel_for_dispatch_key(_COMPOSITE)
-        function = op.decompose if is_composite else decomposition_table.get(op)
+    def _decomposed(self, op: Any, named: Named) -> Any:
+        function = decompositions.find(op)
         if function is None or self._decomposing.count(op) > 2:  # some lead back to themselves
             return NotImplemented
         self._decomposing.append(op)
         try:
-            return _call(function, op, named)
+            results = schemas.call(function, op, named)
+        except decompositions.NotConstant:
+            raise self._shape_from_data(op) from None
         finally:
             self._decomposing.pop()
+        if schemas.is_composite(op) or schemas.returns_aliases(op) or op.namespace != "aten":
+            return results
+        # These were written for graphs without writes, and may return a view for a copy.
+        roots = [x.cell.root for x in pytree.tree_leaves(named) if isinstance(x, Traced)]
+        return pytree.tree_map_only(
+            Traced, lambda y: y.clone() if y.cell.root in roots else y, results
+        )
 
-    def _without_rule(self, op: Any, named: dict[str, Any]) -> Any:
+    def _without_rule(self, op: Any, named: Named) -> Any:
         """It is computed now if it can be. Otherwise zeros stand in, until all are known."""
-        if (known := _constants(named)) is not None and _is_repeatable(op):
-            return pytree.tree_map_only(torch.Tensor, self.traced, _call(op, op, known))
+        if schemas.are_known(named) and not schemas.is_random(op) and not op._schema.is_mutable:
+            return pytree.tree_map_only(torch.Tensor, self._fresh, schemas.on_constants(op, named))
         if torch.Tag.dynamic_output_shape in op.tags:
             raise self._shape_from_data(op)
         self._unsupported.setdefault(op.name(), {})[str(self.where())] = None
         try:
-            metas = _on_meta(op, named)
-        except (RuntimeError, NotImplementedError):
+            metas = schemas.on_meta(op, named)
+        except RuntimeError:
             metas = next((x.meta for x in pytree.tree_leaves(named) if isinstance(x, Traced)), None)
         return pytree.tree_map_only(torch.Tensor, self._zeros_like, metas)
+
+    def _fresh(self, x: torch.Tensor) -> Traced:
+        made = self.traced(x)
+        made.cell.is_kept, made.cell.depth = False, self.depth
+        return made
 
     def _zeros_like(self, meta: torch.Tensor) -> Traced:
         return self.wrap(jnp.zeros(meta.shape, dtypes.on_device(meta.dtype)), meta.dtype)
@@ -235,57 +278,64 @@ class Interpreter(TorchDispatchMode):
             "needs every shape when it compiles. Mask with torch.where instead of selecting."
         )
 
-    def _by_rule(self, rule: Rule, op: Any, named: dict[str, Any], written: list[str]) -> Any:
-        metas = self._types(op, named) if rule.is_typed else None
+    def _by_rule(self, rule: Rule, op: Any, named: Named, written: list[str]) -> Any:
+        metas, is_plain = self._types(op, named) if rule.is_typed else (None, False)
         out = pytree.tree_map_only(torch.Tensor, _spec, metas)
         first = next(iter(named.values()), None)
         with self.located():
             values = pytree.tree_map_only(Traced, self.read, named)
             if torch.Tag.pointwise in op.tags or rule.promotes:
-                values = aten.promoted(named, values, out)
-            results = rule(values, out=out, draw=self.next_key, op=op, torch_arguments=named)
+                values = aten.promoted(named, values, out, bool(written))
+            try:
+                results = rule(values, out=out, draw=self.next_key, op=op, torch_arguments=named)
+            except (Error, NotImplementedError, TypeError, ValueError) as error:
+                raise Error(f"{op.name()} at {self.where()}: {error}") from error
             if isinstance(results, Writing):
                 for name, new in results.writes.items():
                     self._write(named[name], new)
                 results = results.result
             if metas is None:
-                return pytree.tree_map_only(jax.Array, self.wrap, results)
+                return pytree.tree_map_only(jax.Array, self._wrap_like(named), results)
             parts = list(map(_fitted, pytree.tree_leaves(results), pytree.tree_leaves(out)))
-            is_small = all(part.size <= _SMALL for part in parts) and _is_repeatable(op, True)
-            known = _constants(named) if is_small else None
-            constants = (
-                pytree.tree_leaves(_call(op, op, _on(op, known, "cpu")))
-                if known is not None
-                else []
-            )
-            if written:
-                return self._write(named[written[0]], parts[0], is_known=bool(constants))
+            is_small = all(part.size <= _SMALL for part in parts)
+            is_known = is_plain and is_small and schemas.are_known(named)
+            is_known = is_known and not schemas.is_random(op)
+            constants = pytree.tree_leaves(schemas.on_constants(op, named)) if is_known else []
+            if schemas.is_in_place(op):
+                return self._write(named[written[0]], parts[0], is_known)
 
         made = []
         for position, (part, meta) in enumerate(zip(parts, pytree.tree_leaves(metas), strict=True)):
             if isinstance(first, Traced) and meta.untyped_storage() is first.meta.untyped_storage():
                 view = functools.partial(_viewed, rule, values, out, named, position)
-                put = aten.inverse_of(op, view, values, torch.is_grad_enabled())
-                cell = self._cell(part, first.cell, view, put)
+                is_detached = schemas.name_of(op) == "detach" or not torch.is_grad_enabled()
+                put = aten.inverse_of(op, view, values)
+                cell = first.cell.viewed(part, view, put, is_detached and self.trains)
             else:
                 cell = self._cell(part)
-                cell.is_known = bool(constants)
-            made.append(Traced(cell, meta, constants[position] if constants else None))
+                cell.is_known = is_known
+            made.append(Traced(cell, meta, constants[position] if is_known else None))
         if len(made) == 1:
             made[0].terms = slices.terms_of(op, named, made[0])
         return pytree.tree_unflatten(made, pytree.tree_structure(metas))
 
-    def _types(self, op: Any, named: dict[str, Any]) -> Any:
-        """The results on the meta device. As in PopTorch, halves mix with floats, and int32 does
-        for an index."""
+    def _wrap_like(self, named: Named) -> Callable[[Array], Traced]:
+        """For results that PyTorch has not typed: the 64-bit types that the device narrows."""
+        first = next(x for x in pytree.tree_leaves(named) if isinstance(x, Traced))
+        wide = {dtypes.on_device(dtype): dtype for dtype in (first.dtype, torch.int64)}
+        return lambda value: self.wrap(value, wide.get(value.dtype))
+
+    def _types(self, op: Any, named: Named) -> tuple[Any, bool]:
+        """The results on the meta device, and whether PyTorch takes the operands as they are. As
+        in PopTorch, halves mix with floats, and int32 does for an index."""
         try:
-            return _on_meta(op, named)
-        except (RuntimeError, IndexError, AssertionError, NotImplementedError) as error:
+            return schemas.on_meta(op, named), True
+        except schemas.REFUSALS as error:
             if "nonzero" in str(error):
                 raise self._shape_from_data(op) from None
             try:
-                return _on_meta(op, named, widens=True)
-            except (RuntimeError, IndexError, AssertionError, NotImplementedError):
+                return schemas.on_meta(op, named, widens=True), False
+            except schemas.REFUSALS:
                 raise error from None
 
     def _write(self, target: Traced, new: Array, is_known: bool = False) -> None:
@@ -295,9 +345,17 @@ class Interpreter(TorchDispatchMode):
                 f"A tensor from outside a loop or a branch is overwritten inside it, at "
                 f"{self.where()}. Pass it in, and return its new value."
             )
+        if cell.root.is_kept and not cell.root.writes:
+            warnings.warn(
+                f"The tensor that is overwritten at {self.where()} is a constant, so each run "
+                "starts from its first values. To keep the new ones, use register_buffer.",
+                IpusimWarning,
+                stacklevel=2,
+            )
         old = cell.read()
         new = new.astype(old.dtype)
-        cell.write(new if torch.is_grad_enabled() else aten.with_gradient_of(old, new))
+        is_unseen = self.trains and not torch.is_grad_enabled()
+        cell.write(with_gradient_of(old, new) if is_unseen else new)
         cell.root.is_known, target.terms = is_known, None
 
 
@@ -312,58 +370,6 @@ def _without_view_tracking() -> contextlib.AbstractContextManager[Any]:
     return torch._C._ExcludeDispatchKeyGuard(
         torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
     )
-
-
-def _by_name(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    names = (each.name for each in op._schema.arguments)
-    return {**dict(zip(names, args, strict=False)), **kwargs}
-
-
-def _call(function: Any, op: Any, named: Mapping[str, Any]) -> Any:
-    """`function` takes the arguments of `op`."""
-    keywords = {each.name for each in op._schema.arguments if each.kwarg_only}
-    positional = (x for name, x in named.items() if name not in keywords)
-    return function(*positional, **{name: x for name, x in named.items() if name in keywords})
-
-
-def _functional(op: Any) -> Any:
-    name = op.overloadpacket.__name__
-    name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
-    return getattr(torch.ops.aten, name, None)
-
-
-def _asks_for_values(op: Any) -> bool:
-    return op.overloadpacket.__name__ in (
-        "_local_scalar_dense",
-        "item",
-        "is_nonzero",
-        "equal",
-        "allclose",
-    )
-
-
-def _is_repeatable(op: Any, may_write: bool = False) -> bool:
-    is_random = torch.Tag.nondeterministic_seeded in op.tags or "empty" in op.name()
-    return not is_random and (may_write or not op._schema.is_mutable)
-
-
-def _constants(named: dict[str, Any]) -> dict[str, Any] | None:
-    if any(isinstance(x, Traced) and x.known is None for x in pytree.tree_leaves(named)):
-        return None
-    return pytree.tree_map_only(Traced, lambda x: x.known, named)
-
-
-def _on(op: Any, named: dict[str, Any], device: str) -> dict[str, Any]:
-    takes_device = any(each.name == "device" for each in op._schema.arguments)
-    return {**named, "device": torch.device(device)} if takes_device else named
-
-
-def _on_meta(op: Any, named: dict[str, Any], widens: bool = False) -> Any:
-    def meta(x: Traced) -> torch.Tensor:
-        wider = {torch.float16: torch.float32, torch.int32: torch.int64}.get(x.dtype)
-        return x.meta.to(wider) if widens and wider else x.meta
-
-    return _call(op, op, _on(op, pytree.tree_map_only(Traced, meta, named), "meta"))
 
 
 def _spec(meta: torch.Tensor) -> jax.ShapeDtypeStruct:

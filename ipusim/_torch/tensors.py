@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import torch
+from jax import lax
 
 from ipusim.ir.errors import Error
 
@@ -14,34 +17,71 @@ Array = jax.Array
 _CPU = torch.device("cpu")
 
 
+def with_gradient_of(old: Array, new: Array) -> Array:
+    """A write that autograd does not see changes the values, and leaves the way back as it was."""
+    if not jnp.issubdtype(old.dtype, jnp.floating):
+        return new
+    return lax.stop_gradient(new) + jnp.where(jnp.isfinite(old), old - lax.stop_gradient(old), 0)
+
+
+class _Link(NamedTuple):
+    parent: Cell
+    view: Callable[[Array], Array]
+    put: Callable[[Array, Array], Array]  # from the parent's value and the view's, to the parent's
+    is_detached: bool  # the two share their values, and each has its own way back
+
+
 class Cell:
     """A value that can be overwritten. A view reads and writes through its parent."""
 
-    def __init__(
-        self,
-        value: Array,
-        parent: Cell | None = None,
-        view: Callable[[Array], Array] = lambda x: x,
-        put: Callable[[Array, Array], Array] = lambda old, new: new,
-    ) -> None:
-        self.root: Cell = parent.root if parent else self
+    def __init__(self, value: Array) -> None:
         self.writes = 0  # to its storage, if it is the root
         self.depth = 0  # how many loops and branches it was made in
         self.is_known = False  # its tensors' `constant`s hold what its storage does
-        self._value, self._parent, self._view, self._put = value, parent, view, put
-        self._seen = self.root.writes
+        self.is_kept = False  # it is a constant, whose tensor outlives `forward`
+        self._value = value
+        self._link: _Link | None = None
+        self._views: list[Cell] = []
+        self._seen = 0
+
+    @property
+    def root(self) -> Cell:
+        return self._link.parent.root if self._link else self
+
+    def viewed(self, value: Array, *how: Any) -> Cell:
+        cell = Cell(value)
+        cell._link, cell._seen = _Link(self, *how), self.root.writes
+        self._views.append(cell)
+        return cell
 
     def read(self) -> Array:
-        if self._parent and self._seen != self.root.writes:
-            return self._view(self._parent.read())
-        return self._value
+        if not self._link or self._seen == self.root.writes:
+            return self._value
+        fresh = self._link.view(self._link.parent.read())
+        return with_gradient_of(self._value, fresh) if self._link.is_detached else fresh
 
     def write(self, new: Array) -> None:
-        if self._parent:
-            self._parent.write(self._put(self._parent.read(), new))
-        else:
+        if not (link := self._link):
             self._value = new
             self.writes += 1
+            return
+        base = link.parent.read()
+        changed = link.put(base, new)
+        link.parent.write(with_gradient_of(base, changed) if link.is_detached else changed)
+        if link.is_detached:
+            self._value, self._seen = new, self.root.writes
+
+    def leave_storage(self) -> None:
+        """Its parent and its views go on with a twin, and no longer see its writes."""
+        value, twin = self.read(), copy.copy(self)
+        for view in self._views:
+            assert view._link
+            view._link = view._link._replace(parent=twin)
+        if self._link:
+            self._link.parent._views.append(twin)
+            self._link.parent._views.remove(self)
+        self.depth = self.root.depth
+        self._value, self._link, self._views = value, None, []
 
 
 class Traced(torch.Tensor):
@@ -74,9 +114,10 @@ class Traced(torch.Tensor):
 
     def become(self, view: Traced) -> None:
         """For ops such as `squeeze_`, which change only how a tensor is laid out."""
-        with torch._C._DisableTorchDispatch():
-            self.as_strided_(view.shape, view.stride(), view.storage_offset())
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            self.data = view
         self.cell, self.meta, self.constant = view.cell, view.meta, view.constant
+        self.terms = None
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]

@@ -6,28 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import torch
 from jax import Array, lax
 from jax.scipy import special
 
 from ipusim._operators.graphcore.readings import magnitude
 from ipusim._operators.values import is_integer, widened
-from ipusim._torch import dtypes
 from ipusim._torch.aten.registry import aten
-
-_SELECTORS = ("condition", "mask", "pred")
-
-
-def promoted(named: dict[str, Any], values: dict[str, Any], out: Any) -> dict[str, Any]:
-    """The operands in the type of the result or, for a comparison, in their common one."""
-    names = [k for k, x in named.items() if isinstance(x, torch.Tensor) and k not in _SELECTORS]
-    dtype = jax.tree.leaves(out)[0].dtype
-    if dtype.kind == "b" and "other" in named:
-        operands = (getattr(named[name], "meta", named[name]) for name in ("self", "other"))
-        dtype = dtypes.on_device(torch.result_type(*operands))
-    elif dtype.kind == "b" or any(named[name].is_complex() for name in names):
-        return values
-    return {name: x.astype(dtype) if name in names else x for name, x in values.items()}
+from ipusim._torch.aten.shapes import number_for
 
 
 def _unary(function: Callable[[Array], Array], *names: str) -> None:
@@ -60,7 +45,6 @@ _RENAMED: dict[str, Any] = {
     "le": jnp.less_equal,
     "gt": jnp.greater,
     "ge": jnp.greater_equal,
-    "mul": jnp.multiply,
     "__lshift__": jnp.left_shift,
     "__rshift__": jnp.right_shift,
 }
@@ -103,12 +87,23 @@ def rsub(x: Array, other: Any, alpha: Any = 1) -> Array:
     return other - _scaled(x, alpha)
 
 
+def _for_scaling(x: Array, factor: Any) -> Array:
+    """PyTorch does not round a Python number to half, where this one would be lost."""
+    is_extreme = isinstance(factor, int | float) and factor and not 2**-14 <= abs(factor) < 2**15
+    return widened(x) if is_extreme and hasattr(x, "dtype") else x
+
+
+@aten("mul", "prims.mul", promotes=True)
+def mul(x: Array, other: Any) -> Array:
+    return jnp.multiply(_for_scaling(x, other), other)
+
+
 @aten("div", promotes=True)
 def div(x: Array, other: Any, rounding_mode: str | None = None) -> Array:
     if rounding_mode == "floor":
         return jnp.floor_divide(x, other)
     if rounding_mode is None:
-        return x / other
+        return _for_scaling(x, other) / other
     if is_integer(x.dtype):
         return lax.div(*jnp.broadcast_arrays(x, jnp.asarray(other, x.dtype)))
     return jnp.trunc(x / other)
@@ -132,7 +127,7 @@ def where(condition: Array, self: Any, other: Any) -> Array:
 
 @aten("masked_fill")
 def masked_fill(x: Array, mask: Array, value: Any) -> Array:
-    return jnp.where(mask, jnp.asarray(value).astype(x.dtype), x)
+    return jnp.where(mask, jnp.asarray(number_for(value, x)).astype(x.dtype), x)
 
 
 @aten("clamp", "clamp_min", "clamp_max", promotes=True)

@@ -1,12 +1,11 @@
 """Gathers and scatters. Those along one axis are `ipusim.scatter_reduce`."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import torch
 from jax import Array, lax
 
 from ipusim._operators.scatter_reduce import scatter_reduce
@@ -15,19 +14,6 @@ from ipusim.ir.editing import with_entry
 from ipusim.ir.errors import Error
 
 _REDUCTIONS = {"add": "sum", "multiply": "mul", "prod": "mul", "amax": "max", "amin": "min"}
-
-
-def with_static_indices(
-    name: str, named: dict[str, Any], traced: Callable[..., Any]
-) -> dict[str, Any]:
-    """The arguments of an indexing op, with positions in place of each mask that is a constant."""
-    if name not in ("index", "index_put", "index_put_"):
-        return named
-    indices: list[Any] = []
-    for x in named["indices"]:
-        is_static = x is not None and x.dtype == torch.bool and x.known is not None
-        indices += map(traced, x.known.nonzero(as_tuple=True)) if is_static else [x]
-    return {**named, "indices": indices}
 
 
 def _key(indices: Sequence[Array | None]) -> tuple[Any, ...]:
@@ -58,14 +44,6 @@ def index_put(x: Array, indices: Sequence[Any], values: Array, accumulate: bool 
 @aten("index_select")
 def index_select(x: Array, dim: int, index: Array) -> Array:
     return jnp.take(jnp.atleast_1d(x), index.ravel(), dim, mode="clip")
-
-
-@aten("embedding")
-def embedding(x: Array, indices: Array, padding_idx: int = -1, sparse: bool = False) -> Array:
-    rows = jnp.take(x, indices, 0, mode="clip")
-    if padding_idx < 0:
-        return rows
-    return jnp.where((indices == padding_idx)[..., None], lax.stop_gradient(rows), rows)
 
 
 def _corner(x: Array, like: Array, but: int | None = None) -> Array:
@@ -195,3 +173,24 @@ def one_hot(x: Array, num_classes: int = -1) -> Array:
     if num_classes < 0:
         raise Error("The width of a one-hot encoding cannot depend on data. Give num_classes.")
     return jax.nn.one_hot(x, num_classes, dtype=jnp.int32)
+
+
+@aten("bincount", is_typed=False)
+def bincount(x: Array, torch_arguments: Any, weights: Any = None, minlength: int = 0) -> Array:
+    """As in PopTorch, `minlength` is the length, unless the numbers are constants."""
+    if (known := torch_arguments["self"].known) is not None and known.numel():
+        minlength = max(minlength, int(known.max()) + 1)
+    elif x.size and not minlength:
+        raise Error("The number of bins cannot depend on data. Give it as minlength.")
+    counted = jnp.ones(x.shape, jnp.int32) if weights is None else weights.astype(jnp.float32)
+    return scatter_reduce(counted, x.astype(jnp.int32), size=minlength)
+
+
+@aten("repeat_interleave.Tensor")
+def repeat_positions(x: Array, output_size: int) -> Array:
+    return jnp.searchsorted(jnp.cumsum(x), jnp.arange(output_size), side="right")
+
+
+@aten("put")
+def put(x: Array, index: Array, source: Array, accumulate: bool = False) -> Array:
+    return index_put(x.ravel(), [index.ravel()], source.ravel(), accumulate)

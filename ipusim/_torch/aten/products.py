@@ -101,3 +101,9 @@ def attention(
     weights = dropout(jax.nn.softmax(widened(scores)).astype(x.dtype), dropout_p, True, draw)
     y = jnp.matmul(weights, value.astype(x.dtype))
     return y if sees_any is None else y * sees_any.astype(y.dtype)
+
+
+@aten("addbmm", promotes=True)
+def addbmm(x: Array, batch1: Array, batch2: Array, beta: Any = 1, alpha: Any = 1) -> Array:
+    rows = batch1.swapaxes(0, 1).reshape(batch1.shape[1], len(batch1) * batch1.shape[2])
+    return addmm(x, rows, batch2.reshape(rows.shape[1], batch2.shape[2]), beta, alpha)

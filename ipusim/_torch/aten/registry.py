@@ -60,7 +60,8 @@ _RULES: dict[str, list[Rule]] = {}
 def aten(
     *names: str, is_typed: bool = True, promotes: bool = False
 ) -> Callable[[_Function], _Function]:
-    """A rule serves every overload that it fits, and the form that writes in place.
+    """A rule serves every overload that it fits, and the form that writes in place. With a name
+    such as `lstm.data` it serves that overload alone.
 
     Without `is_typed`, it has no `out`, and its results keep their own types. With `promotes`, its
     operands take one type first, as those of a pointwise op always do.
@@ -77,5 +78,6 @@ def aten(
 def rule_for(op: Any, named: Mapping[str, Any]) -> Rule | None:
     name = op.overloadpacket.__name__
     name = name if name.endswith("__") else name.removesuffix("_")
-    rules = _RULES.get(name if op.namespace == "aten" else f"{op.namespace}.{name}", ())
+    name = name if op.namespace == "aten" else f"{op.namespace}.{name}"
+    rules = _RULES.get(f"{name}.{op._overloadname}") or _RULES.get(name, ())
     return next((rule for rule in rules if rule.takes(op, named)), None)

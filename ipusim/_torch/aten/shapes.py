@@ -23,15 +23,8 @@ _RESHAPES = (
 )
 
 
-def with_gradient_of(old: Array, new: Array) -> Array:
-    """A write that autograd does not see changes the values, and leaves the way back as it was."""
-    if not jnp.issubdtype(old.dtype, jnp.floating):
-        return new
-    return lax.stop_gradient(new) + jnp.where(jnp.isfinite(old), old - lax.stop_gradient(old), 0)
-
-
 def inverse_of(
-    op: Any, view: Callable[[Array], Array], arguments: Mapping[str, Any], is_differentiated: bool
+    op: Any, view: Callable[[Array], Array], arguments: Mapping[str, Any]
 ) -> Callable[[Array, Array], Array]:
     """From a base and the new values of its view, to the new base."""
     name = op.overloadpacket.__name__
@@ -43,11 +36,13 @@ def inverse_of(
             return slice_scatter(base, new, *list(arguments.values())[1:])
         if name == "select":
             return select_scatter(base, new, arguments["dim"], arguments["index"])
+        if name in ("t", "transpose"):
+            return view(new)
+        if name == "permute":
+            return new.transpose(np.argsort([dim % base.ndim for dim in arguments["dims"]]))
         places = view(jnp.arange(base.size).reshape(base.shape))
         return base.ravel().at[places].set(new).reshape(base.shape)
 
-    if name == "detach" or not is_differentiated:
-        return lambda base, new: with_gradient_of(base, put(base, new))
     return put
 
 
@@ -221,7 +216,7 @@ def ones(out: Any, **_: Any) -> Array:
     return jnp.ones(out.shape, out.dtype)
 
 
-def _number(value: Any, out: Any) -> Any:
+def number_for(value: Any, out: Any) -> Any:
     """A limit of a 64-bit type stands for that of the device's."""
     if not isinstance(value, int | float) or out.dtype.itemsize != 4 or not math.isfinite(value):
         return value
@@ -231,17 +226,17 @@ def _number(value: Any, out: Any) -> Any:
 
 @aten("full", "full_like", "new_full")
 def full(out: Any, fill_value: Any, **_: Any) -> Array:
-    return jnp.full(out.shape, _number(fill_value, out), out.dtype)
+    return jnp.full(out.shape, number_for(fill_value, out), out.dtype)
 
 
 @aten("fill")
 def fill(out: Any, value: Any) -> Array:
-    return jnp.full(out.shape, _number(value, out), out.dtype)
+    return jnp.full(out.shape, number_for(value, out), out.dtype)
 
 
 @aten("scalar_tensor")
 def scalar_tensor(x: Any, out: Any) -> Array:
-    return jnp.full((), _number(x, out), out.dtype)
+    return jnp.full((), number_for(x, out), out.dtype)
 
 
 @aten("arange")
