@@ -1,5 +1,6 @@
 """Ops written with other PyTorch ops, where PyTorch's own way reads values or is missing."""
 
+import math
 from typing import Any
 
 import torch
@@ -66,3 +67,26 @@ def _tensor_split(x: torch.Tensor, where: torch.Tensor, dim: int = 0) -> Any:
 def _masked_select(x: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     x, mask = torch.broadcast_tensors(x, mask)
     return x[mask]
+
+
+@_of(_ATEN.index_fill.int_Scalar, _ATEN.index_fill.int_Tensor)
+def _index_fill(x: torch.Tensor, dim: int, index: torch.Tensor, value: Any) -> torch.Tensor:
+    """An index may be negative, and one that is repeated gives `value` no more gradient."""
+    sizes = [n if axis == dim % x.dim() else 1 for axis, n in enumerate(x.shape)]
+    is_hit = torch.zeros(math.prod(sizes), dtype=torch.bool)
+    is_hit[index] = True
+    return x.masked_fill(is_hit.view(sizes), value)
+
+
+@_of(_ATEN.diagonal_scatter.default)
+def _diagonal_scatter(x: torch.Tensor, src: torch.Tensor, *where: int) -> torch.Tensor:
+    y = x.clone()
+    y.diagonal(*where).copy_(src)
+    return y
+
+
+@_of(_ATEN.narrow.Tensor)
+def _narrow(x: torch.Tensor, dim: int, start: Any, length: int) -> torch.Tensor:
+    if start.known is not None:
+        return x.narrow(dim, _numbers(start), length)
+    return x.index_select(dim, start % x.shape[dim] + torch.arange(length))

@@ -65,8 +65,9 @@ class Interpreter(TorchDispatchMode):
         before = _OPEN.interpreter, torch.compiler._is_compiling_flag
         _OPEN.interpreter, torch.compiler._is_compiling_flag = self, True
         try:
-            with torch.inference_mode(), torch.enable_grad(), _without_view_tracking(), self:
-                yield
+            with torch.inference_mode(), torch.enable_grad(), _without_view_tracking():
+                with origins.noticing_functions(), self:
+                    yield
         except Exception as error:
             if not self._unsupported:  # or else the zeros that stood in may be the cause
                 raise
@@ -128,11 +129,11 @@ class Interpreter(TorchDispatchMode):
     def located(self) -> contextlib.AbstractContextManager[None]:
         """Give the JAX ops made inside the current line, module and settings."""
         at = self.where()
-        if at.function and self.trains:
-            is_checkpoint = at.function.__name__ == "CheckpointFunction"
+        if self.trains and (function := origins.custom_function()):
+            is_checkpoint = function == "CheckpointFunction"
             way = "Pass use_reentrant=False" if is_checkpoint else "Write it with PyTorch's ops"
             raise Error(
-                f"{at.function.__name__}, at {at}, is an autograd.Function, whose own backward "
+                f"{function}, at {at}, is an autograd.Function, whose own backward "
                 f"cannot be compiled. {way}."
             )
         self.before_op()

@@ -19,7 +19,7 @@ _CPU = torch.device("cpu")
 
 def with_gradient_of(old: Array, new: Array) -> Array:
     """A write that autograd does not see changes the values, and leaves the way back as it was."""
-    if not jnp.issubdtype(old.dtype, jnp.floating):
+    if not jnp.issubdtype(old.dtype, jnp.inexact):
         return new
     return lax.stop_gradient(new) + jnp.where(jnp.isfinite(old), old - lax.stop_gradient(old), 0)
 
@@ -102,9 +102,10 @@ class Traced(torch.Tensor):
 
     @staticmethod
     def __new__(cls: Any, cell: Cell, meta: torch.Tensor, constant: Any = None) -> Traced:
-        self = torch.Tensor._make_wrapper_subclass(
-            cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=_CPU
-        )
+        with torch.inference_mode(False):  # or `checkpoint` would refuse it
+            self = torch.Tensor._make_wrapper_subclass(
+                cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=_CPU
+            )
         self.cell, self.meta, self.constant = cell, meta, constant
         return self
 

@@ -6,6 +6,7 @@ torch = pytest.importorskip("torch")
 
 import torch.nn.functional as F  # noqa: E402
 from torch.nn.utils import rnn  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 import ipusim  # noqa: E402
 from ipusim import poptorch  # noqa: E402
@@ -105,6 +106,16 @@ def without_grad(x, _):
     return x * scale
 
 
+def in_inference_mode(x, _):
+    with torch.inference_mode():
+        shift = x.mean()
+    return x + shift
+
+
+def checkpointed(x, _):
+    return checkpoint(lambda y: y.sin() * y, x, use_reentrant=False)
+
+
 def through_detach(x, _):
     x.detach()[1].add_(1)
     return x * x.detach()
@@ -165,6 +176,7 @@ def image(x):
 WRITES = [slice_written, view_sees_its_base, siblings, permuted, layout_in_place]
 WRITES += [copies_are_copies, into_out, masked]
 AUTOGRAD = [without_grad, through_detach, detached_gains_a_gradient, through_data, data_assigned]
+AUTOGRAD += [in_inference_mode, checkpointed]
 QUICK = {
     "writes": {case.__name__: case for case in WRITES},
     "autograd": {case.__name__: case for case in AUTOGRAD},
@@ -309,18 +321,19 @@ def test_what_cannot_be_compiled_names_its_line(model, message):
     assert line_of(model) in str(caught.value)
 
 
-def test_a_hand_written_backward_is_refused_in_training():
+@pytest.mark.parametrize("copies", [True, False])
+def test_a_hand_written_backward_is_refused_in_training(copies):
     class Reversed(torch.autograd.Function):
         @staticmethod
         def forward(_, x):
-            return x.clone()
+            return x.clone() if copies else x
 
         @staticmethod
         def backward(_, dy):
             return -dy
 
     assert torch.equal(infer(Reversed.apply), torch.eye(3))
-    with pytest.raises(ipusim.Error, match=r"Reversed, at .*test_operators.py:\d+"):
+    with pytest.raises(ipusim.Error, match=r"test_operators.py:\d+.* is an autograd.Function"):
         check({"reversed": lambda x, _: Reversed.apply(x)})
 
 

@@ -15,7 +15,7 @@ from ipusim._torch.aten.registry import aten
 from ipusim._torch.aten.shapes import number_for
 
 
-def _unary(function: Callable[[Array], Array], *names: str) -> None:
+def _unary(function: Callable[[Array], Any], *names: str) -> None:
     aten(*names, *(f"prims.{name}" for name in names), promotes=True)(lambda x: function(x))
 
 
@@ -59,6 +59,15 @@ _unary(special.erfc, "erfc")
 _unary(special.erfinv, "erfinv", "erf_inv")
 _unary(special.gammaln, "lgamma")
 _unary(special.digamma, "digamma")
+_unary(special.i0, "i0", "bessel_i0")
+_unary(special.i0e, "bessel_i0e")
+_unary(special.i1, "bessel_i1")
+_unary(special.i1e, "bessel_i1e")
+_unary(special.ndtri, "ndtri")
+_unary(jnp.frexp, "frexp")
+_binary(special.gammainc, "igamma")
+_binary(special.gammaincc, "igammac")
+_unary(jnp.angle, "angle")
 _unary(jax.nn.sigmoid, "sigmoid")
 _unary(jax.nn.relu, "relu")
 _unary(jax.nn.silu, "silu")
@@ -171,3 +180,8 @@ def _over_rows(function: Callable[..., Array], x: Array, out: Any, dim: int, **_
 
 aten("softmax", "_softmax")(functools.partial(_over_rows, jax.nn.softmax))
 aten("log_softmax", "_log_softmax")(functools.partial(_over_rows, jax.nn.log_softmax))
+
+
+@aten("polygamma")
+def polygamma(x: int, self: Array, out: Any) -> Array:
+    return special.polygamma(x, self.astype(out.dtype))

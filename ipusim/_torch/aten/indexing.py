@@ -194,3 +194,15 @@ def repeat_positions(x: Array, output_size: int) -> Array:
 @aten("put")
 def put(x: Array, index: Array, source: Array, accumulate: bool = False) -> Array:
     return index_put(x.ravel(), [index.ravel()], source.ravel(), accumulate)
+
+
+@aten("masked_scatter")
+def masked_scatter(x: Array, mask: Array, source: Array, out: Any) -> Array:
+    mask = jnp.broadcast_to(mask, out.shape)
+    places = jnp.cumsum(mask.ravel()).reshape(out.shape) - 1
+    return jnp.where(mask, jnp.take(source.ravel(), places, mode="clip"), x) if source.size else x
+
+
+@aten("nonzero_static")
+def nonzero_static(x: Array, size: int, fill_value: int = -1) -> Array:
+    return jnp.argwhere(x, size=size, fill_value=fill_value)

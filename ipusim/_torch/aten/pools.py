@@ -7,11 +7,13 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from ipusim._operators.evaluator import call_operator
+from ipusim._operators.scatter_reduce import scatter_reduce
 from ipusim._operators.values import widened
 from ipusim._torch.aten.registry import aten
+from ipusim._torch.tensors import with_gradient_of
 
 Sizes = Sequence[int]
 
@@ -88,7 +90,36 @@ def _adaptive_average_pool(rank: int, x: Array, out: Any, **_: Any) -> Array:
     return x
 
 
+def _adaptive_max_pool(rank: int, x: Array, out: Any, **_: Any) -> tuple[Array, Array]:
+    """One axis at a time, from the last, so that the first of equals wins."""
+    places = jnp.broadcast_to(
+        np.arange(math.prod(x.shape[-rank:])).reshape(x.shape[-rank:]), x.shape
+    )
+    for axis in reversed(range(x.ndim - rank, x.ndim)):
+        size, count = x.shape[axis], out[0].shape[axis]
+        starts, ends = np.arange(count) * size // count, -(-np.arange(1, count + 1) * size // count)
+        windows = np.minimum(starts[:, None] + np.arange(max(ends - starts)), ends[:, None] - 1)
+        x, places = (jnp.take(y, windows, axis, mode="clip") for y in (x, places))
+        best = x.argmax(axis + 1, keepdims=True)
+        x, places = (
+            jnp.take_along_axis(y, best, axis + 1, mode="clip").squeeze(axis + 1)
+            for y in (x, places)
+        )
+    return x, places
+
+
+def _unpool(rank: int, x: Array, indices: Array, out: Any, **_: Any) -> Array:
+    """Every element has its gradient, even one that another overwrites."""
+    rows, places = (y.reshape(-1, math.prod(x.shape[-rank:])) for y in (x, indices))
+    spread = functools.partial(
+        scatter_reduce, index=places, axis=1, size=math.prod(out.shape[-rank:])
+    )
+    return with_gradient_of(spread(rows), spread(lax.stop_gradient(rows), reduction="none"))
+
+
 for _rank in (1, 2, 3):
+    aten(f"adaptive_max_pool{_rank}d")(functools.partial(_adaptive_max_pool, _rank))
+    aten(f"max_unpool{_rank}d")(functools.partial(_unpool, _rank))
     aten(f"max_pool{_rank}d", f"max_pool{_rank}d_with_indices")(functools.partial(_max_pool, _rank))
     aten(f"avg_pool{_rank}d")(functools.partial(_average_pool, _rank))
     aten(f"adaptive_avg_pool{_rank}d", f"_adaptive_avg_pool{_rank}d")(

@@ -12,6 +12,7 @@ from jax import Array, lax
 from ipusim._operators.graphcore.readings import magnitude
 from ipusim._operators.values import widened
 from ipusim._torch.aten.registry import aten
+from ipusim._torch.tensors import with_gradient_of
 
 
 def _axes(x: Array, dim: Any) -> tuple[int, ...]:
@@ -135,8 +136,46 @@ def kthvalue(x: Array, k: int, dim: int = -1, keepdim: bool = False) -> list[Arr
     return [lax.index_in_dim(y, k - 1, dim % y.ndim) for y in sort(x, dim)]
 
 
-@aten("median")
-def median(x: Array, dim: int | None = None, keepdim: bool = False) -> Any:
-    if dim is None:
-        return kthvalue(x.ravel(), (x.size + 1) // 2)[0]
-    return kthvalue(x, (jnp.atleast_1d(x).shape[dim] + 1) // 2, dim)
+def _median(skips_nan: bool, x: Array, dim: int | None = None, keepdim: bool = False) -> Any:
+    if dim is None:  # equals share the gradient
+        middle = _median(skips_nan, lax.stop_gradient(x).ravel(), 0)[0].reshape(())
+        if not jnp.issubdtype(x.dtype, jnp.floating):
+            return middle
+        return with_gradient_of(jnp.mean(x, where=x == middle), middle)
+    values, order = sort(x, dim)
+    size, numbers = values.shape[dim], (~jnp.isnan(values)).sum(dim, keepdims=True)
+    place = jnp.maximum(numbers - 1, 0) // 2
+    if not skips_nan:
+        place = jnp.where(numbers < size, numbers, place)
+    return [jnp.take_along_axis(y, place, dim, mode="clip") for y in (values, order)]
+
+
+aten("median")(functools.partial(_median, False))
+aten("nanmedian")(functools.partial(_median, True))
+
+
+def _running_extreme(beats: Callable[..., Array], x: Array, dim: int) -> tuple[Array, Array]:
+    """The last of equals wins, and a NaN beats everything."""
+
+    def better(old: Any, new: Any) -> Any:
+        wins = beats(new[0], old[0]) | jnp.isnan(new[0])
+        return tuple(jnp.where(wins, b, a) for a, b in zip(old, new, strict=True))
+
+    x = jnp.atleast_1d(x)
+    places = lax.broadcasted_iota(jnp.int32, x.shape, dim % x.ndim)
+    _, places = lax.associative_scan(better, (lax.stop_gradient(x), places), axis=dim % x.ndim)
+    return jnp.take_along_axis(x, places, dim, mode="clip"), places
+
+
+aten("cummax")(functools.partial(_running_extreme, jnp.greater_equal))
+aten("cummin")(functools.partial(_running_extreme, jnp.less_equal))
+
+
+@aten("mode")
+def mode(x: Array, dim: int = -1, keepdim: bool = False) -> list[Array]:
+    """The least of the commonest values, at its last position."""
+    values, order = (jnp.moveaxis(y, dim, -1) for y in sort(x, dim))
+    places = jnp.arange(values.shape[-1])
+    starts = jnp.where(values != jnp.roll(values, 1, -1), places, 0)
+    end = (places - lax.cummax(starts, starts.ndim - 1)).argmax(-1, keepdims=True)
+    return [jnp.take_along_axis(y, end, -1, mode="clip") for y in (values, order)]

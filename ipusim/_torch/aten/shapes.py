@@ -36,6 +36,8 @@ def inverse_of(
             return slice_scatter(base, new, *list(arguments.values())[1:])
         if name == "select":
             return select_scatter(base, new, arguments["dim"], arguments["index"])
+        if name in ("view_as_complex", "view_as_real"):
+            return view_as_complex(new) if name == "view_as_real" else view_as_real(new)
         if name in ("t", "transpose"):
             return view(new)
         if name == "permute":
@@ -55,6 +57,16 @@ def reinterpret(x: Array, out: Any, dtype: Any) -> Array:
 @aten("clone", "lift_fresh_copy", "_to_copy", "prims.convert_element_type", "prims.clone")
 def reshape(x: Array, out: Any, **_: Any) -> Array:
     return x.reshape(out.shape)
+
+
+@aten("view_as_complex")
+def view_as_complex(x: Array) -> Array:
+    return lax.complex(x[..., 0], x[..., 1])
+
+
+@aten("view_as_real")
+def view_as_real(x: Array) -> Array:
+    return jnp.stack([x.real, x.imag], -1)
 
 
 @aten("detach")
