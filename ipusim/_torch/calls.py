@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 from ipusim._torch import slices
 from ipusim._torch.interpreter import Interpreter
-from ipusim._torch.tensors import Array
+from ipusim._torch.tensors import Array, Traced
 from ipusim.ir.errors import Error
 
 _LOSSES = {
@@ -19,6 +19,8 @@ _LOSSES = {
     *(F.cross_entropy, F.binary_cross_entropy, F.binary_cross_entropy_with_logits, F.kl_div),
 }
 _TO_THE_HOST = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)
+_FROM_LISTS = (torch.tensor, torch.as_tensor, torch.Tensor.new_tensor)
+_FILLED = (torch.full, torch.full_like, torch.Tensor.new_full)
 _AUTOGRAD = (
     *(torch.Tensor.backward, torch.Tensor.register_hook),
     *(torch.autograd.backward, torch.autograd.grad),
@@ -51,9 +53,21 @@ class Calls(TorchFunctionMode):
             return self._run.set_data(*args)
         elif function in _AUTOGRAD:
             return self._without_autograd(function, *args)
+        elif function in _FROM_LISTS and args and _has_traced(args[-1]):
+            like = args[0].dtype if function == torch.Tensor.new_tensor else None
+            made = _stacked(list(args[-1])).detach()
+            return made.to(kwargs.get("dtype") or like or made.dtype)
+        elif function in _FILLED and slices.is_unknown(
+            value := kwargs.get("fill_value", args[-1:] and args[-1])
+        ):
+            return _filled(function, value, args, kwargs)
         elif function in _TO_THE_HOST:
             return self._on_the_host(function, *args, **kwargs)
         elif function in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
+            if isinstance(args[1], tuple):
+                args = [args[0], tuple(map(_stacked, args[1])), *args[2:]]
+            elif _has_only_scalars(args[1]):
+                args = [args[0], _stacked(args[1]), *args[2:]]
             key = pytree.tree_map_only(torch.Tensor, self._run.traced, args[1])
             parts = key if isinstance(key, tuple) else (key,)
             if any(map(slices.is_dynamic, parts)):
@@ -102,3 +116,26 @@ def _on_cpu(x: Any) -> Any:
     """Every tensor is on the emulated device, which passes for the CPU."""
     is_ipu = isinstance(x, str) and x.startswith("ipu")
     return torch.device("cpu") if is_ipu or isinstance(x, torch.device) else x
+
+
+def _has_traced(x: Any) -> bool:
+    return isinstance(x, list | tuple) and any(isinstance(y, Traced) for y in pytree.tree_leaves(x))
+
+
+def _has_only_scalars(x: Any) -> bool:
+    return _has_traced(x) and all(isinstance(y, int) or getattr(y, "ndim", 1) == 0 for y in x)
+
+
+def _stacked(x: Any) -> Any:
+    """PyTorch would read the numbers of a list of tensors from their memory."""
+    if not _has_traced(x):
+        return x
+    parts = (y.reshape(()) if isinstance(y, torch.Tensor) else _stacked(y) for y in x)
+    return torch.stack([torch.as_tensor(y) for y in parts])
+
+
+def _filled(function: Any, value: torch.Tensor, args: Sequence[Any], kwargs: Any) -> torch.Tensor:
+    if function is torch.full:
+        kwargs = {**kwargs, "dtype": kwargs.get("dtype") or value.dtype}
+    others = args if "fill_value" in kwargs else args[:-1]
+    return function(*others, **kwargs | {"fill_value": 0}).copy_(value.detach())

@@ -65,9 +65,8 @@ class Interpreter(TorchDispatchMode):
         before = _OPEN.interpreter, torch.compiler._is_compiling_flag
         _OPEN.interpreter, torch.compiler._is_compiling_flag = self, True
         try:
-            with torch.inference_mode(), torch.enable_grad(), _without_view_tracking():
-                with origins.noticing_functions(), self:
-                    yield
+            with _without_autograd(), origins.noticing_functions(), self:
+                yield
         except Exception as error:
             if not self._unsupported:  # or else the zeros that stood in may be the cause
                 raise
@@ -172,7 +171,8 @@ class Interpreter(TorchDispatchMode):
         if op is torch.ops.aten.lift_fresh.default:  # `torch.tensor(...)`
             self.traced(args[0]).cell.is_kept = False
         written = schemas.written_by(op)
-        results = self._run(op, pytree.tree_map_only(torch.Tensor, self.traced, given), written)
+        with torch._C.DisableTorchFunction():  # still on under `torch.FloatTensor(n)`
+            results = self._run(op, pytree.tree_map_only(torch.Tensor, self.traced, given), written)
         if not written or not schemas.returns_aliases(op):
             return results
         # An op returns the very tensors that it wrote.
@@ -242,6 +242,10 @@ class Interpreter(TorchDispatchMode):
             results = schemas.call(function, op, named)
         except decompositions.NotConstant:
             raise self._shape_from_data(op) from None
+        except RuntimeError as error:
+            if op._schema.is_mutable or "type" not in str(error):
+                raise
+            results = schemas.call(function, op, schemas.widened(named))
         finally:
             self._decomposing.pop()
         if schemas.is_composite(op) or schemas.returns_aliases(op) or op.namespace != "aten":
@@ -286,10 +290,10 @@ class Interpreter(TorchDispatchMode):
         with self.located():
             values = pytree.tree_map_only(Traced, self.read, named)
             if torch.Tag.pointwise in op.tags or rule.promotes:
-                values = aten.promoted(named, values, out, bool(written))
+                values = aten.promoted(op, named, values, out)
             try:
                 results = rule(values, out=out, draw=self.next_key, op=op, torch_arguments=named)
-            except (Error, NotImplementedError, TypeError, ValueError) as error:
+            except (Error, NotImplementedError, OverflowError, TypeError, ValueError) as error:
                 raise Error(f"{op.name()} at {self.where()}: {error}") from error
             if isinstance(results, Writing):
                 for name, new in results.writes.items():
@@ -301,6 +305,8 @@ class Interpreter(TorchDispatchMode):
             is_small = all(part.size <= _SMALL for part in parts)
             is_known = is_plain and is_small and schemas.are_known(named)
             is_known = is_known and not schemas.is_random(op)
+            if not is_known:
+                self._check_gradient(parts)
             constants = pytree.tree_leaves(schemas.on_constants(op, named)) if is_known else []
             if schemas.is_in_place(op):
                 return self._write(named[written[0]], parts[0], is_known)
@@ -319,6 +325,13 @@ class Interpreter(TorchDispatchMode):
         if len(made) == 1:
             made[0].terms = slices.terms_of(op, named, made[0])
         return pytree.tree_unflatten(made, pytree.tree_structure(metas))
+
+    def _check_gradient(self, results: Sequence[Array]) -> None:
+        if self.trains and torch.is_grad_enabled() and any(map(jnp.iscomplexobj, results)):
+            raise Error(
+                f"No gradient passes through the complex numbers at {self.where()}. Keep the real "
+                "and imaginary parts in tensors of their own."
+            )
 
     def _wrap_like(self, named: Named) -> Callable[[Array], Traced]:
         """For results that PyTorch has not typed: the 64-bit types that the device narrows."""
@@ -366,11 +379,12 @@ def undisturbed() -> Iterator[None]:
         yield
 
 
-def _without_view_tracking() -> contextlib.AbstractContextManager[Any]:
-    """Autograd would still tie a view of a parameter to that parameter's version."""
-    return torch._C._ExcludeDispatchKeyGuard(
-        torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
-    )
+@contextlib.contextmanager
+def _without_autograd() -> Iterator[None]:
+    """Inference mode alone would still tie a view of a parameter to that parameter's version."""
+    views = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
+    with torch.inference_mode(), torch.enable_grad(), torch._C._ExcludeDispatchKeyGuard(views):
+        yield
 
 
 def _spec(meta: torch.Tensor) -> jax.ShapeDtypeStruct:

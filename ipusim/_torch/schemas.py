@@ -74,11 +74,14 @@ def on_constants(op: Any, named: Named) -> Any:
     return call(op, op, _on(op, pytree.tree_map_only(Traced, lambda x: x.known, named), "cpu"))
 
 
-def on_meta(op: Any, named: Named, widens: bool = False) -> Any:
-    def meta(x: Traced) -> torch.Tensor:
-        return x.meta.to(_WIDER.get(x.dtype, x.dtype)) if widens else x.meta
+def widened(named: Named) -> Named:
+    """For operands that PopTorch takes and PyTorch does not: halves with floats, int32 indices."""
+    return pytree.tree_map_only(torch.Tensor, lambda x: x.to(_WIDER.get(x.dtype, x.dtype)), named)
 
-    return call(op, op, _on(op, pytree.tree_map_only(Traced, meta, named), "meta"))
+
+def on_meta(op: Any, named: Named, widens: bool = False) -> Any:
+    metas = pytree.tree_map_only(Traced, lambda x: x.meta, named)
+    return call(op, op, _on(op, widened(metas) if widens else metas, "meta"))
 
 
 def _on(op: Any, named: Named, device: str) -> Named:

@@ -127,5 +127,8 @@ class Traced(torch.Tensor):
             "from `forward` to read them."
         )
 
+    def __deepcopy__(self, memo: Any) -> torch.Tensor:
+        return self.detach().clone()
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"tensor(..., size={tuple(self.shape)}, dtype={self.dtype})"

@@ -93,6 +93,11 @@ def layout_in_place(x, _):
     return x, y
 
 
+def einsum_is_a_view(x, _):
+    torch.einsum("ii->i", x[:, :4]).zero_()
+    return x
+
+
 def copies_are_copies(x, _):
     for y in x.roll(0), x.flip(()), x.repeat(1, 1), F.pad(x, (0, 0)), x.t().reshape(-1):
         y.zero_()
@@ -174,7 +179,7 @@ def image(x):
 
 
 WRITES = [slice_written, view_sees_its_base, siblings, permuted, layout_in_place]
-WRITES += [copies_are_copies, into_out, masked]
+WRITES += [einsum_is_a_view, copies_are_copies, into_out, masked]
 AUTOGRAD = [without_grad, through_detach, detached_gains_a_gradient, through_data, data_assigned]
 AUTOGRAD += [in_inference_mode, checkpointed]
 QUICK = {
@@ -223,6 +228,39 @@ SLOW = {
         "addbmm": lambda x, _: x[:2, :2].addbmm(x.view(3, 2, 4), x.view(3, 4, 2), beta=2, alpha=3),
         "statistics": lambda x, _: (x.std(1), x.var(0, correction=0), *x.median(1), *x.max(0)),
         "sorting": lambda x, _: (*x.sort(descending=True), *x.topk(2, 0, largest=False)),
+    },
+    "from Python": {
+        "list": lambda x, _: torch.tensor([[x[0, 0].detach(), 1.0]]) * x[1, :2],
+        "list as index": lambda x, rows: x[:, [rows[0], 5]],
+        "full": lambda x, rows: torch.full((2,), rows[0]),
+        "legacy": lambda x, _: torch.FloatTensor(6).fill_(2) * x,
+        "64-bit limit": lambda _, rows: (rows.clamp(max=2**40), rows < 2**40),
+        "narrow": lambda x, rows: x.narrow(1, rows[0], 3),
+    },
+    "running and ranks": {
+        "cummax": lambda x, _: (*x.cummax(1), *x.cummin(0)),
+        "mode": lambda x, _: x.detach().sign().mode(1).values,
+        "nanmedian": lambda x, _: x.masked_fill(x > 1, torch.nan).nanmedian(1),
+        "histc": lambda x, _: x.detach().histc(4, -1, 1),
+        "masked_scatter": lambda x, _: x.masked_scatter(x > 0, x.cos()),
+        "take": lambda x, rows: x.take(-rows),
+    },
+    "images": {
+        "antialias": lambda x, _: F.interpolate(
+            image(x), scale_factor=(1.7, 0.6), mode="bicubic", antialias=True
+        ),
+        "nearest": lambda x, _: F.interpolate(image(x), (6, 5)),
+        "grid": lambda x, _: F.grid_sample(
+            image(x), x.view(1, 3, 4, 2), padding_mode="reflection", align_corners=False
+        ),
+        "adaptive": lambda x, _: F.adaptive_max_pool2d(image(x), (2, 3), return_indices=True),
+        "unpool": lambda x, _: F.max_unpool1d(*F.max_pool1d(x, 2, 1, return_indices=True), 2, 1),
+    },
+    "mathematics": {
+        "digamma": lambda x, _: (x.tanh() * 0.3 - 0.5).digamma(),
+        "saturated": lambda x, _: F.binary_cross_entropy((x * 1e3).sigmoid(), x.detach().sigmoid()),
+        "solve": lambda x, _: torch.linalg.solve(x @ x.T + torch.eye(4), x),
+        "logdet": lambda x, _: (x @ x.T + torch.eye(4)).logdet(),
     },
     "layers": {
         "pools": lambda x, _: (F.max_pool2d(image(x), 2, 1, 1), F.adaptive_avg_pool2d(image(x), 2)),
@@ -352,3 +390,20 @@ def test_a_constant_can_be_read_in_a_loop_and_after_it():
 def test_a_layer_computes_in_the_type_of_its_activations():
     assert infer(torch.nn.Conv1d(3, 2, 1), torch.eye(3).half()).dtype == torch.half
     assert infer(torch.nn.Linear(3, 2).half()).dtype == torch.float
+
+
+def test_halves_mix_with_floats_and_int32_indexes():
+    def model(x):
+        return torch.tensordot(x, x.half()), x.take_along_dim(x[:1].int(), 1)
+
+    total, taken = infer(model)
+    assert total == 3 and torch.equal(taken, torch.eye(3)[:, [1, 0, 0]])
+
+
+def test_complex_numbers_are_for_inference_only():
+    def turned(x, _=None):
+        return torch.view_as_real(torch.view_as_complex(x.view(-1, 2)) * 1j)
+
+    assert torch.equal(infer(turned, torch.eye(2)), turned(torch.eye(2)))
+    with pytest.raises(ipusim.Error, match="complex numbers at .*" + line_of(turned, 1)):
+        check({"turned": turned})

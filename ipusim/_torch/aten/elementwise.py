@@ -34,7 +34,16 @@ for _name in (
     _unary(getattr(jnp, _name), _name)
 for _name in (
     *("atan2", "hypot", "logaddexp", "fmod", "remainder", "maximum", "minimum", "fmax", "fmin"),
-    *("copysign", "floor_divide", "gcd", "nextafter", "logical_and", "logical_or", "logical_xor"),
+    *(
+        "copysign",
+        "floor_divide",
+        "gcd",
+        "lcm",
+        "nextafter",
+        "logical_and",
+        "logical_or",
+        "logical_xor",
+    ),
     *("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_left_shift", "bitwise_right_shift"),
 ):
     _binary(getattr(jnp, _name), _name)
@@ -58,8 +67,7 @@ _unary(special.erf, "erf")
 _unary(special.erfc, "erfc")
 _unary(special.erfinv, "erfinv", "erf_inv")
 _unary(special.gammaln, "lgamma")
-_unary(special.digamma, "digamma")
-_unary(special.i0, "i0", "bessel_i0")
+_unary(lambda x: special.i0(magnitude(x)), "i0", "bessel_i0")
 _unary(special.i0e, "bessel_i0e")
 _unary(special.i1, "bessel_i1")
 _unary(special.i1e, "bessel_i1e")
@@ -182,6 +190,11 @@ aten("softmax", "_softmax")(functools.partial(_over_rows, jax.nn.softmax))
 aten("log_softmax", "_log_softmax")(functools.partial(_over_rows, jax.nn.log_softmax))
 
 
-@aten("polygamma")
-def polygamma(x: int, self: Array, out: Any) -> Array:
-    return special.polygamma(x, self.astype(out.dtype))
+@aten("digamma", "prims.digamma", promotes=True)
+def digamma(x: Array) -> Array:
+    """By reflection below 0, where JAX's derivative is wrong."""
+    is_negative = x < 0
+    turn = jnp.where(is_negative, x - jnp.round(x), 0.5)
+    reflected = special.digamma(1 - jnp.where(is_negative, x, 0)) - jnp.pi / jnp.tan(jnp.pi * turn)
+    y = jnp.where(is_negative, reflected, special.digamma(jnp.where(is_negative, 1, x)))
+    return jnp.where(turn == 0, jnp.nan, jnp.where(x == 0, -1 / lax.stop_gradient(x), y))

@@ -155,8 +155,14 @@ _extreme.defvjp(_extreme_forward, _extreme_backward)
 
 @aten("searchsorted")
 def searchsorted(
-    x: Array, self: Any, right: bool = False, side: str | None = None, out_int32: bool = False
+    x: Array,
+    self: Any,
+    right: bool = False,
+    side: str | None = None,
+    out_int32: bool = False,
+    sorter: Any = None,
 ) -> Array:
+    x = x if sorter is None else jnp.take_along_axis(x, sorter, -1, mode="clip")
     find: Any = functools.partial(jnp.searchsorted, side=side or ("right" if right else "left"))
     for _ in range(x.ndim - 1):
         find = jax.vmap(find)
@@ -191,6 +197,11 @@ def repeat_positions(x: Array, output_size: int) -> Array:
     return jnp.searchsorted(jnp.cumsum(x), jnp.arange(output_size), side="right")
 
 
+@aten("take")
+def take(x: Array, index: Array) -> Array:
+    return x.ravel()[index]
+
+
 @aten("put")
 def put(x: Array, index: Array, source: Array, accumulate: bool = False) -> Array:
     return index_put(x.ravel(), [index.ravel()], source.ravel(), accumulate)
@@ -206,3 +217,12 @@ def masked_scatter(x: Array, mask: Array, source: Array, out: Any) -> Array:
 @aten("nonzero_static")
 def nonzero_static(x: Array, size: int, fill_value: int = -1) -> Array:
     return jnp.argwhere(x, size=size, fill_value=fill_value)
+
+
+@aten("histc", is_typed=False)
+def histc(x: Array, bins: int = 100, min: float = 0, max: float = 0) -> Array:
+    x = lax.stop_gradient(x).ravel()
+    low, high = (x.min(), x.max()) if min == max else (min, max)
+    low, high = low - (low == high), high + (low == high)
+    places = jnp.minimum(((x - low) * bins / (high - low)).astype(jnp.int32), bins - 1)
+    return scatter_reduce(((x >= low) & (x <= high)).astype(x.dtype), places, size=bins)

@@ -94,3 +94,25 @@ def ctc_loss(
     if reduction == 1:
         losses /= jnp.maximum(counts[:, 0], 1)
     return _reduced(losses if x.ndim == 3 else losses[0], reduction, losses.size).astype(x.dtype)
+
+
+@jax.custom_jvp
+def _surprise(p: Array, target: Array) -> Array:
+    yes, no = jnp.maximum(jnp.log(p), -100), jnp.maximum(jnp.log1p(-p), -100)
+    return (target - 1) * no - target * yes
+
+
+@_surprise.defjvp
+def _surprise_slope(operands: Any, slopes: Any) -> tuple[Array, Array]:
+    """It is finite at 0 and at 1, as PyTorch's is."""
+    p, target = operands
+    by_p = (p - target) / jnp.maximum(p * (1 - p), 1e-12)
+    return _surprise(p, target), by_p * slopes[0] + (jnp.log1p(-p) - jnp.log(p)).clip(
+        -100, 100
+    ) * slopes[1]
+
+
+@aten("binary_cross_entropy")
+def binary_cross_entropy(x: Array, target: Array, weight: Any = None, reduction: int = 1) -> Array:
+    losses = _surprise(wide := widened(x), target.astype(wide.dtype))
+    return _reduced(losses if weight is None else losses * weight, reduction, losses.size)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ipusim._operators.evaluator import call_operator
-from ipusim._operators.values import widened
+from ipusim._operators.values import is_integer, widened
 from ipusim._torch.aten.random import dropout
 from ipusim._torch.aten.registry import aten
 
@@ -29,6 +29,8 @@ def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
 
 @aten("addmm", promotes=True)
 def addmm(x: Array, mat1: Array, mat2: Array, beta: Any = 1, alpha: Any = 1) -> Array:
+    if is_integer(x.dtype):
+        beta, alpha = int(beta), int(alpha)
     product = mat1 @ mat2 if alpha == 1 else (mat1 @ mat2) * alpha
     return product if beta == 0 else product + (x if beta == 1 else x * beta)
 
@@ -49,7 +51,7 @@ def bilinear(x: Array, input2: Array, weight: Array, bias: Array | None = None) 
     return y if bias is None else y + bias
 
 
-@aten("convolution", promotes=True)
+@aten("convolution", "_convolution", promotes=True)
 def convolution(
     x: Array,
     weight: Array,

@@ -108,3 +108,13 @@ def rrelu(
         else (lower + upper) / 2
     )
     return jnp.where(x > 0, x, x * slope)
+
+
+@aten("_standard_gamma")
+def gamma(x: Array, draw: Draw) -> Array:
+    return jnp.maximum(jax.random.gamma(draw(), x.astype(jnp.float32)), jnp.finfo(x.dtype).tiny)
+
+
+@aten("_sample_dirichlet", is_typed=False)
+def dirichlet(x: Array, draw: Draw) -> Array:
+    return jax.random.dirichlet(draw(), x.astype(jnp.float32)).astype(x.dtype)

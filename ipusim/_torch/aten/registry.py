@@ -19,6 +19,7 @@ _SUPPLIED = ("out", "draw", "op", "torch_arguments")
 _WITHOUT_VALUE = {
     *("device", "dtype", "layout", "pin_memory", "memory_format", "non_blocking", "generator"),
     *("requires_grad", "cudnn_enable", "cudnn_enabled", "sparse_grad", "implicit"),
+    *("benchmark", "deterministic", "allow_tf32"),
 }
 
 
@@ -77,6 +78,8 @@ def aten(
 
 def rule_for(op: Any, named: Mapping[str, Any]) -> Rule | None:
     name = op.overloadpacket.__name__
+    if name == "einsum" and len(named["tensors"]) == 1:  # it may be a view
+        return None
     name = name if name.endswith("__") else name.removesuffix("_")
     name = name if op.namespace == "aten" else f"{op.namespace}.{name}"
     rules = _RULES.get(f"{name}.{op._overloadname}") or _RULES.get(name, ())

@@ -24,16 +24,20 @@ def _shares(op: Any, named: dict[str, Any], shape: Any, axis: int) -> np.ndarray
     the identity matrix, so every way of rounding a coordinate is its own."""
     size, rank = shape[axis + 2], len(shape) - 2
     arguments = {key: x for key, x in named.items() if key not in ("self", "input")}
-    for key, neutral in ("output_size", 1), ("scale_factors", 1.0):
+    for key, neutral in ("output_size", 2), ("scale_factors", 1.0):
         if arguments.get(key):
             arguments[key] = with_entry((neutral,) * rank, axis, arguments[key][axis])
     for other, key in enumerate(_SCALES[-rank:]):
         if other != axis and key in arguments:
             arguments[key] = None
+    # The other axes have two elements, as the kernels that antialias go wrong with one.
     identity = torch.eye(size, dtype=torch.float32).view(
-        1, size, *with_entry((1,) * rank, axis, size)
+        1, size, *with_entry((1,) * rank, axis, -1)
     )
-    return op(identity, **arguments).reshape(size, -1).numpy()
+    resized = op(identity.repeat(1, 1, *with_entry((2,) * rank, axis, 1)), **arguments)
+    return (
+        resized[0].movedim(axis + 1, 1).reshape(size, resized.shape[axis + 2], -1)[..., 0].numpy()
+    )
 
 
 def _resized(x: Array, axis: int, shares: np.ndarray) -> Array:
