@@ -1,5 +1,6 @@
 """What has to be caught at PyTorch's Python functions, before they become ATen ops."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -72,7 +73,7 @@ class Calls(TorchFunctionMode):
             parts = key if isinstance(key, tuple) else (key,)
             if any(map(slices.is_dynamic, parts)):
                 return self._indexed(args[0], parts, *args[2:])
-        result = function(*args, **kwargs)
+        result = (_gaussian_loss if function is F.gaussian_nll_loss else function)(*args, **kwargs)
         if function in _LOSSES:
             self.add_loss(result)
         return result
@@ -139,3 +140,14 @@ def _filled(function: Any, value: torch.Tensor, args: Sequence[Any], kwargs: Any
         kwargs = {**kwargs, "dtype": kwargs.get("dtype") or value.dtype}
     others = args if "fill_value" in kwargs else args[:-1]
     return function(*others, **kwargs | {"fill_value": 0}).copy_(value.detach())
+
+
+def _gaussian_loss(
+    x: torch.Tensor, target: torch.Tensor, var: Any, full: bool, eps: float, reduction: str
+) -> torch.Tensor:
+    """PyTorch's own reads the variances, to check their signs."""
+    var = torch.as_tensor(var, dtype=x.dtype)
+    var = var[..., None] if var.shape == x.shape[:-1] else var
+    var = var.detach().clamp(min=eps) + (var - var.detach())
+    losses = (var.log() + (x - target) ** 2 / var + full * math.log(2 * math.pi)) / 2
+    return {"none": losses, "mean": losses.mean(), "sum": losses.sum()}[reduction]

@@ -109,7 +109,7 @@ class Interpreter(TorchDispatchMode):
             with undisturbed(), jax.ensure_compile_time_eval():
                 data = torch.zeros(x.shape, dtype=x.dtype) if x.is_meta else x.detach().clone()
                 made = self.bind(x, jnp.asarray(dtypes.to_array(data, "A constant")))
-            made.cell.is_kept = True
+            made.cell.is_kept, made.cell.depth = True, 0
             if x.numel() <= _SMALL:
                 made.constant, made.cell.is_known = data.contiguous(), True
         return self._outside[id(x)][1]
@@ -169,7 +169,7 @@ class Interpreter(TorchDispatchMode):
     ) -> Any:
         given = schemas.by_name(op, args, kwargs or {})
         if op is torch.ops.aten.lift_fresh.default:  # `torch.tensor(...)`
-            self.traced(args[0]).cell.is_kept = False
+            self._fresh(args[0])
         written = schemas.written_by(op)
         with torch._C.DisableTorchFunction():  # still on under `torch.FloatTensor(n)`
             results = self._run(op, pytree.tree_map_only(torch.Tensor, self.traced, given), written)
@@ -187,6 +187,13 @@ class Interpreter(TorchDispatchMode):
             if schemas.has_out(op):
                 return self._by_functional(op, named, written)
             named = aten.prepared(schemas.name_of(op), named)
+        if named.get("generator") is not None:
+            warnings.warn(
+                f"The generator at {self.where()} has no effect: the device draws from the seed "
+                "in the model's options.",
+                IpusimWarning,
+                stacklevel=2,
+            )
         if rule := rule_for(op, named):
             return self._by_rule(rule, op, named, written)
         with self:

@@ -259,6 +259,7 @@ SLOW = {
     "mathematics": {
         "digamma": lambda x, _: (x.tanh() * 0.3 - 0.5).digamma(),
         "saturated": lambda x, _: F.binary_cross_entropy((x * 1e3).sigmoid(), x.detach().sigmoid()),
+        "gaussian": lambda x, _: F.gaussian_nll_loss(x, x.cos(), x[:, 0].abs(), True, eps=0.5),
         "solve": lambda x, _: torch.linalg.solve(x @ x.T + torch.eye(4), x),
         "logdet": lambda x, _: (x @ x.T + torch.eye(4)).logdet(),
     },
@@ -407,3 +408,8 @@ def test_complex_numbers_are_for_inference_only():
     assert torch.equal(infer(turned, torch.eye(2)), turned(torch.eye(2)))
     with pytest.raises(ipusim.Error, match="complex numbers at .*" + line_of(turned, 1)):
         check({"turned": turned})
+
+
+def test_a_generator_warns():
+    with pytest.warns(ipusim.IpusimWarning, match="generator"):
+        infer(lambda x: x + torch.rand(3, generator=torch.Generator()))

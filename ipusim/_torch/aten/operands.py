@@ -40,7 +40,7 @@ def promoted(op: Any, named: Named, values: Named, out: Any) -> Named:
     names = [k for k, x in named.items() if isinstance(x, torch.Tensor) and k not in _SELECTORS]
     dtype = jax.tree.leaves(out)[0].dtype
     if (dtype.kind == "b" or is_in_place(op)) and {"self", "other"} <= named.keys():
-        operands = (getattr(named[name], "meta", named[name]) for name in ("self", "other"))
+        operands: Any = (getattr(named[name], "meta", named[name]) for name in ("self", "other"))
         dtype = dtypes.on_device(torch.result_type(*operands))
     elif dtype.kind == "b" or any(named[name].is_complex() for name in names):
         return values

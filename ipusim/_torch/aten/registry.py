@@ -82,5 +82,5 @@ def rule_for(op: Any, named: Mapping[str, Any]) -> Rule | None:
         return None
     name = name if name.endswith("__") else name.removesuffix("_")
     name = name if op.namespace == "aten" else f"{op.namespace}.{name}"
-    rules = _RULES.get(f"{name}.{op._overloadname}") or _RULES.get(name, ())
+    rules = _RULES.get(f"{name}.{op._overloadname}") or _RULES.get(name, [])
     return next((rule for rule in rules if rule.takes(op, named)), None)

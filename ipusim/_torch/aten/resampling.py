@@ -24,7 +24,7 @@ def _shares(op: Any, named: dict[str, Any], shape: Any, axis: int) -> np.ndarray
     the identity matrix, so every way of rounding a coordinate is its own."""
     size, rank = shape[axis + 2], len(shape) - 2
     arguments = {key: x for key, x in named.items() if key not in ("self", "input")}
-    for key, neutral in ("output_size", 2), ("scale_factors", 1.0):
+    for key, neutral in ("output_size", 2), ("scale_factors", 1):
         if arguments.get(key):
             arguments[key] = with_entry((neutral,) * rank, axis, arguments[key][axis])
     for other, key in enumerate(_SCALES[-rank:]):
