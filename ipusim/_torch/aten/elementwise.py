@@ -6,31 +6,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import torch
 from jax import Array, lax
 from jax.scipy import special
 
 from ipusim._operators.graphcore.readings import magnitude
 from ipusim._operators.values import is_integer, widened
-from ipusim._torch import dtypes
 from ipusim._torch.aten.registry import aten
-
-_SELECTORS = ("condition", "mask", "pred")
-
-
-def promoted(named: dict[str, Any], values: dict[str, Any], out: Any) -> dict[str, Any]:
-    """The operands in the type of the result or, for a comparison, in their common one."""
-    names = [k for k, x in named.items() if isinstance(x, torch.Tensor) and k not in _SELECTORS]
-    dtype = jax.tree.leaves(out)[0].dtype
-    if dtype.kind == "b" and "other" in named:
-        operands = (getattr(named[name], "meta", named[name]) for name in ("self", "other"))
-        dtype = dtypes.on_device(torch.result_type(*operands))
-    elif dtype.kind == "b" or any(named[name].is_complex() for name in names):
-        return values
-    return {name: x.astype(dtype) if name in names else x for name, x in values.items()}
+from ipusim._torch.aten.shapes import number_for
 
 
-def _unary(function: Callable[[Array], Array], *names: str) -> None:
+def _unary(function: Callable[[Array], Any], *names: str) -> None:
     aten(*names, *(f"prims.{name}" for name in names), promotes=True)(lambda x: function(x))
 
 
@@ -49,7 +34,16 @@ for _name in (
     _unary(getattr(jnp, _name), _name)
 for _name in (
     *("atan2", "hypot", "logaddexp", "fmod", "remainder", "maximum", "minimum", "fmax", "fmin"),
-    *("copysign", "floor_divide", "gcd", "nextafter", "logical_and", "logical_or", "logical_xor"),
+    *(
+        "copysign",
+        "floor_divide",
+        "gcd",
+        "lcm",
+        "nextafter",
+        "logical_and",
+        "logical_or",
+        "logical_xor",
+    ),
     *("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_left_shift", "bitwise_right_shift"),
 ):
     _binary(getattr(jnp, _name), _name)
@@ -60,7 +54,6 @@ _RENAMED: dict[str, Any] = {
     "le": jnp.less_equal,
     "gt": jnp.greater,
     "ge": jnp.greater_equal,
-    "mul": jnp.multiply,
     "__lshift__": jnp.left_shift,
     "__rshift__": jnp.right_shift,
 }
@@ -74,7 +67,15 @@ _unary(special.erf, "erf")
 _unary(special.erfc, "erfc")
 _unary(special.erfinv, "erfinv", "erf_inv")
 _unary(special.gammaln, "lgamma")
-_unary(special.digamma, "digamma")
+_unary(lambda x: special.i0(magnitude(x)), "i0", "bessel_i0")
+_unary(special.i0e, "bessel_i0e")
+_unary(special.i1, "bessel_i1")
+_unary(special.i1e, "bessel_i1e")
+_unary(special.ndtri, "ndtri")
+_unary(jnp.frexp, "frexp")
+_binary(special.gammainc, "igamma")
+_binary(special.gammaincc, "igammac")
+_unary(jnp.angle, "angle")
 _unary(jax.nn.sigmoid, "sigmoid")
 _unary(jax.nn.relu, "relu")
 _unary(jax.nn.silu, "silu")
@@ -103,12 +104,23 @@ def rsub(x: Array, other: Any, alpha: Any = 1) -> Array:
     return other - _scaled(x, alpha)
 
 
+def _for_scaling(x: Array, factor: Any) -> Array:
+    """PyTorch does not round a Python number to half, where this one would be lost."""
+    is_extreme = isinstance(factor, int | float) and factor and not 2**-14 <= abs(factor) < 2**15
+    return widened(x) if is_extreme and hasattr(x, "dtype") else x
+
+
+@aten("mul", "prims.mul", promotes=True)
+def mul(x: Array, other: Any) -> Array:
+    return jnp.multiply(_for_scaling(x, other), other)
+
+
 @aten("div", promotes=True)
 def div(x: Array, other: Any, rounding_mode: str | None = None) -> Array:
     if rounding_mode == "floor":
         return jnp.floor_divide(x, other)
     if rounding_mode is None:
-        return x / other
+        return _for_scaling(x, other) / other
     if is_integer(x.dtype):
         return lax.div(*jnp.broadcast_arrays(x, jnp.asarray(other, x.dtype)))
     return jnp.trunc(x / other)
@@ -132,7 +144,7 @@ def where(condition: Array, self: Any, other: Any) -> Array:
 
 @aten("masked_fill")
 def masked_fill(x: Array, mask: Array, value: Any) -> Array:
-    return jnp.where(mask, jnp.asarray(value).astype(x.dtype), x)
+    return jnp.where(mask, jnp.asarray(number_for(value, x)).astype(x.dtype), x)
 
 
 @aten("clamp", "clamp_min", "clamp_max", promotes=True)
@@ -176,3 +188,13 @@ def _over_rows(function: Callable[..., Array], x: Array, out: Any, dim: int, **_
 
 aten("softmax", "_softmax")(functools.partial(_over_rows, jax.nn.softmax))
 aten("log_softmax", "_log_softmax")(functools.partial(_over_rows, jax.nn.log_softmax))
+
+
+@aten("digamma", "prims.digamma", promotes=True)
+def digamma(x: Array) -> Array:
+    """By reflection below 0, where JAX's derivative is wrong."""
+    is_negative = x < 0
+    turn = jnp.where(is_negative, x - jnp.round(x), 0.5)
+    reflected = special.digamma(1 - jnp.where(is_negative, x, 0)) - jnp.pi / jnp.tan(jnp.pi * turn)
+    y = jnp.where(is_negative, reflected, special.digamma(jnp.where(is_negative, 1, x)))
+    return jnp.where(turn == 0, jnp.nan, jnp.where(x == 0, -1 / lax.stop_gradient(x), y))

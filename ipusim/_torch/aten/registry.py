@@ -19,6 +19,7 @@ _SUPPLIED = ("out", "draw", "op", "torch_arguments")
 _WITHOUT_VALUE = {
     *("device", "dtype", "layout", "pin_memory", "memory_format", "non_blocking", "generator"),
     *("requires_grad", "cudnn_enable", "cudnn_enabled", "sparse_grad", "implicit"),
+    *("benchmark", "deterministic", "allow_tf32"),
 }
 
 
@@ -60,7 +61,8 @@ _RULES: dict[str, list[Rule]] = {}
 def aten(
     *names: str, is_typed: bool = True, promotes: bool = False
 ) -> Callable[[_Function], _Function]:
-    """A rule serves every overload that it fits, and the form that writes in place.
+    """A rule serves every overload that it fits, and the form that writes in place. With a name
+    such as `lstm.data` it serves that overload alone.
 
     Without `is_typed`, it has no `out`, and its results keep their own types. With `promotes`, its
     operands take one type first, as those of a pointwise op always do.
@@ -76,6 +78,9 @@ def aten(
 
 def rule_for(op: Any, named: Mapping[str, Any]) -> Rule | None:
     name = op.overloadpacket.__name__
+    if name == "einsum" and len(named["tensors"]) == 1:  # it may be a view
+        return None
     name = name if name.endswith("__") else name.removesuffix("_")
-    rules = _RULES.get(name if op.namespace == "aten" else f"{op.namespace}.{name}", ())
+    name = name if op.namespace == "aten" else f"{op.namespace}.{name}"
+    rules = _RULES.get(f"{name}.{op._overloadname}") or _RULES.get(name, [])
     return next((rule for rule in rules if rule.takes(op, named)), None)
