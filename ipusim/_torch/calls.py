@@ -37,7 +37,7 @@ class Calls(TorchFunctionMode):
         self.losses: list[tuple[Array, str]] = []
 
     def add_loss(self, loss: torch.Tensor) -> None:
-        if self._run.depth == 0:
+        if self._run.depth == 0 and torch.is_grad_enabled():  # or else it is a metric
             self.losses.append((self._run.read(loss), str(self._run.where())))
 
     def __torch_function__(

@@ -114,6 +114,10 @@ class Interpreter(TorchDispatchMode):
                 made.constant, made.cell.is_known = data.contiguous(), True
         return self._outside[id(x)][1]
 
+    def has_met(self, x: Any) -> bool:
+        """Whether an op has used this real tensor."""
+        return id(x) in self._outside
+
     def read(self, x: torch.Tensor) -> Array:
         value = self.traced(x).cell.read()
         return value if torch.is_grad_enabled() else jax.lax.stop_gradient(value)

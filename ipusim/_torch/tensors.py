@@ -130,5 +130,8 @@ class Traced(torch.Tensor):
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         return self.detach().clone()
 
+    def __format__(self, spec: str) -> str:
+        return repr(self)
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"tensor(..., size={tuple(self.shape)}, dtype={self.dtype})"

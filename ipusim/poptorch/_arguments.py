@@ -2,10 +2,12 @@
 
 import abc
 import copy
+import dataclasses
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from ipusim.poptorch._errors import Error, Refused
@@ -40,6 +42,14 @@ def _parser_of(x: Any) -> ICustomArgParser | None:
     return next((_PARSERS[kind] for kind in type(x).__mro__ if kind in _PARSERS), None)
 
 
+def _fields(x: Any) -> dict[str, Any]:
+    """Those of a dataclass's instance. Nothing else has any."""
+    is_instance = dataclasses.is_dataclass(x) and not isinstance(x, type)
+    return (
+        {each.name: getattr(x, each.name) for each in dataclasses.fields(x)} if is_instance else {}
+    )
+
+
 def tensors_in(x: Any, like: Any = None) -> Iterator[torch.Tensor]:
     """Dictionaries are read in the order of those of `like`, if there is one."""
     like = x if like is None else like
@@ -53,6 +63,8 @@ def tensors_in(x: Any, like: Any = None) -> Iterator[torch.Tensor]:
     elif isinstance(x, tuple | list):
         for part, twin in zip(x, like, strict=True):
             yield from tensors_in(part, twin)
+    elif fields := _fields(x):
+        yield from tensors_in(fields, _fields(like))
 
 
 def rebuilt(x: Any, tensors: Iterator[Any]) -> Any:
@@ -69,7 +81,12 @@ def rebuilt(x: Any, tensors: Iterator[Any]) -> Any:
     if isinstance(x, tuple | list):
         parts = [rebuilt(part, tensors) for part in x]
         return type(x)(*parts) if hasattr(x, "_fields") else type(x)(parts)
-    return x
+    if fields := _fields(x):
+        new = copy.copy(x)
+        for key, value in rebuilt(fields, tensors).items():
+            object.__setattr__(new, key, value)  # it may be frozen
+        return new
+    return x.copy() if isinstance(x, np.ndarray) else x
 
 
 class Call:
@@ -143,5 +160,7 @@ def _compare(name: str, x: Any, old: Any, by_key: bool = False) -> None:
         require("Length", len(old), len(x))
         for position, pair in enumerate(zip(x, old, strict=True)):
             _compare(f"{name}[{position}]", *pair)
+    elif _fields(old):
+        _compare(name, _fields(x), _fields(old))
     else:
         require("Value", old, x)

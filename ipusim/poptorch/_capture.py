@@ -4,7 +4,6 @@ import collections
 import contextlib
 import dataclasses
 import threading
-import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -17,15 +16,15 @@ from ipusim._graphcore.errors import BadState
 from ipusim._torch import dtypes
 from ipusim._torch.calls import Calls
 from ipusim._torch.interpreter import Interpreter, undisturbed
-from ipusim._torch.tensors import Array, Cell, Traced
+from ipusim._torch.tensors import Array, Cell
 from ipusim._tracing import scopes
 from ipusim._tracing.importer import trace
-from ipusim.ir.errors import IpusimWarning
 from ipusim.ir.graph import Residence, Tensor
 from ipusim.ir.ports import Port, Role
 from ipusim.ir.program import Program
 from ipusim.poptorch._arguments import Call, rebuilt, tensors_in
 from ipusim.poptorch._errors import Error
+from ipusim.poptorch._snapshot import Snapshot
 from ipusim.poptorch._strategies import Strategy
 
 SEED = "randomSeed___"
@@ -159,8 +158,8 @@ class Capture:
         run.settings = {"stage": 0, "ipu": 0, "phase": 0}
         self._strategy._start()
         watched: dict[str, Array] = {}
-        restoring, watching = _as_it_was(self._model, self.variables), self._watching(run, watched)
-        with restoring as rebound, watching, run.running(), _open(scene):
+        before, watching = Snapshot(self._model, self.variables), self._watching(run, watched)
+        with contextlib.closing(before), watching, run.running(), _open(scene):
             named = {name: run.bind(x, next(given)) for name, x in self.variables.items()}
             inputs = {name: run.wrap(next(given), x.dtype) for name, x in self._examples.items()}
             cells = {name: x.cell for name, x in (named | inputs).items()}
@@ -170,7 +169,7 @@ class Capture:
             results = [run.traced(x) for x in tensors_in(result)]
             reads = [x.cell.read() for x in results if x.known is None]
             written = {name: cell.read() for name, cell in cells.items() if cell.writes}
-            written |= {name: run.read(x) for name, x in rebound().items()}
+            written |= {name: run.read(x) for name, x in before.assigned(run.has_met).items()}
         self._constants = [None if x.known is None else x.known.clone() for x in results]
         self.result = rebuilt(result, (torch.empty(0) for _ in results))
         self.has_blocks, self.marks, self.draws = scene.has_blocks, scene.marks, run.draws > 0
@@ -237,52 +236,6 @@ def _open(scene: Scene) -> Iterator[None]:
     finally:
         _OPEN.scene = None
         distribution.set_default_validate_args(validates)
-
-
-@contextlib.contextmanager
-def _as_it_was(
-    model: Any, variables: dict[str, torch.Tensor]
-) -> Iterator[Callable[[], dict[str, torch.Tensor]]]:
-    """Takes the tensors without values out of the model afterwards. The function that it yields
-    gives the new value of each buffer that `forward` has assigned."""
-    modules = dict(model.named_modules()) if isinstance(model, torch.nn.Module) else {}
-    tables = [
-        (n, table, dict(table)) for n, m in modules.items() for table in (m._parameters, m._buffers)
-    ]
-    attributes = [(vars(module), dict(vars(module))) for module in modules.values()]
-    names = {id(x): name for name, x in variables.items()}
-    if hooked := [name for name, module in modules.items() if module._backward_hooks]:
-        warnings.warn(
-            f"The backward hooks of {hooked} have no effect.", IpusimWarning, stacklevel=2
-        )
-
-    def rebound() -> dict[str, torch.Tensor]:
-        found = {}
-        for path, table, before in tables:
-            for key, old in before.items():
-                if old is None or (new := table.get(key)) is old:
-                    continue
-                name, kind = (
-                    names[id(old)],
-                    "Parameter" if table is modules[path]._parameters else "Buffer",
-                )
-                if new is None:
-                    raise Error(f"{kind} {name} is removed in forward, but lives on the device.")
-                if kind == "Parameter" or (new.shape, new.dtype) != (old.shape, old.dtype):
-                    raise Error(f"{kind} {name} is reassigned in forward. Write to it with copy_.")
-                found[name] = new
-        return found
-
-    try:
-        yield rebound
-    finally:
-        for _, table, before in tables:
-            table.clear()
-            table.update(before)
-        for table, before in attributes:
-            for key in [key for key, x in table.items() if isinstance(x, Traced)]:
-                table.pop(key)
-                table.update({key: before[key]} if key in before else {})
 
 
 def with_settings(op: Any, **changes: Any) -> None:

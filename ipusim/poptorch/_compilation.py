@@ -36,6 +36,10 @@ _RETURNS = ("final", "every_n", "all", "sum")  # by OutputMode
 Own = core.Options | Mapping[str, Any] | None
 
 
+def _anchor(mode: int, period: int) -> Anchor:
+    return Anchor(_RETURNS[mode], period if mode == OutputMode.EveryN else 1)
+
+
 class Compilation:
     """What `own`, an `ipusim.Options`, sets overrides PopTorch's `options`.
 
@@ -50,6 +54,7 @@ class Compilation:
         self._options, self._trains = options, optimizer is not None
         self._own = core.own_fields(own)
         self._given = session_options(options)
+        self.seed: int | None = self._own.get("seed", options._as_dict().get("random_seed"))
         self._counts = {
             "replicas": options.replication_factor,
             "accumulation": options.Training.gradient_accumulation,
@@ -159,7 +164,7 @@ class Compilation:
         if getattr(optimizer, "accum_type", None) == torch.float16:
             fields["accumulator_dtype"] = "float16"
         fields["overlap_streams"] = capture.overlaps
-        fields["seed"] = options._as_dict().get("random_seed", 0) % 2**32
+        fields["seed"] = (self.seed or 0) % 2**32
         return core.Options(**fields | own)
 
     def _check_depth(self, stages: int) -> None:
@@ -199,6 +204,7 @@ class Compilation:
         if mode == OutputMode.Default:
             mode = OutputMode.Final if self._trains else OutputMode.All
         usual = mode, options.output_return_period
+        self._usual = _anchor(*usual)
         for position, x in enumerate(capture.results):
             if isinstance(x, Tensor):
                 self._return(x, f"output/{position}", *usual)
@@ -211,13 +217,20 @@ class Compilation:
             self._return(self.tensors[name], f"anchor/{short}", *(usual if is_usual else own))
 
     def _return(self, x: Tensor, name: str, mode: int, period: int) -> None:
-        anchor = Anchor(_RETURNS[mode], period if mode == OutputMode.EveryN else 1)
-        self.anchors[name] = anchor
+        anchor = self.anchors[name] = _anchor(mode, period)
         # The period counts micro-batches here, and steps in the IR.
         by_host = anchor.period > 1 and (
             self.split.micro_batches > 1 or self.split.steps % anchor.period
         )
         self.capture.program.add_output(x, name, Anchor("all") if by_host else anchor)
+
+    def repeated(self, x: torch.Tensor) -> torch.Tensor:
+        """A constant result, as if each micro-batch had returned it."""
+        anchor, slots = self._usual, self.split.steps * self.split.micro_batches
+        count = 1 if anchor.returns in ("final", "sum") else slots // anchor.period
+        copies = [x * slots if anchor.returns == "sum" and slots > 1 else x]
+        copies *= count * self.split.replicas
+        return torch.cat(list(map(torch.atleast_1d, copies))) if len(copies) > 1 else copies[0]
 
     def joined(self, name: str, array: np.ndarray) -> np.ndarray:
         """An output's micro-batches, one after another along axis 0."""

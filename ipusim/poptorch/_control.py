@@ -73,9 +73,11 @@ def for_loop(count: int, body: Callable[..., Any], inputs: Tensors) -> Tensors:
 
     def trip(values: list[Array], number: Any) -> tuple[list[Array], None]:
         results = compiled(values, number)
-        if [y.shape for y in results] != [x.shape for x in values]:
+        pairs = zip(compiled.dtypes, inputs, strict=False)
+        is_cut = any(dtype.is_floating_point > x.is_floating_point() for dtype, x in pairs)
+        if is_cut or [y.shape for y in results] != [x.shape for x in values]:
             raise Error(
-                f"The loop at {scene.run.where()} must return tensors of its inputs' shapes."
+                f"The loop at {scene.run.where()} must return its inputs' shapes and types."
             )
         return [y.astype(x.dtype) for y, x in zip(results, values, strict=True)], None
 
@@ -98,6 +100,8 @@ def cond(
     if not (scene := _capture.current()):
         return _listed(then_body(*then_inps) if condition else else_body(*else_inps))
     _inference_only("cond", scene)
+    if torch.as_tensor(condition).numel() != 1:
+        raise Error(f"The condition at {scene.run.where()} must be one value. Use torch.where.")
     first, second = _Body(scene, then_body, then_inps), _Body(scene, else_body, else_inps)
 
     def choose(flag: Array, xs: list[Array], ys: list[Array]) -> list[Array]:

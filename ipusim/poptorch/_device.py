@@ -1,6 +1,7 @@
 """A compiled model on its emulated device: its variables, and one call's transfers."""
 
 import secrets
+import warnings
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -11,7 +12,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ipusim._core.runner import Runner
 from ipusim._torch import dtypes
-from ipusim.poptorch import optim
+from ipusim.ir.errors import IpusimWarning
+from ipusim.poptorch import _eager_state, optim
 from ipusim.poptorch._arguments import rebuilt
 from ipusim.poptorch._capture import SEED, input_name
 from ipusim.poptorch._compilation import Compilation
@@ -31,7 +33,9 @@ class Device:
         self._versions: dict[str, int] = {}
         self._has_state = False
         self.anchored: dict[str, torch.Tensor] = {}
-        self.seed: int = options._as_dict().get("random_seed", secrets.randbits(32))
+        self._edits: dict[str, int] = {}  # PyTorch's own count, when host and device last agreed
+        self._hooks: list[Any] = []  # on an optimizer of `torch.optim`
+        self.seed = secrets.randbits(32) if compilation.seed is None else compilation.seed
         self.calls = 0
         self._runner.announce()
 
@@ -44,7 +48,7 @@ class Device:
             spec = self._runner.variables[name]
             array = dtypes.to_array(x, name).astype(spec.dtype, copy=False)
             self._runner.write(name, np.broadcast_to(array, spec.shape))
-            self._versions[name] = _VERSIONS.get(x, 0)
+            self._versions[name], self._edits[name] = _VERSIONS.get(x, 0), _edits(x)
         if self._training and not self._has_state:
             weights = {name: self._runner.read(name) for name in self._training.weights}
             self._write(self._training.first_values(weights))
@@ -61,6 +65,7 @@ class Device:
             else:
                 x.detach().copy_(dtypes.to_tensor(np.array(own)))
             self._versions[name] = _VERSIONS[x] = _VERSIONS.get(x, 0) + 1
+            self._edits[name] = _edits(x)
 
     def adopt(self, optimizer: Any) -> None:
         """Take an optimizer's numbers, and any state that has been loaded into it."""
@@ -69,11 +74,29 @@ class Device:
         if optimizer is not self.optimizer:
             self.release_optimizer()
         self.optimizer = optimizer
-        if self._has_state:
-            self._write(changed)
-            if isinstance(optimizer, optim.Optimizer):
-                optimizer._read_state = self._optimizer_state
-                self._take_loaded_state()
+        if not self._has_state:
+            return
+        self._write(changed)
+        if isinstance(optimizer, optim.Optimizer):
+            if not optimizer._read_state:
+                self._take_eager_state(optimizer)
+            optimizer._read_state = self._optimizer_state
+            self._take_loaded_state()
+        elif not self._hooks:
+            self._take_eager_state(optimizer)
+            self._hooks = [
+                optimizer.register_state_dict_pre_hook(self._give_eager_state),
+                optimizer.register_load_state_dict_post_hook(self._take_eager_state),
+            ]
+
+    def _take_eager_state(self, optimizer: Any) -> None:
+        assert self._training
+        self._write(_eager_state.from_optimizer(optimizer, self._training, self._variables))
+
+    def _give_eager_state(self, optimizer: Any) -> None:
+        assert self._training
+        if self.calls:
+            _eager_state.to_optimizer(optimizer, self._training, self._variables, self._runner.read)
 
     def release_optimizer(self) -> None:
         """Leave the state with the optimizer, for its `state_dict` and for a later compilation."""
@@ -81,6 +104,10 @@ class Device:
         if isinstance(optimizer, optim.Optimizer) and optimizer._read_state:
             optimizer._hold(optimizer._current_state())
             optimizer._read_state = None
+        if self._hooks:
+            self._give_eager_state(optimizer)
+        while self._hooks:
+            self._hooks.pop().remove()
 
     def _take_loaded_state(self) -> None:
         optimizer = self.optimizer
@@ -117,6 +144,7 @@ class Device:
         self.upload(
             [n for n, x in self._variables.items() if _VERSIONS.get(x, 0) != self._versions[n]]
         )
+        self._notice_edits()
         self._take_loaded_state()
         streams = {input_name(n): self._dealt(input_name(n), x) for n, x in enumerate(tensors)}
         if SEED in runner.streams:
@@ -141,10 +169,23 @@ class Device:
             name.partition("/")[2]: x for name, x in found.items() if name.startswith("anchor/")
         }
         results = [
-            _narrowed(x) if isinstance(x, torch.Tensor) else found[f"output/{position}"]
+            compilation.repeated(_narrowed(x))
+            if isinstance(x, torch.Tensor)
+            else found[f"output/{position}"]
             for position, x in enumerate(compilation.capture.results)
         ]
         return rebuilt(compilation.capture.result, iter(results))
+
+    def _notice_edits(self) -> None:
+        edits = {name: _edits(x) for name, x in self._variables.items()}
+        if name := next((name for name in edits if edits[name] != self._edits[name]), None):
+            warnings.warn(
+                f"{name} was changed on the host, and the device goes on with its own. Call "
+                "copyWeightsToDevice() after such a change.",
+                IpusimWarning,
+                stacklevel=4,
+            )
+        self._edits = edits
 
     def _dealt(self, name: str, x: torch.Tensor) -> np.ndarray:
         """By slot and replica. The replicas of an input group get the same micro-batch."""
@@ -155,6 +196,10 @@ class Device:
             is_consecutive = self._options.input_cgt == CommGroupType.Consecutive
             array = np.repeat(parts, size, 1) if is_consecutive else np.tile(parts, (1, size, 1))
         return array.reshape(self._runner.streams[name].shape)
+
+
+def _edits(x: torch.Tensor) -> int:
+    return 0 if x.is_inference() else x._version
 
 
 def _narrowed(x: torch.Tensor) -> torch.Tensor:

@@ -59,6 +59,8 @@ class PoplarExecutor:
             options, own = None, options
         if not isinstance(options, Options | None):
             raise Error(f"Invalid type for options: it takes a poptorch.Options, not {options!r}.")
+        if isinstance(model, torch.jit.ScriptModule):
+            raise Error("TorchScript cannot be compiled. Pass the module that it was made from.")
         options = options or Options()
         if optimizer is None and options.Training.gradient_accumulation > 1:
             raise Error(

@@ -1,6 +1,7 @@
 """Adds the gradients and the optimizer's step to a captured model."""
 
 import functools
+import warnings
 from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
@@ -11,6 +12,7 @@ from ipusim._core.options import Options
 from ipusim._core.training_step import TrainingStep, apply_optimizer, leading_to
 from ipusim._tracing.values import abstract
 from ipusim.ir.editing import Emitter
+from ipusim.ir.errors import IpusimWarning
 from ipusim.ir.graph import Residence, Spec, Tensor, is_float
 from ipusim.ir.ports import Port, Role
 from ipusim.ir.transforms.training.autodiff import GRADIENT_PREFIX
@@ -41,8 +43,29 @@ def final_loss(capture: Capture) -> Tensor:
             "Add them up, and pass the sum through poptorch.identity_loss."
         )
     (loss,), e = last, Emitter(graph)
+    if _is_changed_afterwards(capture, loss):
+        warnings.warn(
+            f"The model trains on the loss at {lines[loss]}, without what is done to it afterwards."
+            " To train on the result, pass it through poptorch.identity_loss.",
+            IpusimWarning,
+            stacklevel=2,
+        )
     with e.like(graph.producers().get(loss)):
         return e.op("reduce", loss, axes=tuple(range(loss.rank)), op="add") if loss.rank else loss
+
+
+def _is_changed_afterwards(capture: Capture, loss: Tensor) -> bool:
+    """Whether the model returns arithmetic on its loss, in place of the loss itself."""
+    same = {loss}
+    changed: set[Tensor] = set()
+    for op in capture.program.main.ops:
+        if not changed.isdisjoint(op.inputs):
+            changed.update(op.outputs)
+        elif not same.isdisjoint(op.inputs):
+            is_arithmetic = len(op.inputs) > 1 or op.kind == "reduce"
+            (changed if is_arithmetic else same).update(op.outputs)
+    results = {x for x in capture.results if isinstance(x, Tensor)}
+    return same.isdisjoint(results) and not changed.isdisjoint(results)
 
 
 class Training:
@@ -74,6 +97,14 @@ class Training:
             Groups, variables=variables, trained=free, is_automatic=is_automatic
         )
         self.groups = self._translate(optimizer)
+        known = set(map(id, variables.values()))
+        if stray := sum(id(x) not in known for g in optimizer.param_groups for x in g["params"]):
+            warnings.warn(
+                f"{stray} of the optimizer's tensors are no parameters of the model, and are not "
+                "trained. Keep layers in an nn.ModuleList, and build the optimizer on this model.",
+                IpusimWarning,
+                stacklevel=2,
+            )
         self.weights = [name for names in self.groups.members for name in names]
         self._names = self._name_state()
         state = self._declare_state()
@@ -126,7 +157,8 @@ class Training:
             return state._replace(step=f"{STEP}group{number}", hyperparams=values, **slots)
 
         scales = type(scale)(*(f"lossScaling_{field}" for field in scale._fields))
-        return ([named(*each) for each in enumerate(states)], limit and "maxNorm___"), scales
+        groups = [named(*each) for each in enumerate(states)]
+        return (groups, None if limit is None else "maxNorm___"), scales
 
     def _declare_state(self) -> Any:
         program = self._capture.program
@@ -167,10 +199,15 @@ class Training:
         return values | {scale.scale: getattr(scaling, "value", None) or scaling.initial}  # type: ignore[return-value]
 
     @property
+    def state_names(self) -> list[Any]:
+        """Each group's state, with a variable's name for each of its leaves."""
+        return self._names[0][0]
+
+    @property
     def stored_names(self) -> dict[str, str]:
         """The variable behind each entry of a state dictionary's `ipu_state`."""
         found: dict[str, str] = {}
-        for state, weights in zip(self._names[0][0], self.groups.members, strict=True):
+        for state, weights in zip(self.state_names, self.groups.members, strict=True):
             slots = jax.tree.leaves([getattr(state, field) for field in SLOTS])
             found |= {name: name for name in slots}
             found |= {STEP + name: state.step for name in weights if slots}

@@ -7,6 +7,17 @@ import torch.nn.functional as F
 from torch import nn
 
 
+class Regression(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.second = nn.Linear(4, 6), nn.Linear(6, 2)
+
+    def forward(self, x, wanted=None):
+        y = self.second(self.first(x).tanh())
+        return y if wanted is None else F.mse_loss(y, wanted)
+
+
 class Residual(nn.Module):
     def __init__(self, inputs, outputs, stride=1):
         super().__init__()

@@ -12,20 +12,9 @@ torch = pytest.importorskip("torch")
 import ipusim  # noqa: E402
 import ipusim.torch  # noqa: E402
 from ipusim import poptorch  # noqa: E402
-from tests.pytorch.models import Encoder, eager_step  # noqa: E402
+from tests.pytorch.models import Encoder, Regression, eager_step  # noqa: E402
 
 nn, close = torch.nn, torch.testing.assert_close
-
-
-class Regression(nn.Module):
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.first, self.second = nn.Linear(4, 6), nn.Linear(6, 2)
-
-    def forward(self, x, wanted=None):
-        y = self.second(self.first(x).tanh())
-        return y if wanted is None else nn.functional.mse_loss(y, wanted)
 
 
 def batch(rows=4):

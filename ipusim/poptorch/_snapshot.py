@@ -1,0 +1,87 @@
+"""What `forward` assigns to a model's attributes while it is compiled, and how that is undone."""
+
+import copy
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from ipusim._torch.tensors import Traced
+from ipusim.ir.errors import IpusimWarning
+from ipusim.poptorch._errors import Error
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, IpusimWarning, stacklevel=3)
+
+
+def _holds_traced(x: Any) -> bool:
+    return any(isinstance(leaf, Traced) for leaf in pytree.tree_leaves(x))
+
+
+class Snapshot:
+    """A model's attributes before it runs. Closing it takes the tensors without values out."""
+
+    def __init__(self, model: Any, variables: Mapping[str, torch.Tensor]) -> None:
+        self._modules = dict(model.named_modules()) if isinstance(model, torch.nn.Module) else {}
+        self._names = {id(x): name for name, x in variables.items()}
+        self._attributes = {path: dict(vars(module)) for path, module in self._modules.items()}
+        # The tables of parameters and of buffers are among these, as are the user's caches.
+        self._containers = {
+            id(x): (x, copy.copy(x))
+            for attributes in self._attributes.values()
+            for x in attributes.values()
+            if isinstance(x, dict | list)
+        }
+        hooked = (self._modules | dict(variables)).items()
+        if names := [name for name, each in hooked if each._backward_hooks]:
+            _warn(f"The backward hooks of {names} have no effect.")
+
+    def assigned(self, was_read: Callable[[Any], bool]) -> dict[str, torch.Tensor]:
+        """The new value of each buffer that `forward` has assigned."""
+        found, lost = {}, []
+        for path, module in self._modules.items():
+            prefix = f"{path}." if path else ""
+            for kind, table in (("Parameter", module._parameters), ("Buffer", module._buffers)):
+                for key, old in self._containers[id(table)][1].items():
+                    if (new := table.get(key)) is old:
+                        continue
+                    if old is None:
+                        lost.append(prefix + key)
+                    else:
+                        name = self._names[id(old)]
+                        found[name] = _checked(kind, name, old, new)
+            lost += [
+                prefix + key
+                for key, old in self._attributes[path].items()
+                if isinstance(vars(module).get(key), Traced) and was_read(old)
+            ]
+        if lost:
+            _warn(
+                f"What forward assigns to {', '.join(lost)} lasts for one micro-batch only. To "
+                "keep it, register a buffer that starts as a tensor."
+            )
+        return found
+
+    def close(self) -> None:
+        for container, before in self._containers.values():
+            if container and _holds_traced(container):
+                container.clear()
+                (container.update if isinstance(container, dict) else container.extend)(before)
+        for path, module in self._modules.items():
+            now, before = vars(module), self._attributes[path]
+            for table in (module._parameters, module._buffers):
+                table.update(self._containers[id(table)][1])
+            for key in [k for k, x in now.items() if x is not before.get(k) and _holds_traced(x)]:
+                del now[key]
+                now.update({key: before[key]} if key in before else {})
+
+
+def _checked(kind: str, name: str, old: torch.Tensor, new: torch.Tensor | None) -> torch.Tensor:
+    if new is None:
+        raise Error(f"{kind} {name} is removed in forward, but lives on the device.")
+    if kind == "Parameter" or (new.shape, new.dtype) != (old.shape, old.dtype):
+        raise Error(f"{kind} {name} is reassigned in forward. Write to it with copy_.")
+    return new
