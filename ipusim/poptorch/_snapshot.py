@@ -29,7 +29,7 @@ class Snapshot:
         self._names = {id(x): name for name, x in variables.items()}
         self._attributes = {path: dict(vars(module)) for path, module in self._modules.items()}
         # The tables of parameters and of buffers are among these, as are the user's caches.
-        self._containers = {
+        self._containers: dict[int, tuple[Any, Any]] = {
             id(x): (x, copy.copy(x))
             for attributes in self._attributes.values()
             for x in attributes.values()
