@@ -113,6 +113,9 @@ class PoplarExecutor:
             self._compile(Call(self._model, args, kwargs))
 
     def _compile(self, call: Call) -> Device:
+        attaches = self._options.connection_type == ConnectionType.Always
+        if attaches:
+            self._require_free_ipu()
         start = time.perf_counter()
         with _as_poptorch_errors():
             compilation = self._compilation(call)
@@ -121,7 +124,7 @@ class PoplarExecutor:
             self._device = Device(compilation, self._options, self._optimizer)
             self._first_call = call.without_data()
         self._seconds_to_compile = time.perf_counter() - start
-        if self._options.connection_type == ConnectionType.Always:
+        if attaches:
             self.attachToDevice()
         return self._device
 
@@ -160,13 +163,17 @@ class PoplarExecutor:
             raise Error("Device is already attached.")
         if self._options.connection_type == ConnectionType.Never:
             raise Refused("An offline device cannot be attached to. Choose another connectionType.")
-        ipu = self._options._as_dict().get("ipu_id")
-        if ipu in _HOLDERS and _HOLDERS[ipu].isAttachedToDevice():
-            raise Error(f"Another model holds IPU {ipu}. Call its detachFromDevice() first.")
+        ipu = self._require_free_ipu()
         device.upload()
         self._is_attached = True
         if ipu is not None:
             _HOLDERS[ipu] = self
+
+    def _require_free_ipu(self) -> int | None:
+        ipu = self._options._as_dict().get("ipu_id")
+        if ipu in _HOLDERS and _HOLDERS[ipu].isAttachedToDevice():
+            raise Error(f"Another model holds IPU {ipu}. Call its detachFromDevice() first.")
+        return ipu
 
     def detachFromDevice(self) -> None:
         self._compiled()

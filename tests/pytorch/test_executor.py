@@ -61,6 +61,7 @@ def test_an_ipu_chosen_by_id_serves_one_model_at_a_time():
     first(torch.ones(1))
     with pytest.raises(poptorch.Error, match="holds IPU 3"):
         second(torch.ones(1))
+    assert not second.isCompiled()
     first.detachFromDevice()
     assert second(torch.ones(1)) == 1
 
