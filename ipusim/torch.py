@@ -53,8 +53,15 @@ def plan(
         return _prepared(model, args, kwargs, optimizer, target, chosen)
 
     if optimizer is None:
-        settings: Any = {"ipus": ipus, "goal": goal, "options": options, "trials": trials}
-        return _plan.plan_prepared(prepare, target=machine, progress=progress, **settings)
+        return _plan.plan_prepared(
+            prepare,
+            target=machine,
+            ipus=ipus,
+            goal=goal,
+            options=options,
+            trials=trials,
+            progress=progress,
+        )
     sizes = {len(x) for x in tensors_in((args, kwargs)) if x.dim()}
     samples = sizes.pop() if len(sizes) == 1 else None
     return _plan.search_with(prepare, machine, ipus, samples, "training", options, trials, progress)

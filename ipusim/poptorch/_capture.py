@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import dataclasses
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
@@ -236,7 +235,3 @@ def _open(scene: Scene) -> Iterator[None]:
     finally:
         _OPEN.scene = None
         distribution.set_default_validate_args(validates)
-
-
-def with_settings(op: Any, **changes: Any) -> None:
-    op.settings = dataclasses.replace(op.settings, **changes)

@@ -161,9 +161,8 @@ class Device:
             for name in compilation.anchors
         }
         for position, x in enumerate(tensors):
-            if (
-                new := found.get(f"written/{input_name(position)}")
-            ) is not None and new.numel() == x.numel():
+            new = found.get(f"written/{input_name(position)}")
+            if new is not None and new.numel() == x.numel():
                 x.detach().copy_(new.reshape(x.shape))
         self.anchored = {
             name.partition("/")[2]: x for name, x in found.items() if name.startswith("anchor/")

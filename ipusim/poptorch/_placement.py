@@ -1,5 +1,6 @@
 """From a model's blocks and marks to the settings of its ops."""
 
+import dataclasses
 import itertools
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +9,6 @@ from ipusim.ir.graph import Op, Trait
 from ipusim.ir.ops.lookups import Gather
 from ipusim.ir.program import Program
 from ipusim.ir.views import is_view
-from ipusim.poptorch._capture import with_settings
 
 
 def apply_marks(program: Program, marks: Mapping[str, Mapping[str, Any]]) -> None:
@@ -21,7 +21,7 @@ def apply_marks(program: Program, marks: Mapping[str, Mapping[str, Any]]) -> Non
             while op and not is_found(op) and op.inputs and op.inputs[0] in makers:
                 op = makers[op.inputs[0]]
             if op:
-                with_settings(op, **settings)
+                _with_settings(op, **settings)
             x.name = ""
 
 
@@ -48,7 +48,7 @@ def place(program: Program, mode: str | None) -> dict[str, Any]:
     is_pipelined = mode == "pipelined" and len(set(stages.values())) > 1
     for op in ops:
         s = op.settings
-        with_settings(
+        _with_settings(
             op,
             ipu=s.ipu if ipus > 1 else None,
             stage=stages[s.stage or 0, s.ipu] if is_pipelined else None,
@@ -64,4 +64,8 @@ def stage_count(program: Program) -> int:
 def share_memory(program: Program, proportions: Mapping[int, float]) -> None:
     for op in program.ops() if proportions else ():
         if op.settings.available_memory_proportion is None and _is_planned(op):
-            with_settings(op, available_memory_proportion=proportions.get(op.settings.ipu or 0))
+            _with_settings(op, available_memory_proportion=proportions.get(op.settings.ipu or 0))
+
+
+def _with_settings(op: Any, **changes: Any) -> None:
+    op.settings = dataclasses.replace(op.settings, **changes)

@@ -76,7 +76,8 @@ class Snapshot:
                 table.update(self._containers[id(table)][1])
             for key in [k for k, x in now.items() if x is not before.get(k) and _holds_traced(x)]:
                 del now[key]
-                now.update({key: before[key]} if key in before else {})
+                if key in before:
+                    now[key] = before[key]
 
 
 def _checked(kind: str, name: str, old: torch.Tensor, new: torch.Tensor | None) -> torch.Tensor:

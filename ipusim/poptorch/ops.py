@@ -149,7 +149,7 @@ def ipu_print_tensor(
 ) -> torch.Tensor:
     """The tensor, which is written to standard error on each run."""
     _require_tensors("ipu_print_tensor", tensor=tensor)
-    formats = ("auto", "fixed", "scientific", "none")
+    formats = effects.FLOAT_FORMATS
     if float_format not in formats:
         raise Error(f"float_format is one of {formats}, not {float_format!r}.")
     marks = ((mark or " ")[0] for mark in (separator, open_bracket, close_bracket))

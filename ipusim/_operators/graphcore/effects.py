@@ -12,6 +12,8 @@ from ipusim._operators.node import Node
 from ipusim._operators.values import Tensor, Value
 from ipusim.ir.errors import Error
 
+FLOAT_FORMATS = ("auto", "fixed", "scientific", "none")  # a style holds the position of one
+
 ABORTED = "the model ran its Abort operator"
 _FLOAT_FORMATS = ("g", "f", "e", "")  # automatic, fixed, scientific, none
 

@@ -1,13 +1,11 @@
 """Printing tensors while a program runs."""
 
 from ipusim._graphcore.errors import BadValue
-from ipusim._operators.graphcore.effects import printed
+from ipusim._operators.graphcore.effects import FLOAT_FORMATS, printed
 from ipusim.popxl._checks import check_operands, one_of
 from ipusim.popxl._kernels import compute
 from ipusim.popxl._nodes import GradientRequest
 from ipusim.popxl._tensor import Tensor
-
-_FLOAT_FORMATS = ("auto", "fixed", "scientific", "none")
 
 
 def print_tensor(
@@ -29,7 +27,7 @@ def print_tensor(
     A threshold or a line width of 0 means no limit.
     """
     check_operands("PrintTensor", [t])
-    one_of("float_format", float_format, _FLOAT_FORMATS)
+    one_of("float_format", float_format, FLOAT_FORMATS)
     marks = (separator, open_bracket, close_bracket)
     if any(len(mark) != 1 for mark in marks):
         raise BadValue(f"The separator and the brackets are single characters, not {marks}.")
@@ -42,6 +40,6 @@ def print_tensor(
         name = f"{title}_gradient"
         return [print_tensor(dy, name, print_gradient, False, *layout, float_format, *marks)]
 
-    style = (*layout, _FLOAT_FORMATS.index(float_format), *marks)
+    style = (*layout, FLOAT_FORMATS.index(float_format), *marks)
     function = printed if print_self else lambda x, title, style: x
     return compute("PrintTensor", function, t, title=title, style=style, gradient=gradient)
