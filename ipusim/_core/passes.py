@@ -63,12 +63,14 @@ from ipusim.lowering.tiles import constants
 from ipusim.lowering.tiles.planner import plan_op
 from ipusim.lowering.tiles.targets import Target
 from ipusim.lowering.tiles.walk import plan_program
+from ipusim.lowering.xla.host_passes.activations import KeepActivations
 from ipusim.lowering.xla.host_passes.attention import ReorderAttention
 from ipusim.lowering.xla.host_passes.batch_blocks import BatchBlocks
 from ipusim.lowering.xla.host_passes.channels_last import ChannelsLast
 from ipusim.lowering.xla.host_passes.checks import AddChecks
 from ipusim.lowering.xla.host_passes.clock import CountCycles
 from ipusim.lowering.xla.host_passes.constants import StoreConstants
+from ipusim.lowering.xla.host_passes.fences import FenceConvolutions
 from ipusim.lowering.xla.host_passes.fills import WriteOutFills
 from ipusim.lowering.xla.host_passes.inlining import InlineCalls
 from ipusim.lowering.xla.host_passes.partials import HalfPartials
@@ -233,9 +235,15 @@ def host_passes_for(program: Program, options: Options, target: Target) -> list[
         (is_fused and _chosen(layout), InlineCalls()),
         *((is_fused and pays_off, step) for pays_off, step in layout),
         (is_fused and BatchBlocks.pays_off(program), BatchBlocks()),
+        (is_fused and FenceConvolutions.pays_off(program), FenceConvolutions()),
         (WriteOutFills.is_needed(program), WriteOutFills()),
     ]
     return _chosen(table)
+
+
+def donation_passes_for(program: Program) -> list[Pass]:
+    """The last host passes, where a runner keeps the variables and lets XLA overwrite them."""
+    return [InlineCalls(), KeepActivations()] if KeepActivations.may_pay_off(program) else []
 
 
 def numerics_passes_for(program: Program, options: Options, target: Target) -> list[Pass]:

@@ -11,6 +11,7 @@ from ipusim._core.collector import paused_collector
 from ipusim._core.options import CHECKPOINTS, Options
 from ipusim._core.passes import (
     costing_passes_for,
+    donation_passes_for,
     host_passes_for,
     mesh_passes_for,
     numerics_passes_for,
@@ -174,6 +175,12 @@ class Prepared:
             if isinstance(op, OnTiles):
                 check_tiles(op, self.target)
         return _copy_after(self.host_passes, self.for_host)
+
+    @functools.cached_property
+    @paused_collector()
+    def runnable_in_place(self) -> Program:
+        """`runnable`, with further variables at the end, which are only scratch memory."""
+        return _copy_after(self._manager(donation_passes_for(self.runnable)), self.runnable)
 
     def _manager(self, passes: list[Pass]) -> PassManager:
         dump = self._dump if self.options.dump_dir else None

@@ -107,10 +107,10 @@ class Runner:
     def _stored(self, name: str, x: Any) -> Any:
         return x.transpose(order) if (order := self.order(name)) else x
 
-    def _apply(self, values: Values) -> Results:
+    def _apply(self, values: Values, scratch: Values | None = None) -> Results:
         self.announce()
         limits.check_allocations(self.prepared.program)
-        program = self.prepared.runnable
+        program = self.prepared.runnable_in_place if scratch else self.prepared.runnable
         fed = {
             name: self._dealt(name, x) if name in self._parts else x for name, x in values.items()
         }
@@ -118,6 +118,7 @@ class Runner:
             # A program is a pure function, so without seeds it can differ only as its inputs do.
             seeds = [x for name, x in values.items() if program.port(name).role == Role.SEED]
             fed[RUN_SEED] = digest(seeds or values.values(), self.prepared.options.seed)
+        fed.update(scratch or {})
         is_tiled = self.prepared.options.execution == "tiled"
         results = tiled.execute_tiled(self.prepared, fed) if is_tiled else execute(program, fed)
         buffers = {buffer.name for buffer in program.buffers()} - set(program.output_names)
@@ -159,12 +160,12 @@ class Runner:
 
     def compile(self, given: Values) -> None:
         """Do now what the first `run` on values of these types would."""
-        self._jitted.lower(self._changing, self._fixed, self._counted(given)).compile()
+        self._jitted.lower(*self._arguments(given)).compile()
 
     def run(self, given: Values) -> dict[str, jax.Array]:
         """The outputs. Once they are read, the caller may refill the arrays that it gave."""
         with self._lock:
-            outputs, changing = self._call(self._changing, self._fixed, self._counted(given))
+            outputs, changing, self._scratch = self._call(*self._arguments(given))
             if self._may_fail:
                 jax.block_until_ready((outputs, changing))
             self._changing, self._runs = changing, self._runs + 1
@@ -172,10 +173,26 @@ class Runner:
                 jax.block_until_ready(changing)
         return outputs
 
-    def _counted(self, given: Values) -> Values:
-        if RUN_COUNT not in self.prepared.source.ports:
-            return given
-        return {RUN_COUNT: np.uint32(self._runs % 2**32), **given}
+    def _arguments(self, given: Values) -> tuple[Values, ...]:
+        if RUN_COUNT in self.prepared.source.ports:
+            given = {RUN_COUNT: np.uint32(self._runs % 2**32), **given}
+        return self._changing, self._scratch, self._fixed, given
+
+    @functools.cached_property
+    def _scratch(self) -> Values:
+        self.announce()
+        limits.check_allocations(self.prepared.program)
+        if not self._donates:
+            return {}
+        inputs = self.prepared.runnable_in_place.main.inputs
+        extra = inputs[len(self.prepared.runnable.main.inputs) :]
+        return jax.device_put({x.name: np.zeros(x.shape, x.dtype) for x in extra}, may_alias=False)
+
+    @functools.cached_property
+    def _donates(self) -> bool:
+        prepared = self.prepared
+        is_plain = prepared.program.replicas == 1 and prepared.options.execution == "fused"
+        return is_plain and not self._may_fail
 
     @functools.cached_property
     def has_effects(self) -> bool:
@@ -189,14 +206,15 @@ class Runner:
 
     @functools.cached_property
     def _jitted(self) -> Any:
-        def run(changing: Values, fixed: Values, given: Values) -> Any:
-            outputs, state, fault = self._apply({**fixed, **changing, **given})
-            return checked((outputs, {k: state.get(k, x) for k, x in changing.items()}), fault)
+        def run(changing: Values, scratch: Values, fixed: Values, given: Values) -> Any:
+            outputs, state, fault = self._apply({**fixed, **changing, **given}, scratch)
+            following = (
+                {k: state.get(k, x) for k, x in old.items()} for old in (changing, scratch)
+            )
+            return checked((outputs, *following), fault)
 
-        is_plain = (
-            self.prepared.program.replicas == 1 and self.prepared.options.execution == "fused"
-        )
-        return jax.jit(run, donate_argnums=(0,) if is_plain and not self._may_fail else ())
+        donated = (0, 1) if self._donates else ()
+        return jax.jit(run, donate_argnums=donated, keep_unused=bool(self._scratch))
 
     @functools.cached_property
     def _call(self) -> Callable[..., Any]:

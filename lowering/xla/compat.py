@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -45,6 +46,18 @@ def wrap_key(data: jax.Array, dtype: Any) -> jax.Array:
 def weaken(x: jax.Array) -> jax.Array:
     """`x` with the weak type of a Python scalar."""
     return lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)
+
+
+def fence(values: Sequence[Any]) -> list[Any]:
+    """The values, through a call that XLA may not inline. On a CPU it drops a plain barrier before
+    it fuses."""
+    if jax.default_backend() in ("gpu", "tpu"):
+        return list(values)
+    with set_xla_metadata(inlineable="false"):
+        return _barrier(list(values))
+
+
+_barrier = jax.jit(lax.optimization_barrier)
 
 
 def coordinator_store() -> Any:

@@ -3,10 +3,13 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
 
 import ipusim
+from ipusim._core.runner import Runner
+from ipusim.lowering.xla.host_passes import activations
 from tests.checks import assert_trees_close, normal
 
 
@@ -59,3 +62,48 @@ def test_a_channels_first_network():
         return lax.conv(jnp.pad(y, ((0, 0), (0, 0), (1, 0), (0, 2))), w, (1, 1), "SAME").max(2)
 
     assert_same_gradients([network], normal(2, 4, 7, 6), normal(4, 4, 3, 3) / 4)
+
+
+@pytest.mark.parametrize(("width", "padding"), [(32, (1, 1)), (33, (1, 0)), (31, (1, 1))])
+def test_a_convolution_with_few_channels(width, padding):
+    def convolution(x, w):
+        return lax.conv_general_dilated(x, w, (2, 1), [(0, 1), padding]) / 50
+
+    assert_same_gradients([convolution], normal(2, 12, 24, width), normal(16, 12, 2, 3))
+
+
+def residual_loss(kernels, x):
+    for w in kernels:
+        x = x + jnp.tanh(lax.conv(x, w, (1, 1), "SAME"))
+    return jnp.mean(x * x)
+
+
+KERNELS, IMAGES = [normal(8, 8, 3, 3, seed=n) / 9 for n in range(3)], normal(4, 8, 32, 32)
+
+
+def test_fences_change_the_graph_and_not_the_values():
+    gradient = jax.grad(residual_loss)
+    compiled = ipusim.jit(gradient)
+    prepared = compiled.inspect(KERNELS, IMAGES)
+    assert {len(op.inputs) for op in prepared.runnable.ops() if op.kind == "fence"} == {1, 2}
+    assert not any(op.kind == "fence" for op in prepared.program.ops())
+    assert_trees_close(compiled(KERNELS, IMAGES), gradient(KERNELS, IMAGES))
+    both = np.stack([IMAGES, -IMAGES])
+    fenced, plain = (jax.vmap(f, (None, 0)) for f in (ipusim.jit(residual_loss), residual_loss))
+    assert_trees_close(
+        *(jax.grad(lambda k, f=f: f(k, both).sum())(KERNELS) for f in (fenced, plain))
+    )
+
+
+def test_a_runner_reuses_the_memory_of_activations(monkeypatch):
+    monkeypatch.setattr(activations, "REUSED_BYTES", 2**16)
+    prepared = ipusim.Trainer(residual_loss, optax.sgd(0.5)).inspect(KERNELS, IMAGES)
+    assert len(prepared.runnable_in_place.main.inputs) > len(prepared.runnable.main.inputs)
+    runner, expected = Runner(prepared), KERNELS
+    for name, (shape, dtype) in runner.variables.items():
+        runner.write(name, KERNELS[int(name)] if name.isdigit() else np.zeros(shape, dtype))
+    for images in (IMAGES, -2 * IMAGES):
+        runner.run(dict.fromkeys(runner.streams, images))
+        slopes = jax.grad(residual_loss)(expected, images)
+        expected = [w - slope / 2 for w, slope in zip(expected, slopes, strict=True)]
+    assert_trees_close([runner.read(name) for name in "012"], expected)

@@ -68,7 +68,10 @@ def batch_norm(
     """Unlike ONNX's, its running variance is unbiased."""
     wide, writes = widened(x), {}
     if training:
-        mean, variance = normalization.moments(wide, (0, *range(2, x.ndim)))
+        axes = (0, *range(2, x.ndim))
+        mean = wide.mean(axes, keepdims=True)
+        centred = wide - lax.stop_gradient(mean)
+        variance = jnp.square(centred).mean(axes, keepdims=True)
         count = x.size // x.shape[1]
         if running_mean is not None:
             unbiased = variance * (count / max(count - 1, 1))
@@ -81,10 +84,13 @@ def batch_norm(
                 )
     else:
         mean, variance = (along(widened(each), 1, x.ndim) for each in (running_mean, running_var))
-    by_channel = (None if each is None else along(each, 1, x.ndim) for each in (weight, bias))
-    return Writing(
-        _affine((wide - mean) * lax.rsqrt(variance + eps), *by_channel).astype(x.dtype), writes
-    )
+        centred = wide - mean
+    weight, bias = (None if each is None else along(each, 1, x.ndim) for each in (weight, bias))
+    scale = _affine(lax.rsqrt(variance + eps), weight, None)
+    if training:
+        # A zero that brings back the mean's gradient, so the backward pass reads `centred` alone.
+        bias = _affine((lax.stop_gradient(mean) - mean) * scale, None, bias)
+    return Writing(_affine(centred, scale, bias).astype(x.dtype), writes)
 
 
 @aten("_weight_norm", is_typed=False)
