@@ -2,7 +2,7 @@
 
 import enum
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -32,6 +32,7 @@ class Port:
     per_replica: bool = False  # its host value has a leading replica axis; else it is broadcast
     shard_of: Shape | None = None  # a replica holds one flat shard of a value of this shape
     stored_as: Shape | None = None  # the program takes the value with its axes in this order
+    winograd: bool = field(default=False, kw_only=True)  # and then as Winograd's method needs it
     sharding: tuple[Any, Any] | None = None  # the `Sharding` that the user has given it
     # A value of the shape `whole` is cut by these in turn, and each device gets a part. Each has
     # an axis of the mesh, the axis of the value that it cuts, and how many runs of it are each cut.

@@ -226,7 +226,10 @@ def host_passes_for(program: Program, options: Options, target: Target) -> list[
     layout: Table = [
         (not numerics and ReorderAttention.pays_off(program), ReorderAttention()),
         (ChannelsLast.pays_off(program), ChannelsLast()),
-        (StoreConstants.pays_off(program), StoreConstants()),
+        (
+            StoreConstants.pays_off(program),
+            StoreConstants(program.may_reassociate and not numerics),
+        ),
     ]
     table: Table = [
         (any(isinstance(op, TileClock) for op in program.ops()), CountCycles(plan)),

@@ -6,6 +6,8 @@ import uuid
 from collections.abc import Callable
 from pathlib import Path
 
+import jax
+
 from ipusim._core import cache, limits
 from ipusim._core.collector import paused_collector
 from ipusim._core.options import CHECKPOINTS, Options
@@ -36,6 +38,7 @@ from ipusim.ir.transforms.training.sums import sum_type
 from ipusim.ir.verifier import verify_groups
 from ipusim.lowering.tiles.rules.tile_programs import check_tiles
 from ipusim.lowering.tiles.targets import Target
+from ipusim.lowering.xla.host_passes.halves import half_of
 
 _FORMATS: dict[str, Callable[[Program], str]] = {"text": str, "json": to_json, "dot": to_dot}
 
@@ -181,6 +184,18 @@ class Prepared:
     def runnable_in_place(self) -> Program:
         """`runnable`, with further variables at the end, which are only scratch memory."""
         return _copy_after(self._manager(donation_passes_for(self.runnable)), self.runnable)
+
+    @functools.cached_property
+    @paused_collector()
+    def runnable_half(self) -> Program | None:
+        """`runnable` for half of the batch, if two such runs at once would be quicker."""
+        options, whole = self.options, self.for_host
+        is_plain = options.execution == "fused" and jax.default_backend() == "cpu"
+        if not is_plain or numerics_passes_for(whole, options, self.target):
+            return None
+        if half := half_of(whole):
+            self._manager(host_passes_for(half, options, self.target)).run(half)
+        return half if half and half.ports == self.runnable.ports else None
 
     def _manager(self, passes: list[Pass]) -> PassManager:
         dump = self._dump if self.options.dump_dir else None

@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ipusim._core import limits, runs, tiled
+from ipusim._core import halves, limits, runs, tiled
 from ipusim._core.options import Options
 from ipusim._core.prepared import Prepared
+from ipusim._tracing.values import abstract
 from ipusim.ir.errors import Error, IpusimWarning, OutOfMemoryError
 from ipusim.ir.graph import Residence, Shape, Spec, Tensor
 from ipusim.ir.ops.exchange import HostStore, RemoteStore
@@ -22,6 +23,7 @@ from ipusim.ir.ports import Buffer, Port, Role
 from ipusim.ir.program import Program
 from ipusim.lowering.xla.devices import on_replicas, serialised
 from ipusim.lowering.xla.execute import Results, execute
+from ipusim.lowering.xla.host_passes.constants import Layout
 from ipusim.lowering.xla.host_passes.rounding import RUN_SEED
 from ipusim.lowering.xla.numerics.faults import Checked, checked, unwrap
 from ipusim.lowering.xla.numerics.rules import digest
@@ -63,6 +65,7 @@ class Runner:
         self.written.update(op.buffer.name for op in transfers if isinstance(op, RemoteStore))
         self._changing: dict[str, jax.Array] = {}
         self._fixed: dict[str, jax.Array] = {}
+        self._as_given: dict[str, np.ndarray] = {}  # those whose layout has no exact way back
         self._runs = 0
         self._is_announced = False
         self._lock = threading.Lock()
@@ -97,20 +100,20 @@ class Runner:
 
     def apply(self, values: Values) -> Results:
         """A stream may have any shape of its size. One entry alone goes to all its slots."""
-        return self._apply({name: self._stored(name, x) for name, x in values.items()})
+        self._admit()
+        stored = {name: self.layout(name).stored(x) for name, x in values.items()}
+        return self._apply(self.prepared.runnable, stored)
 
-    def order(self, name: str) -> Shape | None:
-        """The order of axes in which a variable lies on the device, if a host pass changed it."""
-        may_differ = self.prepared.program.port(name).role == Role.CONSTANT
-        return self.prepared.runnable.port(name).stored_as if may_differ else None
-
-    def _stored(self, name: str, x: Any) -> Any:
-        return x.transpose(order) if (order := self.order(name)) else x
-
-    def _apply(self, values: Values, scratch: Values | None = None) -> Results:
+    def _admit(self) -> None:
         self.announce()
         limits.check_allocations(self.prepared.program)
-        program = self.prepared.runnable_in_place if scratch else self.prepared.runnable
+
+    def layout(self, name: str) -> Layout:
+        """How a variable lies on the device, which a host pass may have changed."""
+        may_differ = self.prepared.program.port(name).role == Role.CONSTANT
+        return Layout.of(self.prepared.runnable.port(name)) if may_differ else Layout()
+
+    def _apply(self, program: Program, values: Values, scratch: Values | None = None) -> Results:
         fed = {
             name: self._dealt(name, x) if name in self._parts else x for name, x in values.items()
         }
@@ -139,19 +142,21 @@ class Runner:
 
     def read(self, name: str, copy: bool = True) -> np.ndarray:
         """A variable. Without `copy`, it is good only until the next run."""
+        if name in self._as_given:
+            return self._as_given[name].copy()
         with self._lock:
             x = np.array(self._home(name)[name], copy=copy or None)
-        return x.transpose(np.argsort(order)) if (order := self.order(name)) else x
+        return self.layout(name).restored(x)
 
     def write(self, name: str, value: np.ndarray) -> None:
         """Give a variable a copy of `value`."""
         is_separate = self.prepared.source.port(name).per_replica
-        self.hold(
-            name, on_replicas(np.array(self._stored(name, value)), self._replicas, is_separate)
-        )
+        if (layout := self.layout(name)).winograd:
+            self._as_given[name] = np.array(value)
+        self.hold(name, on_replicas(np.array(layout.stored(value)), self._replicas, is_separate))
 
     def hold(self, name: str, array: jax.Array) -> None:
-        """`write` for an array that is on the device, and in its `order`."""
+        """`write` for an array that is on the device, and in its `layout`."""
         with self._lock:
             self._home(name)[name] = array
 
@@ -159,12 +164,23 @@ class Runner:
         return self._changing if name in self.written else self._fixed
 
     def compile(self, given: Values) -> None:
-        """Do now what the first `run` on values of these types would."""
-        self._jitted.lower(*self._arguments(given)).compile()
+        """Do now what the first `run` on values of these types would. Constants may follow."""
+        if self._half:
+            given = halves.halved(given, self._batch)
+        changing, scratch, fixed, given = self._arguments(given)
+        stored = {x.name: x.spec for x in self.prepared.runnable.main.inputs}
+        unset = {
+            name: abstract(spec if self.layout(name) == Layout() else stored[name])
+            for name, spec in self.variables.items()
+            if name not in changing and name not in fixed
+        }
+        self._jitted.lower(changing, scratch, {**fixed, **unset}, given).compile()
 
     def run(self, given: Values) -> dict[str, jax.Array]:
         """The outputs. Once they are read, the caller may refill the arrays that it gave."""
         with self._lock:
+            if self._half:
+                return self._run_halves(given)
             outputs, changing, self._scratch = self._call(*self._arguments(given))
             if self._may_fail:
                 jax.block_until_ready((outputs, changing))
@@ -173,6 +189,21 @@ class Runner:
                 jax.block_until_ready(changing)
         return outputs
 
+    def _run_halves(self, given: Values) -> Any:
+        if not self._runs:  # or each thread would compile it
+            self.compile(given)
+        self._runs += 1
+        return halves.run_halves(lambda x: self._call(*self._arguments(x))[0], given, self._batch)
+
+    @functools.cached_property
+    def _half(self) -> Program | None:
+        self._admit()
+        return self.prepared.runnable_half
+
+    @property
+    def _batch(self) -> set[str]:
+        return {x.name for x in self.prepared.program.batch_inputs()}
+
     def _arguments(self, given: Values) -> tuple[Values, ...]:
         if RUN_COUNT in self.prepared.source.ports:
             given = {RUN_COUNT: np.uint32(self._runs % 2**32), **given}
@@ -180,9 +211,7 @@ class Runner:
 
     @functools.cached_property
     def _scratch(self) -> Values:
-        self.announce()
-        limits.check_allocations(self.prepared.program)
-        if not self._donates:
+        if self._half or not self._donates:
             return {}
         inputs = self.prepared.runnable_in_place.main.inputs
         extra = inputs[len(self.prepared.runnable.main.inputs) :]
@@ -206,8 +235,11 @@ class Runner:
 
     @functools.cached_property
     def _jitted(self) -> Any:
+        prepared = self.prepared
+        program = self._half or (prepared.runnable_in_place if self._scratch else prepared.runnable)
+
         def run(changing: Values, scratch: Values, fixed: Values, given: Values) -> Any:
-            outputs, state, fault = self._apply({**fixed, **changing, **given}, scratch)
+            outputs, state, fault = self._apply(program, {**fixed, **changing, **given}, scratch)
             following = (
                 {k: state.get(k, x) for k, x in old.items()} for old in (changing, scratch)
             )

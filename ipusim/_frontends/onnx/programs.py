@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import itertools
+import math
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
@@ -103,14 +104,16 @@ class Programs:
         return program.function.outputs(dict(zip(program.results.values(), results, strict=True)))
 
     def _upload(self, program: _Program, given: Mapping[str, Any]) -> None:
-        runner, size = program.runner, 0
+        runner = program.runner
         runner.announce()
-        for name, own in program.weights.items():
-            array = self._weights[own].on_device(own, runner.order(name))
-            runner.hold(name, array)
-            size += array.nbytes
-        if size > _LARGE_BYTES:
+        weights = (runner.variables[name] for name in program.weights)
+        is_large = sum(math.prod(shape) * dtype.itemsize for shape, dtype in weights) > _LARGE_BYTES
+        if is_large:
             runner.compile(given)
+            _release_freed_memory()
+        for name, own in program.weights.items():
+            runner.hold(name, self._weights[own].on_device(own, runner.layout(name)))
+        if is_large:
             _release_freed_memory()
         program.has_run = True
 
@@ -258,6 +261,6 @@ def _abstract(x: Any) -> jax.ShapeDtypeStruct:
 
 
 def _release_freed_memory() -> None:
-    """Glibc keeps what the compiler has freed, and the first run's memory would come on top."""
+    """Glibc keeps what has been freed, and the memory of the next stage would come on top."""
     with contextlib.suppress(AttributeError, OSError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from ipusim._operators.values import narrow
+from ipusim.lowering.xla.host_passes.constants import Layout
 
 _ALIGNMENT = 64
 
@@ -35,15 +36,15 @@ class Weight:
         """Scalars and short index vectors are part of the program; the rest are its arguments."""
         return self.size <= (64 if self.dtype in (np.int64, np.int32, np.bool_) else 1)
 
-    def on_device(self, name: str, order: tuple[int, ...] | None) -> jax.Array:
-        """With its axes in `order`. The programs for all signatures share it."""
-        order = order or tuple(range(len(self.shape)))
-        if order not in self._on_device:
-            host = aligned(narrow(self.read(), f"Weight {name!r}").transpose(order))
-            array = self._on_device[order] = jax.device_put(host, may_alias=True)
-            if array.dtype == self.dtype:  # from now on the device's copy is the only one
-                self.read = lambda: np.asarray(array).transpose(np.argsort(order))
-        return self._on_device[order]
+    def on_device(self, name: str, layout: Layout) -> jax.Array:
+        """The programs for all signatures share it."""
+        if layout not in self._on_device:
+            host = aligned(layout.stored(narrow(self.read(), f"Weight {name!r}")))
+            array = self._on_device[layout] = jax.device_put(host, may_alias=True)
+            if array.dtype == self.dtype and not layout.winograd:
+                # From now on the device's copy is the only one.
+                self.read = lambda: layout.restored(np.asarray(array))
+        return self._on_device[layout]
 
 
 def aligned_bytes(count: int) -> np.ndarray:

@@ -15,6 +15,7 @@ from ipusim.ir.transforms.memory.sharding.assembly import Scheme, replace_region
 from ipusim.ir.transforms.memory.sharding.following import Follower
 from ipusim.ir.transforms.memory.sharding.forms import Split
 from ipusim.ir.transforms.memory.sharding.regions import regions
+from ipusim.lowering.xla.winograd import Winograd
 
 BLOCK_BYTES = 2**22  # of the largest feature map in one block
 
@@ -46,7 +47,8 @@ class BatchBlocks(Pass):
 
 
 def _largest_map(program: Program) -> int:
-    return max((op.output.nbytes for op in program.ops() if isinstance(op, Conv)), default=0)
+    maps = (op.output for op in program.ops() if isinstance(op, Conv | Winograd))
+    return max((x.nbytes for x in maps), default=0)
 
 
 def _up_to_the_last_large_op(graph: Graph) -> set[Op]:

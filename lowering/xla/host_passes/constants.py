@@ -1,9 +1,11 @@
-"""Has constant weights stored in the order in which XLA reads them, or it would transpose them
-in every run."""
+"""Has constant weights stored in the form in which XLA reads them, or it would rearrange them in
+every run."""
 
-import dataclasses
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ipusim.ir.editing import Emitter, rewrite, unshared
 from ipusim.ir.graph import Graph, Kind, Op, Shape, Tensor
@@ -13,11 +15,33 @@ from ipusim.ir.ops.movement import Transpose
 from ipusim.ir.passes import Pass
 from ipusim.ir.ports import Port, Role
 from ipusim.ir.program import Program
+from ipusim.lowering.xla import winograd
+
+
+class Layout(NamedTuple):
+    """How a value lies on the device, as its port says."""
+
+    order: Shape | None = None
+    winograd: bool = False
+
+    @staticmethod
+    def of(port: Port) -> "Layout":
+        return Layout(port.stored_as, port.winograd)
+
+    def stored(self, x: Any) -> Any:
+        x = x.transpose(self.order) if self.order else x
+        return winograd.transformed(x) if self.winograd else x
+
+    def restored(self, x: np.ndarray) -> np.ndarray:
+        assert not self.winograd
+        return x.transpose(np.argsort(self.order)) if self.order else x
 
 
 @dataclass(frozen=True)
 class StoreConstants(Pass):
-    """Sets `Port.stored_as` for each constant input that one op alone reads, in another order."""
+    """Gives a `Layout` to each constant input that one op alone reads, in another form."""
+
+    may_round_otherwise: bool = False
 
     follows = ("InlineCalls",)
 
@@ -31,20 +55,23 @@ class StoreConstants(Pass):
         graph = program.main
         held = [x for x in graph.inputs if x.kind is Kind.VARIABLE and x not in graph.updates]
         constants = [x for x in held if program.port(x) == Port(Role.CONSTANT)]
-        for x, order in _take_in_order(graph, constants).items():
-            program.ports[x.name] = dataclasses.replace(program.port(x), stored_as=order)
+        for x, layout in _lay_out(graph, constants, self.may_round_otherwise).items():
+            port = Port(Role.CONSTANT, stored_as=layout.order, winograd=layout.winograd)
+            program.ports[x.name] = port
 
 
-def _take_in_order(graph: Graph, inputs: Collection[Tensor]) -> dict[Tensor, Shape]:
-    """Transposes those of the inputs whose reader would. Returns the order of each."""
-    reads, orders = graph.reads(), {}
+def _lay_out(graph: Graph, inputs: Collection[Tensor], may_round: bool) -> dict[Tensor, Layout]:
+    """Rearranges those of the inputs whose reader would."""
+    reads, layouts = graph.reads(), {}
     private = {x for x in inputs if reads[x] == 1}
 
-    def store(x: Tensor, order: Shape) -> None:
-        x.shape, orders[x] = tuple(x.shape[axis] for axis in order), order
+    def store(x: Tensor, order: Shape | None, is_transformed: bool = False) -> None:
+        shape = tuple(x.shape[axis] for axis in order or range(x.rank))
+        x.shape = (winograd.SPAN, winograd.SPAN, *shape[2:]) if is_transformed else shape
+        layouts[x] = Layout(order, is_transformed)
         private.remove(x)
 
-    def rule(_: Emitter, op: Op) -> list[Tensor] | None:
+    def rule(e: Emitter, op: Op) -> list[Tensor] | None:
         if private.isdisjoint(op.inputs):
             return None
         if isinstance(op, Transpose):
@@ -52,7 +79,10 @@ def _take_in_order(graph: Graph, inputs: Collection[Tensor]) -> dict[Tensor, Sha
             return op.inputs
         if isinstance(op, Conv) and op.inputs[1] in private:
             filters, depth, *kernel = op.rhs_spec
-            store(op.inputs[1], (*kernel, depth, filters))
+            is_transformed = may_round and winograd.pays_off(op)
+            store(op.inputs[1], (*kernel, depth, filters), is_transformed)
+            if is_transformed:
+                return [_by_winograd(e, op)]
             op.rhs_spec = (len(kernel) + 1, len(kernel), *range(len(kernel)))
         elif isinstance(op, Matmul) and op.inputs[1] in private:
             if op.inputs[1].rank == 2 and (op.contract[1], op.batch[1]) == ((1,), ()):
@@ -62,9 +92,17 @@ def _take_in_order(graph: Graph, inputs: Collection[Tensor]) -> dict[Tensor, Sha
             op.body = unshared(op.body)
             given = op.bindings
             captured = [x for x in op.parameters.captured if given[x] in private]
-            for x, order in _take_in_order(op.body, captured).items():
-                store(given[x], order)
+            for x, layout in _lay_out(op.body, captured, may_round).items():
+                store(given[x], *layout)
         return None
 
     rewrite(graph, rule)
-    return orders
+    return layouts
+
+
+def _by_winograd(e: Emitter, op: Conv) -> Tensor:
+    batch, channel, *field = op.lhs_spec
+    x = e.op("transpose", op.inputs[0], permutation=(batch, *field, channel))
+    y = e.op("winograd", x, op.inputs[1], padding=op.padding)
+    batch, channel, *field = op.out_spec
+    return e.op("transpose", y, permutation=tuple(np.argsort((batch, *field, channel)).tolist()))
