@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from ipusim._torch import slices
-from ipusim._torch.interpreter import Interpreter
+from ipusim._torch.run import Run
 from ipusim._torch.tensors import Array, Traced
 from ipusim.ir.errors import Error
 
@@ -31,9 +31,9 @@ _AUTOGRAD = (
 class Calls(TorchFunctionMode):
     """`losses` has the result of each of PyTorch's loss functions."""
 
-    def __init__(self, interpreter: Interpreter) -> None:
+    def __init__(self, run: Run) -> None:
         super().__init__()
-        self._run = interpreter
+        self._run = run
         self.losses: list[tuple[Array, str]] = []
 
     def add_loss(self, loss: torch.Tensor) -> None:

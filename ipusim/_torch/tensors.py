@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +16,13 @@ from ipusim.ir.errors import Error
 
 Array = jax.Array
 _CPU = torch.device("cpu")
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """For PyTorch itself to run an op."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
 
 
 def with_gradient_of(old: Array, new: Array) -> Array:
@@ -115,7 +123,7 @@ class Traced(torch.Tensor):
 
     def become(self, view: Traced) -> None:
         """For ops such as `squeeze_`, which change only how a tensor is laid out."""
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        with undisturbed():
             self.data = view
         self.cell, self.meta, self.constant = view.cell, view.meta, view.constant
         self.terms = None

@@ -36,14 +36,14 @@ from ipusim.poptorch._errors import (
     UnrecoverableError as UnrecoverableError,
     createPoptorchError as createPoptorchError,
 )
-from ipusim.poptorch._executor import (
-    PoplarExecutor as PoplarExecutor,
+from ipusim.poptorch._executor import PoplarExecutor as PoplarExecutor
+from ipusim.poptorch._logging import logger as logger, setLogLevel as setLogLevel
+from ipusim.poptorch._printing import module_repr as module_repr
+from ipusim.poptorch._wrapping import (
     inferenceModel as inferenceModel,
     load as load,
     trainingModel as trainingModel,
 )
-from ipusim.poptorch._logging import logger as logger, setLogLevel as setLogLevel
-from ipusim.poptorch._printing import module_repr as module_repr
 from ipusim.poptorch.enums import *  # noqa: F403
 from ipusim.poptorch.ops import *  # noqa: F403
 from ipusim.poptorch.options import *  # noqa: F403

@@ -14,8 +14,9 @@ from torch.utils.hooks import RemovableHandle
 from ipusim._graphcore.errors import BadState
 from ipusim._torch import dtypes
 from ipusim._torch.calls import Calls
-from ipusim._torch.interpreter import Interpreter, undisturbed
-from ipusim._torch.tensors import Array, Cell
+from ipusim._torch.interpreter import Interpreter
+from ipusim._torch.run import Run
+from ipusim._torch.tensors import Array, Cell, undisturbed
 from ipusim._tracing import scopes
 from ipusim._tracing.importer import trace
 from ipusim.ir.graph import Residence, Tensor
@@ -39,7 +40,7 @@ class Scene:
         overlaps: How the transfers of inputs and of results overlap with compute.
     """
 
-    def __init__(self, run: Interpreter, strategy: Strategy) -> None:
+    def __init__(self, run: Run, strategy: Strategy) -> None:
         self.run, self.calls, self.strategy = run, Calls(run), strategy
         self.has_blocks, self.anonymous_blocks = False, 0
         self.marks: dict[str, dict[str, Any]] = {}
@@ -150,7 +151,7 @@ class Capture:
         self.results = [next(computed) if x is None else x for x in self._constants]
 
     def _forward(self, key: Array, *values: Array) -> dict[str, Any]:
-        run = Interpreter(
+        run = Run(
             self._model, lambda: jax.random.wrap_key_data(key, impl="threefry2x32"), self._trains
         )
         scene, given = Scene(run, self._strategy), iter(values)
@@ -158,7 +159,7 @@ class Capture:
         self._strategy._start()
         watched: dict[str, Array] = {}
         before, watching = Snapshot(self._model, self.variables), self._watching(run, watched)
-        with contextlib.closing(before), watching, run.running(), _open(scene):
+        with contextlib.closing(before), watching, Interpreter(run).running(), _open(scene):
             named = {name: run.bind(x, next(given)) for name, x in self.variables.items()}
             inputs = {name: run.wrap(next(given), x.dtype) for name, x in self._examples.items()}
             cells = {name: x.cell for name, x in (named | inputs).items()}
@@ -182,7 +183,7 @@ class Capture:
         return {"results": reads, "written": written, "losses": losses, "watched": watched}
 
     @contextlib.contextmanager
-    def _watching(self, run: Interpreter, found: dict[str, Array]) -> Iterator[None]:
+    def _watching(self, run: Run, found: dict[str, Array]) -> Iterator[None]:
         def keep(name: str, result: Any) -> None:
             if not run.depth and (first := next(tensors_in(result), None)) is not None:
                 found.setdefault(name, run.read(first))

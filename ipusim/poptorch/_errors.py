@@ -1,6 +1,10 @@
 """The exception types that PopTorch programs catch. Each is an `ipusim.Error` too."""
 
+import contextlib
+from collections.abc import Iterator
+
 from ipusim.ir import errors
+from ipusim.lowering.xla.numerics.faults import ArithmeticFault
 
 
 class Error(errors.Error):
@@ -25,3 +29,14 @@ class Refused(errors.Error, AssertionError):
 
 def createPoptorchError(msg: str) -> Error:
     return Error(msg)
+
+
+@contextlib.contextmanager
+def as_poptorch_errors() -> Iterator[None]:
+    """Refusals that programs catch by one of Python's own types stay as they are."""
+    try:
+        yield
+    except errors.Error as error:
+        if type(error) not in (errors.Error, errors.GraphError, ArithmeticFault):
+            raise
+        raise Error(str(error)).with_traceback(error.__traceback__) from None

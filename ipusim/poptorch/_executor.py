@@ -1,52 +1,32 @@
-"""`inferenceModel`, `trainingModel`, and the life cycle of what they return."""
+"""The life cycle of a wrapped model."""
 
-import contextlib
 import datetime
-import json
 import time
 import weakref
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from ipusim._core import options as core
 from ipusim._core.prepared import Prepared
-from ipusim._files import PathLike, write_text
-from ipusim._graphcore.errors import BadState
+from ipusim._files import PathLike
 from ipusim._report import Report
-from ipusim.ir import errors
 from ipusim.ir.errors import suggest
 from ipusim.lowering.tiles import targets
 from ipusim.lowering.tiles.targets import Target
-from ipusim.lowering.xla.numerics.faults import ArithmeticFault
-from ipusim.poptorch import _capture, optim
+from ipusim.poptorch import _capture, _counters, _executables
 from ipusim.poptorch._arguments import Call, tensors_in
 from ipusim.poptorch._compilation import Compilation, Own
 from ipusim.poptorch._device import Device
 from ipusim.poptorch._devices import default_target
-from ipusim.poptorch._errors import Error, Refused
+from ipusim.poptorch._errors import Error, Refused, as_poptorch_errors
 from ipusim.poptorch._logging import logger
 from ipusim.poptorch._optimizers import kind_of
 from ipusim.poptorch._printing import module_repr
 from ipusim.poptorch.enums import ConnectionType
 from ipusim.poptorch.options import Options
 
-_TRAINERS: Any = weakref.WeakValueDictionary()  # the executor that trains each module, by its id
 _HOLDERS: Any = weakref.WeakValueDictionary()  # the executor that is attached to each `useIpuId`
-_COUNTERS = ("input", "input_complete", "output", "output_complete")
-
-
-@contextlib.contextmanager
-def _as_poptorch_errors() -> Iterator[None]:
-    """Refusals that programs catch by one of Python's own types stay as they are."""
-    try:
-        yield
-    except errors.Error as error:
-        if type(error) not in (errors.Error, errors.GraphError, ArithmeticFault):
-            raise
-        raise Error(str(error)).with_traceback(error.__traceback__) from None
 
 
 class PoplarExecutor:
@@ -80,8 +60,8 @@ class PoplarExecutor:
         self._first_call: Call | None = None
         self._is_attached = False
         self._seconds_to_compile = 0.0
-        self._started: list[float] = []  # when the last call did
-        self._expected_hash: str | None = None
+        self._has_run = False
+        self._loaded: _executables.Executable | None = None
 
     @property
     def model(self) -> Any:
@@ -117,12 +97,14 @@ class PoplarExecutor:
         if attaches:
             self._require_free_ipu()
         start = time.perf_counter()
-        with _as_poptorch_errors():
+        with as_poptorch_errors():
             compilation = self._compilation(call)
-            if self._expected_hash not in (None, compilation.prepared.hash):
+            if self._loaded and self._loaded.hash != compilation.prepared.hash:
                 raise Error("The executable was saved from another model, options or version.")
             self._device = Device(compilation, self._options, self._optimizer)
             self._first_call = call.without_data()
+        if self._loaded and self._loaded.rng_state:
+            self.rng_state = self._loaded.rng_state
         self._seconds_to_compile = time.perf_counter() - start
         if attaches:
             self.attachToDevice()
@@ -142,8 +124,8 @@ class PoplarExecutor:
         call.require_like(self._first_call)
         if not self._is_attached:
             self.attachToDevice()
-        self._started = [time.time()]
-        with _as_poptorch_errors():
+        self._has_run = True
+        with as_poptorch_errors():
             return device.run(list(tensors_in(call.structure, self._first_call.structure)))
 
     def _compiled(self) -> Device:
@@ -183,8 +165,6 @@ class PoplarExecutor:
 
     def destroy(self) -> None:
         """Drop the compiled program. The next call compiles another."""
-        if _TRAINERS.get(id(self._model)) is self:
-            del _TRAINERS[id(self._model)]
         if self._device:
             self._device.release_optimizer()
         self._device, self._is_attached = None, False
@@ -241,14 +221,14 @@ class PoplarExecutor:
 
     def report(self, *args: Any, **kwargs: Any) -> Report:
         """ipusim's prediction for a call like this one, or like the first. Shapes are enough."""
-        with _as_poptorch_errors():
+        with as_poptorch_errors():
             return self.inspect(*args, **kwargs).report
 
     def inspect(self, *args: Any, **kwargs: Any) -> Prepared:
         """The prepared program, and the passes that made it."""
         if not args and not kwargs:
             return self._compiled().compilation.prepared
-        with _as_poptorch_errors():
+        with as_poptorch_errors():
             return self._compilation(Call(self._model, args, kwargs)).prepared
 
     def getTensorNames(self) -> list[str]:
@@ -280,50 +260,23 @@ class PoplarExecutor:
             raise Error("There is no compilation time yet. Compile the model first.")
         return datetime.timedelta(seconds=self._seconds_to_compile)
 
-    def getPerfCounters(self) -> dict[str, list[list[float]]]:
+    def getPerfCounters(self) -> _counters.Counters:
         """For each tensor, when each micro-batch passes in the modelled call, in seconds from 0."""
-        if not self._started or self._device is None:
-            return {name: [[]] for name in _COUNTERS}
-        compilation, report = self._device.compilation, self.report()
-        split, program = compilation.split, compilation.prepared.source
-        if compilation.prepared.options.synthetic_data != "off":  # nothing is transferred
-            ends = [n for n in program.ports if n.startswith("input")], compilation.anchors
-            return {name: [[] for _ in ends["output" in name]] for name in _COUNTERS}
-        count = split.steps * split.micro_batches
-        period, transfer = report.seconds / count, report.host_seconds / count / 2
-        inputs = [count * split.replicas for name in program.ports if name.startswith("input")]
-        outputs = [
-            split.replicas * (1 if anchor.returns in ("final", "sum") else count // anchor.period)
-            for anchor in compilation.anchors.values()
-        ]
-
-        def times(sizes: list[int], delay: float) -> list[list[float]]:
-            slots = ([n // split.replicas for n in range(-size, 0)] for size in sizes)
-            return [[(count + slot) * period + delay for slot in each] for each in slots] or [[]]
-
-        delays = 0, transfer, transfer + period, 2 * transfer + period
-        return dict(
-            zip(_COUNTERS, map(times, (inputs, inputs, outputs, outputs), delays), strict=True)
-        )
-
-    def _latency(self, start: str, end: str) -> tuple[float, float, float]:
-        """All modelled micro-batches take equally long."""
-        counters = self.getPerfCounters()
-        first, last = counters[start][0], counters[end][0]
-        seconds = last[-1] - first[-1] if first and last else 0.0
-        return seconds, seconds, seconds
+        if not self._has_run or self._device is None:
+            return _counters.empty()
+        return _counters.of_call(self._device.compilation, self.report())
 
     def getLatency(self) -> tuple[float, float, float]:
-        return self._latency("input", "output_complete")
+        return _counters.latency(self.getPerfCounters(), "input", "output_complete")
 
     def getHostIpuLatency(self) -> tuple[float, float, float]:
-        return self._latency("input", "input_complete")
+        return _counters.latency(self.getPerfCounters(), "input", "input_complete")
 
     def getComputeLatency(self) -> tuple[float, float, float]:
-        return self._latency("input_complete", "output")
+        return _counters.latency(self.getPerfCounters(), "input_complete", "output")
 
     def getIpuHostLatency(self) -> tuple[float, float, float]:
-        return self._latency("output", "output_complete")
+        return _counters.latency(self.getPerfCounters(), "output", "output_complete")
 
     # Files
 
@@ -331,14 +284,9 @@ class PoplarExecutor:
         self, filename: PathLike, export_model: bool = True, save_rng_state: bool = True
     ) -> None:
         """Write the hash of the program, for `loadExecutable` to check. No model is stored."""
-        stamp = {
-            "format": _FORMAT,
-            "version": 1,
-            "hash": self._compiled().compilation.prepared.hash,
-        }
-        path = _executable(filename)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_text(path, json.dumps(stamp))
+        program = self._compiled().compilation.prepared
+        rng_state = self.rng_state if save_rng_state else None
+        _executables.write(filename, _executables.Executable(program.hash, rng_state))
 
     def compileAndExport(
         self, filename: PathLike, *args: Any, export_model: bool = True, **kwargs: Any
@@ -348,54 +296,4 @@ class PoplarExecutor:
 
     def loadExecutable(self, filename: PathLike) -> None:
         """The first call compiles again, and checks that it gets the program that was saved."""
-        try:
-            stamp = json.loads(_executable(filename).read_bytes())
-            self._expected_hash = {_FORMAT: stamp["hash"]}[stamp["format"]]
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise Error(f"Cannot read {filename} as `save` writes it: {error!r}.") from None
-
-
-_FORMAT = "ipusim.poptorch executable"
-
-
-def _executable(filename: PathLike) -> Path:
-    path = Path(filename)
-    return path / "model.poptorch" if path.is_dir() else path
-
-
-def inferenceModel(
-    model: Any, options: Any = None, *, target: str | Target | None = None, overrides: Own = None
-) -> PoplarExecutor:
-    """`options` may also be an `ipusim.Options`. `overrides` is one to lay over PopTorch's."""
-    module = model.model if isinstance(model, PoplarExecutor) else model
-    return PoplarExecutor(module, options, None, target, overrides)
-
-
-def trainingModel(
-    model: Any,
-    options: Any = None,
-    optimizer: Any = None,
-    *,
-    target: str | Target | None = None,
-    overrides: Own = None,
-) -> PoplarExecutor:
-    """As `inferenceModel`, for a model whose `forward` computes one loss."""
-    module = model.model if isinstance(model, PoplarExecutor) else model
-    if not isinstance(module, torch.nn.Module):
-        raise Error(f"trainingModel takes a torch.nn.Module, not {module!r}.")
-    if id(module) in _TRAINERS and _TRAINERS[id(module)].isCompiled():
-        raise BadState(
-            "Model has already been wrapped in 'poptorch.trainingModel'. Destroy that one."
-        )
-    if optimizer is None:
-        optimizer = optim.SGD([{"params": list(module.parameters())}], lr=0.01)
-    kind_of(optimizer, warns=True)
-    executor = _TRAINERS[id(module)] = PoplarExecutor(module, options, optimizer, target, overrides)
-    return executor
-
-
-def load(filename: PathLike, edit_opts_fn: Any = None) -> PoplarExecutor:
-    raise Error(
-        "poptorch.load would unpickle a model, which ipusim never does. Build the model, wrap it, "
-        "and call loadExecutable on the result."
-    )
+        self._loaded = _executables.read(filename)
