@@ -1,5 +1,6 @@
 """How one global batch becomes the micro-batches of every step and replica."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,12 @@ from ipusim.ir.axes import other_axes
 from ipusim.ir.editing import with_entry
 from ipusim.ir.errors import Error
 from ipusim.ir.graph import Shape
+
+
+def samples_in(shapes: Iterable[Sequence[int]]) -> int | None:
+    """The length of the leading axis, if all arrays but the scalars agree on it."""
+    lengths = {shape[0] for shape in shapes if shape}
+    return lengths.pop() if len(lengths) == 1 else None
 
 
 @dataclass(frozen=True)

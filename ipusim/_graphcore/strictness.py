@@ -8,7 +8,7 @@ from ipusim.ir.errors import IpusimWarning
 is_strict = False
 
 
-def object_to(problem: str) -> None:
+def object_to(problem: str, error: type[Exception] = popart_exception) -> None:
     if is_strict:
-        raise popart_exception(problem)
+        raise error(problem)
     warnings.warn(f"{problem} It runs here, but PopART refuses it.", IpusimWarning, stacklevel=6)

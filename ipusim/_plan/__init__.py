@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ipusim._core.batches import samples_in
 from ipusim._core.limits import check_ipus
 from ipusim._core.options import Options, own_fields, resolve
 from ipusim._core.prepared import Prepared
@@ -48,8 +49,7 @@ def plan(
     function that takes each line. Raises `NoPlanError`, naming what blocks, if nothing fits.
     """
     machine = targets.target(target)
-    sizes = {np.shape(leaf)[0] for leaf in jax.tree.leaves(batch) if np.shape(leaf)}
-    samples = sizes.pop() if len(sizes) == 1 else None
+    samples = samples_in(map(np.shape, jax.tree.leaves(batch)))
 
     def prepare(chosen: Options, target: Target = machine) -> Prepared:
         trainer = Trainer(loss_fn, optimizer, target=target, options=chosen, **trainer_arguments)
@@ -95,10 +95,14 @@ def plan_prepared(
     progress: Progress = True,
 ) -> Plans:
     """`plan` for a call that does not train, such as an ONNX model's."""
-    if goal not in _GOALS:
-        raise Error(f"Unknown goal {goal!r}. {suggest(goal, _GOALS)}")
+    check_goal(goal)
     samples = prepare(Options()).source.samples
     return search_with(prepare, target, ipus, samples, goal, options, trials, progress)
+
+
+def check_goal(goal: str) -> None:
+    if goal not in _GOALS:
+        raise Error(f"Unknown goal {goal!r}. {suggest(goal, _GOALS)}")
 
 
 def search_with(

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from ipusim._torch import slices
+from ipusim._torch.control import Body, branch
 from ipusim._torch.run import Run
 from ipusim._torch.tensors import Array, Traced
 from ipusim.ir.errors import Error
@@ -52,6 +53,8 @@ class Calls(TorchFunctionMode):
             return args[0].detach()
         elif function == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
             return self._run.set_data(*args)
+        elif isinstance(function, torch._ops.HigherOrderOperator):
+            return self._higher_order(function.name(), args)
         elif function in _AUTOGRAD:
             return self._without_autograd(function, *args)
         elif function in _FROM_LISTS and args and _has_traced(args[-1]):
@@ -77,6 +80,24 @@ class Calls(TorchFunctionMode):
         if function in _LOSSES:
             self.add_loss(result)
         return result
+
+    def _higher_order(self, name: str, args: Sequence[Any]) -> Any:
+        if name != "cond":
+            raise Error(
+                f"PyTorch's {name}, at {self._run.where()}, cannot be compiled. Use a loop of "
+                "Python's, poptorch.for_loop or torch.cond."
+            )
+        condition, first, second, operands = args
+        inputs, structure = pytree.tree_flatten(list(operands))
+
+        def body(function: Callable[..., Any]) -> Body:
+            def flat(*xs: torch.Tensor) -> Any:
+                with self:  # a mode is off while it handles a call
+                    return function(*pytree.tree_unflatten(xs, structure))
+
+            return Body(self._run, flat, inputs)
+
+        return branch(self._run, condition, body(first), body(second))
 
     def _without_autograd(self, function: Callable[..., Any], *_: Any) -> NoReturn:
         raise Error(

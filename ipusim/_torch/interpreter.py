@@ -35,7 +35,7 @@ class Interpreter(TorchDispatchMode):
         Libraries look at the compiler's flag before they branch on a mask's values."""
         before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
         try:
-            with _without_autograd(), origins.noticing_functions(), self:
+            with _without_dynamo(), _without_autograd(), origins.noticing_functions(), self:
                 yield
         except Exception as error:
             if not self._unsupported:  # or else the zeros that stood in may be the cause
@@ -176,6 +176,13 @@ class Interpreter(TorchDispatchMode):
 
     def _zeros_like(self, meta: torch.Tensor) -> Traced:
         return self._run.wrap(jnp.zeros(meta.shape, dtypes.on_device(meta.dtype)), meta.dtype)
+
+
+@contextlib.contextmanager
+def _without_dynamo() -> Iterator[None]:
+    """It would give up on what `torch.cond` or `torch.compile` hands it, and never try it again."""
+    with torch.compiler.set_stance("force_eager"):
+        yield
 
 
 @contextlib.contextmanager

@@ -135,6 +135,8 @@ class Run:
                 IpusimWarning,
                 stacklevel=2,
             )
+        if not cell.root.writes:
+            cell.root.first_write = str(self.where())
         old = cell.read()
         new = new.astype(old.dtype)
         is_unseen = self.trains and not torch.is_grad_enabled()

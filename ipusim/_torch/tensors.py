@@ -44,6 +44,7 @@ class Cell:
 
     def __init__(self, value: Array) -> None:
         self.writes = 0  # to its storage, if it is the root
+        self.first_write = ""  # the line of the first of those
         self.depth = 0  # how many loops and branches it was made in
         self.is_known = False  # its tensors' `constant`s hold what its storage does
         self.is_kept = False  # it is a constant, whose tensor outlives `forward`

@@ -113,6 +113,7 @@ class Capture:
         result: What `forward` returned, with tensors that only stand for positions.
         results: For each of those, its tensor in the program, or its value if that is constant.
         written: The last value of each input and variable that `forward` overwrites.
+        write_lines: Where each of those is first written in place.
         losses: The result of each loss function, with its line.
     """
 
@@ -170,6 +171,7 @@ class Capture:
             reads = [x.cell.read() for x in results if x.known is None]
             written = {name: cell.read() for name, cell in cells.items() if cell.writes}
             written |= {name: run.read(x) for name, x in before.assigned(run.has_met).items()}
+        self.write_lines = {name: cell.first_write for name, cell in cells.items() if cell.writes}
         self._constants = [None if x.known is None else x.known.clone() for x in results]
         self.result = rebuilt(result, (torch.empty(0) for _ in results))
         self.has_blocks, self.marks, self.draws = scene.has_blocks, scene.marks, run.draws > 0

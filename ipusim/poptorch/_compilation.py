@@ -1,7 +1,6 @@
 """Takes a model and its options through capture, differentiation and the passes."""
 
 import dataclasses
-import warnings
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -9,7 +8,7 @@ import numpy as np
 import torch
 
 from ipusim._core import options as core
-from ipusim._core.batches import BatchSplit
+from ipusim._core.batches import BatchSplit, samples_in
 from ipusim._core.limits import check_replicas
 from ipusim._core.prepared import Prepared
 from ipusim._core.runner import counting_runs
@@ -17,13 +16,14 @@ from ipusim._graphcore import strictness
 from ipusim._graphcore.locations import Locations
 from ipusim._graphcore.session_options import transform_options
 from ipusim._tracing.importer import distinguish_names
-from ipusim.ir.errors import IpusimWarning, suggest
+from ipusim.ir.editing import Emitter
+from ipusim.ir.errors import suggest
 from ipusim.ir.graph import Tensor
 from ipusim.ir.ports import Anchor
 from ipusim.ir.transforms.simplify.prune import prune
 from ipusim.ir.transforms.training.autodiff import GRADIENT_PREFIX
 from ipusim.lowering.tiles.targets import Target
-from ipusim.poptorch import _placement
+from ipusim.poptorch import _checks, _placement
 from ipusim.poptorch._arguments import Call, tensors_in
 from ipusim.poptorch._capture import Capture, input_name
 from ipusim.poptorch._configuration import session_options
@@ -69,7 +69,7 @@ class Compilation:
         strategy = options._execution_strategy
         self.capture = capture = Capture(model, call, shapes, strategy, self._trains, watched)
         program = capture.program
-        program.samples = next((shape[0] * self.parts for shape in shapes if shape), None)
+        program.samples = samples_in(x.shape for x in tensors_in(call.structure))
         program.main.name = options._as_dict().get("model_name", program.main.name)
         for name in options._Popart.options.get("updatableNamedBuffers", ()):
             if name not in capture.variables:
@@ -89,6 +89,7 @@ class Compilation:
                 capture, loss, optimizer, chosen, self._mean(optimizer), is_automatic, named
             )
             self.tensors |= self.training.tensors
+        self._check_meaning(loss, optimizer)
         self._add_outputs()
         locations.declare(
             program,
@@ -154,6 +155,7 @@ class Compilation:
         )
         self._check_ipus(fields["ipus_per_replica"] * self.split.replicas)
         if fields["pipeline"]:
+            _checks.require_rising_stages(capture.program.main)
             self._check_depth(_placement.stage_count(capture.program))
             if self._trains and "autoRecomputation" not in options._Popart.options:
                 fields["recompute"] = "pipeline"
@@ -166,6 +168,16 @@ class Compilation:
         fields["overlap_streams"] = capture.overlaps
         fields["seed"] = (self.seed or 0) % 2**32
         return core.Options(**fields | own)
+
+    def _check_meaning(self, loss: Tensor | None, optimizer: Any) -> None:
+        trained = self.training.weights if self.training else ()
+        _checks.require_whole_writes(self.capture, trained, self.split)
+        _checks.warn_of_shared_memory(self.capture, trained)
+        # Whoever cuts a step with PopTorch's own options has asked for its rule.
+        parts = self.split.micro_batches * self.split.replicas
+        asked = self._counts["accumulation"] * self._counts["replicas"]
+        if loss and self._mean(optimizer) and parts > asked:
+            _checks.warn_of_averaged_sum(self.capture, loss, parts)
 
     def _check_depth(self, stages: int) -> None:
         name, depth, needed = "deviceIterations", self.split.steps, stages
@@ -186,9 +198,7 @@ class Compilation:
             problem = (
                 f"Hardware is reserved in powers of two, so {count} IPUs need autoRoundNumIPUs."
             )
-            if strictness.is_strict:
-                raise Error(problem)
-            warnings.warn(problem, IpusimWarning, stacklevel=2)
+            strictness.object_to(problem, Error)
 
     def _mean(self, optimizer: Any) -> Literal["running", "final"] | None:
         training = self._options.Training
@@ -218,6 +228,10 @@ class Compilation:
 
     def _return(self, x: Tensor, name: str, mode: int, period: int) -> None:
         anchor = self.anchors[name] = _anchor(mode, period)
+        if anchor.returns == "sum" and x.dtype == bool:  # a count, as in PyTorch
+            e = Emitter(self.capture.program.main)
+            with e.like(e.graph.producers().get(x)):
+                x = e.cast(x, np.dtype(np.int32))
         # The period counts micro-batches here, and steps in the IR.
         by_host = anchor.period > 1 and (
             self.split.micro_batches > 1 or self.split.steps % anchor.period
@@ -228,6 +242,8 @@ class Compilation:
         """A constant result, as if each micro-batch had returned it."""
         anchor, slots = self._usual, self.split.steps * self.split.micro_batches
         count = 1 if anchor.returns in ("final", "sum") else slots // anchor.period
+        if anchor.returns == "sum" and x.dtype == torch.bool:
+            x = x.int()
         copies = [x * slots if anchor.returns == "sum" and slots > 1 else x]
         copies *= count * self.split.replicas
         return torch.cat(list(map(torch.atleast_1d, copies))) if len(copies) > 1 else copies[0]

@@ -24,7 +24,6 @@ _LOCATIONS = {
     "location_activation": "activationTensorLocationSettings",
 }
 _NOT_IN_POPART = ("patterns", "patterns_level", "saveInitializersToFile", "saveONNX")
-_READ_ELSEWHERE = ("updatableNamedBuffers", "rearrangeAnchorsOnHost")
 # PopTorch's own options settle these, and PopART's sessions alone read the rest.
 _SETTLED = (
     *("enableReplicatedGraphs", "replicatedGraphCount", "enableGradientAccumulation"),
@@ -32,29 +31,37 @@ _SETTLED = (
     *("enablePipelining", "executionPhaseSettings", "constantWeights", "logDir", "dotChecks"),
     *("disable", "createImplicit", "tensorLocationSettingsOverride", "experimentalSettings"),
     *("enableDistributed", "globalReplica", "enableSerializedMatmuls", "groupNormStrided"),
+    *("enableSupportedDataTypeCasting", "enableInplaceAmbiguityChecking"),
+    *("rearrangeAnchorsOnHost", "automaticLossScalingSettings"),
 )
-_OWN_WITHOUT_EFFECT = ("sync_pattern", "log_dir", "num_distributed_processes")
+_OWN_WITHOUT_EFFECT = (
+    *("sync_pattern", "log_dir", "max_repeat_logs", "use_model"),
+    *("num_distributed_processes", "ipuof_configs"),
+)
 
 
 def session_options(options: Options) -> SessionOptions:
     """It warns once of all that have no effect."""
     given, values = SessionOptions(), options._as_dict()
+    defaults = Options()._as_dict()
     unused = options._execution_strategy._without_effect()
     for key, value in options._Popart.options.items():
-        if key in _NOT_IN_POPART or key.startswith(_SETTLED):
-            unused.append(key)
+        if key == "automaticLossScalingSettings.enabled":
+            _set(given, key, value)
+        elif key in _NOT_IN_POPART or key.startswith(_SETTLED):
+            if (key, value) != ("rearrangeAnchorsOnHost", False):  # PopTorch's default
+                unused.append(key)
         elif key == "convolutionOptions" and value == {
             "partialsType": values.get("partialsTypeMatMuls")
         }:
             continue  # the one type of partials serves both
-        elif key not in _READ_ELSEWHERE:
+        elif key != "updatableNamedBuffers":  # which the executor reads
             _set(given, key, value)
     given.numIOTiles = values.get("numIOTiles", given.numIOTiles)
     has_phases = "phases" in options._execution_strategy._mode
     for key, name in _LOCATIONS.items():
         if key in values or has_phases:
             setattr(given, name, _location(values.get(key, {}), has_phases))
-    defaults = Options()._as_dict()
     unused += [key for key in _OWN_WITHOUT_EFFECT if values.get(key) != defaults.get(key)]
     if not options._module_namescope_enabled:
         unused.append("disableModuleNamescope")

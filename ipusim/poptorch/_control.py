@@ -1,7 +1,6 @@
 """Loops, branches, and calls back to the host."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,12 +10,11 @@ from jax import lax
 
 from ipusim._graphcore.errors import BadValue
 from ipusim._torch import dtypes
+from ipusim._torch.control import Body, Tensors, branch
 from ipusim._torch.tensors import Array
 from ipusim.poptorch import _capture
 from ipusim.poptorch._arguments import rebuilt, tensors_in
 from ipusim.poptorch._errors import Error
-
-Tensors = list[torch.Tensor]
 
 
 def _listed(result: Any) -> Tensors:
@@ -35,30 +33,8 @@ def _inference_only(name: str, scene: _capture.Scene) -> None:
         )
 
 
-class _Body:
-    """A PyTorch function as a JAX one. Once it has run, `dtypes` has the types of its results."""
-
-    def __init__(self, scene: _capture.Scene, function: Callable[..., Any], like: Tensors) -> None:
-        self._run, self._function, self._like = scene.run, function, like
-        self.dtypes: list[torch.dtype] = []
-
-    def __call__(self, values: Sequence[Array], trip: Any = 0) -> list[Array]:
-        run = self._run
-        with self._inside(trip):
-            inputs = [run.wrap(value, x.dtype) for value, x in zip(values, self._like, strict=True)]
-            results = _listed(self._function(*inputs))
-            self.dtypes = [y.dtype for y in results]
-            return list(map(run.read, results))
-
-    @contextlib.contextmanager
-    def _inside(self, trip: Any) -> Iterator[None]:
-        run = self._run
-        key, run.depth = run.key, run.depth + 1
-        run.key = lambda: jax.random.fold_in(key(), trip)
-        try:
-            yield
-        finally:
-            run.key, run.depth = key, run.depth - 1
+def _body(scene: _capture.Scene, function: Callable[..., Any], inputs: Tensors) -> Body:
+    return Body(scene.run, lambda *xs: _listed(function(*xs)), inputs)
 
 
 def for_loop(count: int, body: Callable[..., Any], inputs: Tensors) -> Tensors:
@@ -69,7 +45,7 @@ def for_loop(count: int, body: Callable[..., Any], inputs: Tensors) -> Tensors:
             inputs = _listed(body(*inputs))
         return inputs
     _inference_only("for_loop", scene)
-    compiled = _Body(scene, body, inputs)
+    compiled = _body(scene, body, inputs)
 
     def trip(values: list[Array], number: Any) -> tuple[list[Array], None]:
         results = compiled(values, number)
@@ -100,22 +76,8 @@ def cond(
     if not (scene := _capture.current()):
         return _listed(then_body(*then_inps) if condition else else_body(*else_inps))
     _inference_only("cond", scene)
-    if torch.as_tensor(condition).numel() != 1:
-        raise Error(f"The condition at {scene.run.where()} must be one value. Use torch.where.")
-    first, second = _Body(scene, then_body, then_inps), _Body(scene, else_body, else_inps)
-
-    def choose(flag: Array, xs: list[Array], ys: list[Array]) -> list[Array]:
-        try:
-            return lax.cond(flag.reshape(()) != 0, lambda: first(xs), lambda: second(ys))
-        except TypeError as error:
-            if "branches must have" not in str(error):
-                raise
-            raise Error(
-                f"The branches at {scene.run.where()} must return the same shapes and types."
-            ) from None
-
-    results = scene.run.apply(choose, torch.as_tensor(condition), then_inps, else_inps)
-    return [y.to(dtype) for y, dtype in zip(results, first.dtypes, strict=True)]
+    first, second = _body(scene, then_body, then_inps), _body(scene, else_body, else_inps)
+    return branch(scene.run, condition, first, second)
 
 
 class CPU:

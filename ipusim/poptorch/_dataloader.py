@@ -77,6 +77,10 @@ class DataLoader(data.DataLoader):
             kwargs.update(batch_size=rebatched_worker_size or combined, drop_last=False)
         else:
             kwargs.update(batch_size=combined, drop_last=drop_last and combined is not None)
+        if rebatched_worker_size and not self._regrouped_size:
+            _warn_of_idle("rebatched_worker_size", "the loader regroups no batches")
+        if async_options and mode == DataLoaderMode.Sync:
+            _warn_of_idle("async_options", "the mode is Sync")
         if persistent_workers is None:
             persistent_workers = num_workers > 0
         super().__init__(
@@ -294,6 +298,10 @@ class _Share(data.Dataset):
 
     def __getitem__(self, index: int) -> Any:
         return self._dataset[int(self._indices[index])]
+
+
+def _warn_of_idle(argument: str, reason: str) -> None:
+    warnings.warn(f"{argument} has no effect, since {reason}.", IpusimWarning, stacklevel=3)
 
 
 def _micro_batches(options: Options) -> int:

@@ -13,11 +13,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ipusim._core.runner import Runner
 from ipusim._torch import dtypes
 from ipusim.ir.errors import IpusimWarning
-from ipusim.poptorch import _eager_state, optim
 from ipusim.poptorch._arguments import rebuilt
 from ipusim.poptorch._capture import SEED, input_name
 from ipusim.poptorch._compilation import Compilation
 from ipusim.poptorch._errors import Error
+from ipusim.poptorch._optimizer_state import OptimizerState
 from ipusim.poptorch.enums import CommGroupType
 from ipusim.poptorch.options import Options
 
@@ -27,14 +27,16 @@ _VERSIONS: Any = WeakIdKeyDictionary()
 
 class Device:
     def __init__(self, compilation: Compilation, options: Options, optimizer: Any) -> None:
-        self.compilation, self._options, self.optimizer = compilation, options, optimizer
-        self._runner, self._training = Runner(compilation.prepared), compilation.training
-        self._variables = compilation.capture.variables
+        self.compilation, self._options = compilation, options
+        self._runner, self._variables = Runner(compilation.prepared), compilation.capture.variables
+        self.optimizer_state: OptimizerState | None = None
+        if training := compilation.training:
+            self.optimizer_state = OptimizerState(
+                optimizer, training, self._runner, self._variables
+            )
         self._versions: dict[str, int] = {}
-        self._has_state = False
         self.anchored: dict[str, torch.Tensor] = {}
         self._edits: dict[str, int] = {}  # PyTorch's own count, when host and device last agreed
-        self._hooks: list[Any] = []  # on an optimizer of `torch.optim`
         self.seed = secrets.randbits(32) if compilation.seed is None else compilation.seed
         self.calls = 0
         self._runner.announce()
@@ -49,11 +51,8 @@ class Device:
             array = dtypes.to_array(x, name).astype(spec.dtype, copy=False)
             self._runner.write(name, np.broadcast_to(array, spec.shape))
             self._versions[name], self._edits[name] = _VERSIONS.get(x, 0), _edits(x)
-        if self._training and not self._has_state:
-            weights = {name: self._runner.read(name) for name in self._training.weights}
-            self._write(self._training.first_values(weights))
-            self._has_state = True
-            self.adopt(self.optimizer)
+        if self.optimizer_state:
+            self.optimizer_state.start()
 
     def download(self, names: Collection[str] | None = None) -> None:
         """Fetch parameters and buffers in place. Where replicas differ, the first's."""
@@ -67,85 +66,14 @@ class Device:
             self._versions[name] = _VERSIONS[x] = _VERSIONS.get(x, 0) + 1
             self._edits[name] = _edits(x)
 
-    def adopt(self, optimizer: Any) -> None:
-        """Take an optimizer's numbers, and any state that has been loaded into it."""
-        assert self._training
-        changed = self._training.adopt(optimizer)
-        if optimizer is not self.optimizer:
-            self.release_optimizer()
-        self.optimizer = optimizer
-        if not self._has_state:
-            return
-        self._write(changed)
-        if isinstance(optimizer, optim.Optimizer):
-            if not optimizer._read_state:
-                self._take_eager_state(optimizer)
-            optimizer._read_state = self._optimizer_state
-            self._take_loaded_state()
-        elif not self._hooks:
-            self._take_eager_state(optimizer)
-            self._hooks = [
-                optimizer.register_state_dict_pre_hook(self._give_eager_state),
-                optimizer.register_load_state_dict_post_hook(self._take_eager_state),
-            ]
-
-    def _take_eager_state(self, optimizer: Any) -> None:
-        assert self._training
-        self._write(_eager_state.from_optimizer(optimizer, self._training, self._variables))
-
-    def _give_eager_state(self, optimizer: Any) -> None:
-        assert self._training
-        if self.calls:
-            _eager_state.to_optimizer(optimizer, self._training, self._variables, self._runner.read)
-
-    def release_optimizer(self) -> None:
-        """Leave the state with the optimizer, for its `state_dict` and for a later compilation."""
-        optimizer = self.optimizer
-        if isinstance(optimizer, optim.Optimizer) and optimizer._read_state:
-            optimizer._hold(optimizer._current_state())
-            optimizer._read_state = None
-        if self._hooks:
-            self._give_eager_state(optimizer)
-        while self._hooks:
-            self._hooks.pop().remove()
-
-    def _take_loaded_state(self) -> None:
-        optimizer = self.optimizer
-        if self._training and getattr(optimizer, "_has_new_state", False):
-            names, (state, values) = self._training.stored_names, optimizer._held_state
-            if missing := sorted(names.keys() - state.keys()):
-                raise Error(
-                    f"The optimizer's loaded state lacks {missing[0]}: it is another model's."
-                )
-            self._write({names[key]: dtypes.to_array(state[key], key) for key in names})
-            self._write(self._training.adopt(optimizer))
-            if "lossScaling_FLOAT" in values and self._options._Popart.options.get(
-                "automaticLossScalingSettings.enabled"
-            ):
-                self._write({"lossScaling_scale": float(values["lossScaling_FLOAT"])})
-            optimizer._has_new_state = False
-
-    def _optimizer_state(self) -> optim.DeviceState:
-        assert self._training
-        names, read = self._training.stored_names, self._runner.read
-        values = self._training.parameters() | {
-            "lossScaling_FLOAT": float(read("lossScaling_scale"))
-        }
-        state = {key: dtypes.to_tensor(read(name)) for key, name in names.items()}
-        return state, {key: torch.tensor(float(x)) for key, x in values.items()}
-
-    def _write(self, values: dict[str, Any]) -> None:
-        for name, x in values.items():
-            shape, dtype = self._runner.variables[name]
-            self._runner.write(name, np.asarray(x, dtype).reshape(shape))
-
     def run(self, tensors: list[torch.Tensor]) -> Any:
         compilation, runner = self.compilation, self._runner
         self.upload(
             [n for n, x in self._variables.items() if _VERSIONS.get(x, 0) != self._versions[n]]
         )
         self._notice_edits()
-        self._take_loaded_state()
+        if self.optimizer_state:
+            self.optimizer_state.take_loaded()
         streams = {input_name(n): self._dealt(input_name(n), x) for n, x in enumerate(tensors)}
         if SEED in runner.streams:
             random = np.random.default_rng([self.seed % 2**64, self.calls])
@@ -154,7 +82,8 @@ class Device:
         self.calls += 1
         if runner.has_effects:
             jax.effects_barrier()
-        if self._training:
+        if self.optimizer_state:
+            self.optimizer_state.has_stepped = True
             self.download(runner.written & self._variables.keys())
         found = {
             name: dtypes.to_tensor(compilation.joined(name, outputs[name]))

@@ -1,6 +1,7 @@
 """The life cycle of a wrapped model."""
 
 import datetime
+import logging
 import time
 import weakref
 from typing import Any
@@ -17,11 +18,12 @@ from ipusim.lowering.tiles.targets import Target
 from ipusim.poptorch import _capture, _counters, _executables
 from ipusim.poptorch._arguments import Call, tensors_in
 from ipusim.poptorch._compilation import Compilation, Own
+from ipusim.poptorch._compiled_in import CompiledIn
 from ipusim.poptorch._device import Device
 from ipusim.poptorch._devices import default_target
 from ipusim.poptorch._errors import Error, Refused, as_poptorch_errors
 from ipusim.poptorch._logging import logger
-from ipusim.poptorch._optimizers import kind_of
+from ipusim.poptorch._optimizers import kind_of, unread_names
 from ipusim.poptorch._printing import module_repr
 from ipusim.poptorch.enums import ConnectionType
 from ipusim.poptorch.options import Options
@@ -58,9 +60,11 @@ class PoplarExecutor:
         self._target = default_target(version) if target is None else targets.target(target)
         self._device: Device | None = None
         self._first_call: Call | None = None
+        self._compiled_in: CompiledIn | None = None
         self._is_attached = False
         self._seconds_to_compile = 0.0
         self._has_run = False
+        self._logged_names: set[str] = set()
         self._loaded: _executables.Executable | None = None
 
     @property
@@ -96,6 +100,8 @@ class PoplarExecutor:
         attaches = self._options.connection_type == ConnectionType.Always
         if attaches:
             self._require_free_ipu()
+        if self._optimizer is not None:
+            self._log_unread_names()
         start = time.perf_counter()
         with as_poptorch_errors():
             compilation = self._compilation(call)
@@ -103,6 +109,7 @@ class PoplarExecutor:
                 raise Error("The executable was saved from another model, options or version.")
             self._device = Device(compilation, self._options, self._optimizer)
             self._first_call = call.without_data()
+        self._compiled_in = CompiledIn(self._model, self._optimizer is not None)
         if self._loaded and self._loaded.rng_state:
             self.rng_state = self._loaded.rng_state
         self._seconds_to_compile = time.perf_counter() - start
@@ -120,8 +127,9 @@ class PoplarExecutor:
             raise Refused("Trying to run a model on an offline device, which can only compile.")
         call = Call(self._model, args, kwargs)
         device = self._device or self._compile(call)
-        assert self._first_call
+        assert self._first_call and self._compiled_in
         call.require_like(self._first_call)
+        self._compiled_in.warn_of_changes()
         if not self._is_attached:
             self.attachToDevice()
         self._has_run = True
@@ -165,8 +173,8 @@ class PoplarExecutor:
 
     def destroy(self) -> None:
         """Drop the compiled program. The next call compiles another."""
-        if self._device:
-            self._device.release_optimizer()
+        if self._device and self._device.optimizer_state:
+            self._device.optimizer_state.release()
         self._device, self._is_attached = None, False
 
     # Weights and the optimizer
@@ -202,9 +210,22 @@ class PoplarExecutor:
         if self._optimizer is None:
             raise Error("An inference model has no optimizer. Use poptorch.trainingModel.")
         kind_of(optimizer)
-        if self._device:
-            self._device.adopt(optimizer)
+        if self._device and self._device.optimizer_state:
+            self._device.optimizer_state.adopt(optimizer)
         self._optimizer = optimizer
+        self._log_unread_names()
+
+    def _log_unread_names(self) -> None:
+        """Each once, since programs set their optimizer at every step."""
+        if names := sorted(unread_names(self._optimizer) - self._logged_names):
+            self._logged_names.update(names)
+            logger.log(
+                logging.DEBUG if self._options._relax_optimizer_checks else logging.WARNING,
+                "The device does not read %s of this %s. If that is meant, call "
+                "Options.relaxOptimizerAttributesChecks().",
+                ", ".join(map(repr, names)),
+                type(self._optimizer).__name__,
+            )
 
     @property
     def rng_state(self) -> list[int]:

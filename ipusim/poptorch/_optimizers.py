@@ -19,6 +19,10 @@ from ipusim.poptorch._errors import Refused
 # `AdamW` comes before `Adam`, whose subclass it is.
 _KINDS = (optim.LAMB, torch.optim.AdamW, torch.optim.Adam, torch.optim.RMSprop, torch.optim.SGD)
 _OWN = (optim.SGD, optim.Adam, optim.AdamW, optim.RMSprop)
+# What PyTorch and its schedulers keep in an optimizer, and in a group.
+_PLAIN_ATTRIBUTES = {"defaults", "state", "param_groups", "step", "variable_attrs"}
+_PLAIN_ENTRIES = {"params", "param_names", "initial_lr", "max_lr", "min_lr", "swa_lr"}
+_PLAIN_ENTRIES |= {"base_momentum", "max_momentum"}
 
 
 def kind_of(optimizer: Any, warns: bool = False) -> type:
@@ -34,6 +38,16 @@ def kind_of(optimizer: Any, warns: bool = False) -> type:
         message = f"{type(optimizer).__name__} runs as {kind.__name__}: its own step is not used."
         warnings.warn(message, IpusimWarning, stacklevel=4)
     return kind
+
+
+def unread_names(optimizer: Any) -> set[str]:
+    """The attributes, and the entries of groups, that are no setting of this kind of optimizer."""
+    kind = kind_of(optimizer)
+    own = getattr(optim, kind.__name__)
+    attributes = {name for name in vars(optimizer) if not name.startswith("_")}
+    entries = {name for group in optimizer.param_groups for name in group}
+    unread = attributes - own._attributes.keys() - _PLAIN_ATTRIBUTES
+    return unread | (entries - optimizer.defaults.keys() - _PLAIN_ENTRIES)
 
 
 class Groups:
@@ -55,6 +69,7 @@ class Groups:
         names = {id(x): name for name, x in variables.items() if name in trained}
         self.kind, groups = kind_of(optimizer), optimizer.param_groups
         self.members = [[names[id(x)] for x in g["params"] if id(x) in names] for g in groups]
+        self.is_combined: bool = getattr(optimizer, "use_combined_accum", False)
         self._signs = [-1 if group.get("maximize") else 1 for group in groups]
         attributes = getattr(optimizer, "variable_attrs", None)
         # A momentum of 0 takes no memory, unless it may change.
@@ -116,13 +131,13 @@ class Groups:
         }
         momentum = float(group.get("momentum", 0)) if self._has_momentum else None
         if self.kind is torch.optim.SGD:
+            # Never the combined form, which applies each step's numbers to the next.
             return optimizers.SGD(
                 **shared,
                 momentum=momentum,
                 dampening=float(group["dampening"]),
                 velocity_scaling=float(group.get("velocity_scaling", 1.0)),
                 nesterov=bool(group["nesterov"]),
-                combined=getattr(optimizer, "use_combined_accum", False),
                 state_dtype=state_type("velocity"),
             )
         first, second = state_type("first_order_momentum"), state_type("second_order_momentum")

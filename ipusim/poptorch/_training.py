@@ -16,6 +16,7 @@ from ipusim.ir.errors import IpusimWarning
 from ipusim.ir.graph import Residence, Spec, Tensor, is_float
 from ipusim.ir.ports import Port, Role
 from ipusim.ir.transforms.training.autodiff import GRADIENT_PREFIX
+from ipusim.optimizers import SGD
 from ipusim.optimizers._base import SLOTS
 from ipusim.poptorch._capture import Capture
 from ipusim.poptorch._errors import Error
@@ -86,6 +87,7 @@ class Training:
         anchored: Collection[str],
     ) -> None:
         self._capture, program = capture, capture.program
+        self.scales_automatically = is_automatic
         on_path = leading_to(program.main, loss)
         variables = capture.variables
         free = [
@@ -146,10 +148,13 @@ class Training:
     def _name_state(self) -> Any:
         """The state, with a variable's name for each of its leaves."""
         (states, limit), scale = self._shapes
+        prefixes = {field: field.title() for field in SLOTS}
+        if self.groups.is_combined:
+            prefixes["accl1"] = "Accl"
 
         def named(number: int, state: Any) -> Any:
             slots = {
-                field: {name: f"{field.title()}___{name}" for name in getattr(state, field)}
+                field: {name: f"{prefixes[field]}___{name}" for name in getattr(state, field)}
                 for field in SLOTS
                 if getattr(state, field) is not None
             }
@@ -213,6 +218,16 @@ class Training:
             found |= {STEP + name: state.step for name in weights if slots}
         return found
 
+    def velocity_scales(self, parameters: Mapping[str, Any] | None = None) -> dict[str, float]:
+        """What each of SGD's velocities is multiplied by: now, or under stored `parameters`."""
+        found = {}
+        for each, state in zip(self.groups.optimizers, self.state_names, strict=True):
+            if isinstance(each, SGD) and state.accl1:
+                for weight, name in state.accl1.items():
+                    key = _specific("velocity_scaling", weight)
+                    found[name] = float((parameters or {}).get(key, each.velocity_scaling))
+        return found
+
     def parameters(self) -> dict[str, float]:
         """A state dictionary's `ipu_param`, under PopART's names."""
         found: dict[str, float] = {}
@@ -224,10 +239,12 @@ class Training:
                     "scaledLearningRate0": rate,
                     "weightDecayScaleFactor0": 1 - rate * each.weight_decay,
                 }
-            found |= {
-                f"{key}___specific___{name}": x for key, x in values.items() for name in weights
-            }
+            found |= {_specific(key, name): x for key, x in values.items() for name in weights}
         return found
+
+
+def _specific(key: str, weight: str) -> str:
+    return f"{key}___specific___{weight}"
 
 
 def _by_name(names: Any, values: Any) -> dict[str, Any]:

@@ -137,7 +137,7 @@ def _copy(state: DeviceState) -> DeviceState:
 
 
 class SGD(Optimizer, torch.optim.SGD):
-    """With `use_combined_accum`, gradient and velocity share a tensor, times `velocity_scaling`."""
+    """With `use_combined_accum`, the device keeps the velocity times `velocity_scaling`."""
 
     _attributes = (
         _COMMON | _CLIPPING | {"use_combined_accum": False, "velocity_accum_type": torch.float32}

@@ -215,6 +215,7 @@ class Options(_WritesToPopart):
         return self._with_popart("enableEngineCaching", path is not None)
 
     def relaxOptimizerAttributesChecks(self, relax: bool = True) -> Self:
+        """Log what the device does not read of an optimizer for debugging, not as a warning."""
         self._relax_optimizer_checks = relax
         return self
 

@@ -18,6 +18,7 @@ def values(loader):
     return [batch.tolist() for batch in loader]
 
 
+@pytest.mark.filterwarnings("ignore:rebatched_worker_size has no effect")
 @pytest.mark.parametrize("mode", DataLoaderMode)
 @pytest.mark.parametrize("drop_last", [True, False])
 def test_an_item_is_one_call(mode, drop_last):

@@ -217,6 +217,33 @@ def test_options_without_effect_say_so():
     assert report.name == "named"
 
 
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        (lambda o: o.maxRepeatLogs(None), "max_repeat_logs"),
+        (lambda o: o.useIpuModel(True), "use_model"),
+        (lambda o: o._Popart.set("rearrangeAnchorsOnHost", True), "rearrangeAnchorsOnHost"),
+        (lambda o: o._Popart.set("automaticLossScalingSettings.updatePeriod", 2), "updatePeriod"),
+        (lambda o: poptorch.DataLoader(o, [0], rebatched_worker_size=1), "rebatched_worker_size"),
+        (lambda o: poptorch.DataLoader(o, [0], async_options={"buffer_size": 5}), "async_options"),
+    ],
+)
+def test_settings_that_nothing_reads_warn(change, name):
+    options = poptorch.Options()
+    with pytest.warns(ipusim.IpusimWarning, match=name):
+        change(options)
+        poptorch.inferenceModel(nn.ReLU(), options).report(torch.ones(1))
+
+
+def test_a_count_of_ipus_that_cannot_be_reserved(monkeypatch):
+    compiled = poptorch.inferenceModel(nn.ReLU(), poptorch.Options().replicationFactor(3))
+    with pytest.warns(ipusim.IpusimWarning, match="autoRoundNumIPUs"):
+        compiled.report(torch.ones(3))
+    monkeypatch.setattr("ipusim._graphcore.strictness.is_strict", True)
+    with pytest.raises(poptorch.Error, match="autoRoundNumIPUs"):
+        compiled.report(torch.ones(3))
+
+
 def test_a_report_from_the_meta_device_is_that_of_the_real_model():
     def report(device):
         with torch.device(device):

@@ -126,3 +126,64 @@ def test_caches_are_emptied_and_lost_assignments_warn():
     with pytest.warns(ipusim.IpusimWarning, match="assigns to total"):
         ipusim.torch.report(model, torch.ones(2))
     close(model(torch.ones(2)), torch.tensor([1.0, 2.0]))
+
+
+def test_combined_sgd_follows_pytorchs_as_its_numbers_change():
+    model, eager = Regression(), Regression()
+    numbers = {"lr": 0.1, "momentum": 0.9, "dampening": 0.3, "weight_decay": 0.2}
+    peer = torch.optim.SGD(eager.parameters(), **numbers)
+    own = poptorch.optim.SGD(
+        model.parameters(), **numbers, use_combined_accum=True, velocity_scaling=8.0
+    )
+    compiled = poptorch.trainingModel(model, optimizer=own)
+    for step, change in enumerate([{"momentum": 0.5}, {"weight_decay": 0.0}, {}, {}]):
+        compiled(*DATA)
+        eager_step(eager, peer, DATA)
+        close(model.state_dict(), eager.state_dict())
+        if step == 1:
+            own.load_state_dict(own.state_dict())
+        peer.param_groups[0].update(change)
+        own.param_groups[0].update(change, velocity_scaling=2.0**step)
+        compiled.setOptimizer(own)
+    velocity = peer.state[eager.first.bias]["momentum_buffer"]
+    close(own.state_dict()["ipu_state"]["Accl___first.bias"], 8 * velocity)
+
+
+@pytest.mark.parametrize("is_relaxed", [False, True])
+def test_what_the_device_does_not_read_of_an_optimizer_is_logged_once(caplog, is_relaxed):
+    model = Regression()
+    optimizer = poptorch.optim.AdamW([{"params": model.parameters(), "loss_scaling": 8}], 0.1)
+    torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 10)
+    options = poptorch.Options().relaxOptimizerAttributesChecks(is_relaxed)
+    compiled = poptorch.trainingModel(model, options, optimizer)
+    with caplog.at_level("DEBUG", poptorch.logger.name):
+        compiled.setOptimizer(optimizer)
+        optimizer.lr = 0.5
+        compiled.setOptimizer(optimizer)
+        compiled.setOptimizer(optimizer)
+    level = "DEBUG" if is_relaxed else "WARNING"
+    found = [(record.levelname, record.args[0]) for record in caplog.records]
+    assert found == [(level, "'loss_scaling'"), (level, "'lr'")]
+
+
+@pytest.mark.parametrize("keeps", [True, False])
+def test_a_saved_executable_keeps_the_random_state(tmp_path, keeps):
+    first, second = (poptorch.inferenceModel(nn.ReLU()) for _ in "ab")
+    first(DATA[0])
+    first.save(tmp_path, save_rng_state=keeps)
+    second.loadExecutable(tmp_path)
+    second.compile(DATA[0])
+    assert (second.rng_state == first.rng_state) == keeps
+
+
+def test_a_scaled_velocity_starts_from_that_of_eager_steps():
+    model, eager = Regression(), Regression()
+    own = poptorch.optim.SGD(
+        model.parameters(), 0.1, 0.9, use_combined_accum=True, velocity_scaling=4.0
+    )
+    peer = torch.optim.SGD(eager.parameters(), 0.1, 0.9)
+    eager_step(model, own, DATA)
+    poptorch.trainingModel(model, optimizer=own)(*DATA)
+    for _ in range(2):
+        eager_step(eager, peer, DATA)
+    close(model.state_dict(), eager.state_dict())
