@@ -1,5 +1,6 @@
 """Ops written with other PyTorch ops, where PyTorch's own way reads values or is missing."""
 
+import functools
 import math
 from typing import Any
 
@@ -11,6 +12,10 @@ from ipusim.ir.errors import Error
 
 _ATEN = torch.ops.aten
 _OWN: dict[Any, Any] = {}
+_OVER_LISTS = {
+    f"_foreach_{name}": getattr(_ATEN, name)
+    for name in ("add", "sub", "mul", "div", "lerp", "copy")
+}
 
 
 class NotConstant(Error):
@@ -20,6 +25,8 @@ class NotConstant(Error):
 def find(op: Any) -> Any:
     if op in _OWN:
         return _OWN[op]
+    if single := _OVER_LISTS.get(schemas.name_of(op)):
+        return functools.partial(_for_each, single)
     return op.decompose if schemas.is_composite(op) else decomposition_table.get(op)
 
 
@@ -29,6 +36,11 @@ def _of(*ops: Any) -> Any:
         return function
 
     return register
+
+
+def _for_each(single: Any, xs: list[torch.Tensor], *others: Any, **kwargs: Any) -> Any:
+    columns = [each if isinstance(each, list) else [each] * len(xs) for each in others]
+    return [single(*operands, **kwargs) for operands in zip(xs, *columns, strict=True)]
 
 
 def _numbers(x: Any) -> Any:

@@ -24,6 +24,7 @@ class Run:
         settings: Fields of the IR's `Settings` for the next ops.
         scopes: Names that go before the module's in their origins.
         draws: How many keys have been made of the one that `key` gives.
+        differentiated: The parameters and buffers that required a gradient when they were read.
         before_op: A check that is made before each op.
     """
 
@@ -35,6 +36,8 @@ class Run:
         self.scopes: list[str] = []
         self.before_op: Callable[[], None] = lambda: None
         self.depth = 0  # of loops and branches
+        self.differentiated: set[Cell] = set()
+        self._variables: dict[Cell, torch.Tensor] = {}
         self._outside: dict[int, tuple[torch.Tensor, Traced]] = {}
 
     def wrap(self, value: Array, dtype: torch.dtype | None = None) -> Traced:
@@ -46,6 +49,11 @@ class Run:
 
     def bind(self, real: torch.Tensor, value: Array) -> Traced:
         """Have a parameter or a buffer stand for `value`, wherever the model keeps it."""
+        made = self._stand_in(real, value)
+        self._variables[made.cell] = real
+        return made
+
+    def _stand_in(self, real: torch.Tensor, value: Array) -> Traced:
         self._outside[id(real)] = real, self.wrap(value, real.dtype)
         return self._outside[id(real)][1]
 
@@ -57,7 +65,7 @@ class Run:
             # A loop's body may be the first to read it, and its tracers do not outlive it.
             with undisturbed(), jax.ensure_compile_time_eval():
                 data = torch.zeros(x.shape, dtype=x.dtype) if x.is_meta else x.detach().clone()
-                made = self.bind(x, jnp.asarray(dtypes.to_array(data, "A constant")))
+                made = self._stand_in(x, jnp.asarray(dtypes.to_array(data, "A constant")))
             made.cell.is_kept, made.cell.depth = True, 0
             if x.numel() <= SMALL:
                 made.constant, made.cell.is_known = data.contiguous(), True
@@ -74,8 +82,15 @@ class Run:
         return id(x) in self._outside
 
     def read(self, x: torch.Tensor) -> Array:
-        value = self.traced(x).cell.read()
-        return value if torch.is_grad_enabled() else jax.lax.stop_gradient(value)
+        cell = self.traced(x).cell
+        has_gradient = torch.is_grad_enabled()
+        # `forward` may freeze a parameter for some of its uses.
+        if self.trains and has_gradient and (real := self._variables.get(cell)) is not None:
+            if real.requires_grad:
+                self.differentiated.add(cell)
+            elif isinstance(real, torch.nn.Parameter):
+                has_gradient = False
+        return cell.read() if has_gradient else jax.lax.stop_gradient(cell.read())
 
     def next_key(self) -> Array:
         self.draws += 1

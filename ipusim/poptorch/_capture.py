@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 from ipusim._graphcore.errors import BadState
@@ -114,6 +115,7 @@ class Capture:
         results: For each of those, its tensor in the program, or its value if that is constant.
         written: The last value of each input and variable that `forward` overwrites.
         write_lines: Where each of those is first written in place.
+        differentiated: The variables that required a gradient when `forward` read them.
         losses: The result of each loss function, with its line.
     """
 
@@ -129,6 +131,8 @@ class Capture:
         self._model, self._call, self._watched = model, call, watched
         self._strategy, self._trains = strategy, trains
         self.variables = variables_of(model)
+        if lazy := next((name for name, x in self.variables.items() if is_lazy(x)), None):
+            raise Error(f"{lazy} has no shape yet. Call the model once in PyTorch to give it one.")
         self._examples = {input_name(n): x for n, x in enumerate(tensors_in(call.structure))}
         specs = [
             *map(_spec, self.variables.values(), (x.shape for x in self.variables.values())),
@@ -171,6 +175,8 @@ class Capture:
             reads = [x.cell.read() for x in results if x.known is None]
             written = {name: cell.read() for name, cell in cells.items() if cell.writes}
             written |= {name: run.read(x) for name, x in before.assigned(run.has_met).items()}
+        before.warn_of_changed_numbers()
+        self.differentiated = [name for name in named if cells[name] in run.differentiated]
         self.write_lines = {name: cell.first_write for name, cell in cells.items() if cell.writes}
         self._constants = [None if x.known is None else x.known.clone() for x in results]
         self.result = rebuilt(result, (torch.empty(0) for _ in results))

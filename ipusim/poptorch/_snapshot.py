@@ -21,6 +21,15 @@ def _holds_traced(x: Any) -> bool:
     return any(isinstance(leaf, Traced) for leaf in pytree.tree_leaves(x))
 
 
+def _has_backward_hooks(owner: torch.nn.Module | torch.Tensor) -> bool:
+    tables = "_backward_hooks", "_backward_pre_hooks", "_post_accumulate_grad_hooks"
+    return any(getattr(owner, name, None) for name in tables)
+
+
+def _is_another_number(old: Any, new: Any) -> bool:
+    return type(old) in (int, float) and type(new) in (int, float) and old != new
+
+
 class Snapshot:
     """A model's attributes before it runs. Closing it takes the tensors without values out."""
 
@@ -36,7 +45,7 @@ class Snapshot:
             if isinstance(x, dict | list)
         }
         hooked = (self._modules | dict(variables)).items()
-        if names := [name for name, each in hooked if each._backward_hooks]:
+        if names := [name for name, each in hooked if _has_backward_hooks(each)]:
             _warn(f"The backward hooks of {names} have no effect.")
 
     def assigned(self, was_read: Callable[[Any], bool]) -> dict[str, torch.Tensor]:
@@ -64,6 +73,20 @@ class Snapshot:
                 "keep it, register a buffer that starts as a tensor."
             )
         return found
+
+    def warn_of_changed_numbers(self) -> None:
+        """Such as a count of steps."""
+        changed = [
+            f"{path}.{key}" if path else key
+            for path, module in self._modules.items()
+            for key, old in self._attributes[path].items()
+            if _is_another_number(old, vars(module).get(key))
+        ]
+        if changed:
+            _warn(
+                f"forward changes {', '.join(changed)}, but its Python code runs only while the "
+                "model is compiled. For a number to change at each call, keep it in a buffer."
+            )
 
     def close(self) -> None:
         for container, before in self._containers.values():

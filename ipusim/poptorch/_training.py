@@ -90,11 +90,7 @@ class Training:
         self.scales_automatically = is_automatic
         on_path = leading_to(program.main, loss)
         variables = capture.variables
-        free = [
-            name
-            for name, x in variables.items()
-            if x.requires_grad and capture.tensors[name] in on_path
-        ]
+        free = [name for name in capture.differentiated if capture.tensors[name] in on_path]
         self._translate = functools.partial(
             Groups, variables=variables, trained=free, is_automatic=is_automatic
         )
@@ -107,6 +103,8 @@ class Training:
                 IpusimWarning,
                 stacklevel=2,
             )
+        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+            warnings.warn("The optimizer's step hooks have no effect.", IpusimWarning, stacklevel=2)
         self.weights = [name for names in self.groups.members for name in names]
         self._names = self._name_state()
         state = self._declare_state()

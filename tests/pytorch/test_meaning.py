@@ -234,3 +234,63 @@ def test_weights_that_lie_side_by_side_share_nothing():
     flat = nn.utils.parameters_to_vector(model.parameters()).detach()
     nn.utils.vector_to_parameters(flat, model.parameters())
     require_eager_weights(model)
+
+
+@pytest.mark.parametrize("flags", [(False, True), (True, False)])
+def test_a_layer_can_be_frozen_for_one_of_its_uses(flags):
+    def loss(model, x, wanted):
+        y = 0
+        for flag in flags:
+            model.second.requires_grad_(flag)
+            y = y + model.predict(x := x.cos())
+        model.second.requires_grad_(True)
+        return F.mse_loss(y, wanted)
+
+    require_eager_weights(Custom(loss))
+
+
+def test_lists_of_tensors_are_updated_together():
+    def loss(model, x, wanted):
+        means, biases = [model.one, model.other], [model.first.bias, model.second.bias]
+        with torch.no_grad():
+            torch._foreach_copy_(means[:1], biases[:1])
+            torch._foreach_mul_(means, [2.0, 3.0])
+            torch._foreach_lerp_(means, biases, 0.1)
+            torch._foreach_sub_(means, torch._foreach_div(biases, 4), alpha=3)
+            torch._foreach_add_(means, 1)
+        return F.mse_loss(model.predict(x), wanted)
+
+    model = Custom(loss)
+    model.one, model.other = nn.Buffer(torch.ones(6)), nn.Buffer(torch.ones(2))
+    require_eager_weights(model)
+
+
+def test_a_count_in_python_warns():
+    def loss(model, x, wanted):
+        model.steps += 1
+        return F.mse_loss(model.predict(x) / model.steps, wanted)
+
+    model = Custom(loss)
+    model.steps = 0
+    with pytest.warns(ipusim.IpusimWarning, match="forward changes steps"):
+        poptorch.trainingModel(model).report(*DATA)
+
+
+@pytest.mark.parametrize(
+    "register",
+    [
+        lambda model, _: model.first.bias.register_post_accumulate_grad_hook(print),
+        lambda model, _: model.first.register_full_backward_pre_hook(print),
+        lambda _, optimizer: optimizer.register_step_post_hook(print),
+    ],
+)
+def test_hooks_that_never_run_warn(register):
+    model = Regression()
+    register(model, optimizer := sgd(model))
+    with pytest.warns(ipusim.IpusimWarning, match="hooks .*have no effect"):
+        poptorch.trainingModel(model, optimizer=optimizer).report(*DATA)
+
+
+def test_a_lazy_layer_needs_a_first_call():
+    with pytest.raises(poptorch.Error, match="weight has no shape yet"):
+        poptorch.inferenceModel(nn.LazyLinear(2))(DATA[0])
