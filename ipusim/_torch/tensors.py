@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +16,13 @@ from ipusim.ir.errors import Error
 
 Array = jax.Array
 _CPU = torch.device("cpu")
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """For PyTorch itself to run an op."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
 
 
 def with_gradient_of(old: Array, new: Array) -> Array:
@@ -36,6 +44,7 @@ class Cell:
 
     def __init__(self, value: Array) -> None:
         self.writes = 0  # to its storage, if it is the root
+        self.first_write = ""  # the line of the first of those
         self.depth = 0  # how many loops and branches it was made in
         self.is_known = False  # its tensors' `constant`s hold what its storage does
         self.is_kept = False  # it is a constant, whose tensor outlives `forward`
@@ -115,7 +124,7 @@ class Traced(torch.Tensor):
 
     def become(self, view: Traced) -> None:
         """For ops such as `squeeze_`, which change only how a tensor is laid out."""
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        with undisturbed():
             self.data = view
         self.cell, self.meta, self.constant = view.cell, view.meta, view.constant
         self.terms = None

@@ -9,13 +9,15 @@ from typing import Any
 import jax
 import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 from ipusim._graphcore.errors import BadState
 from ipusim._torch import dtypes
 from ipusim._torch.calls import Calls
-from ipusim._torch.interpreter import Interpreter, undisturbed
-from ipusim._torch.tensors import Array, Cell
+from ipusim._torch.interpreter import Interpreter
+from ipusim._torch.run import Run
+from ipusim._torch.tensors import Array, Cell, undisturbed
 from ipusim._tracing import scopes
 from ipusim._tracing.importer import trace
 from ipusim.ir.graph import Residence, Tensor
@@ -39,7 +41,7 @@ class Scene:
         overlaps: How the transfers of inputs and of results overlap with compute.
     """
 
-    def __init__(self, run: Interpreter, strategy: Strategy) -> None:
+    def __init__(self, run: Run, strategy: Strategy) -> None:
         self.run, self.calls, self.strategy = run, Calls(run), strategy
         self.has_blocks, self.anonymous_blocks = False, 0
         self.marks: dict[str, dict[str, Any]] = {}
@@ -112,6 +114,8 @@ class Capture:
         result: What `forward` returned, with tensors that only stand for positions.
         results: For each of those, its tensor in the program, or its value if that is constant.
         written: The last value of each input and variable that `forward` overwrites.
+        write_lines: Where each of those is first written in place.
+        differentiated: The variables that required a gradient when `forward` read them.
         losses: The result of each loss function, with its line.
     """
 
@@ -127,6 +131,8 @@ class Capture:
         self._model, self._call, self._watched = model, call, watched
         self._strategy, self._trains = strategy, trains
         self.variables = variables_of(model)
+        if lazy := next((name for name, x in self.variables.items() if is_lazy(x)), None):
+            raise Error(f"{lazy} has no shape yet. Call the model once in PyTorch to give it one.")
         self._examples = {input_name(n): x for n, x in enumerate(tensors_in(call.structure))}
         specs = [
             *map(_spec, self.variables.values(), (x.shape for x in self.variables.values())),
@@ -150,7 +156,7 @@ class Capture:
         self.results = [next(computed) if x is None else x for x in self._constants]
 
     def _forward(self, key: Array, *values: Array) -> dict[str, Any]:
-        run = Interpreter(
+        run = Run(
             self._model, lambda: jax.random.wrap_key_data(key, impl="threefry2x32"), self._trains
         )
         scene, given = Scene(run, self._strategy), iter(values)
@@ -158,7 +164,7 @@ class Capture:
         self._strategy._start()
         watched: dict[str, Array] = {}
         before, watching = Snapshot(self._model, self.variables), self._watching(run, watched)
-        with contextlib.closing(before), watching, run.running(), _open(scene):
+        with contextlib.closing(before), watching, Interpreter(run).running(), _open(scene):
             named = {name: run.bind(x, next(given)) for name, x in self.variables.items()}
             inputs = {name: run.wrap(next(given), x.dtype) for name, x in self._examples.items()}
             cells = {name: x.cell for name, x in (named | inputs).items()}
@@ -169,6 +175,9 @@ class Capture:
             reads = [x.cell.read() for x in results if x.known is None]
             written = {name: cell.read() for name, cell in cells.items() if cell.writes}
             written |= {name: run.read(x) for name, x in before.assigned(run.has_met).items()}
+        before.warn_of_changed_numbers()
+        self.differentiated = [name for name in named if cells[name] in run.differentiated]
+        self.write_lines = {name: cell.first_write for name, cell in cells.items() if cell.writes}
         self._constants = [None if x.known is None else x.known.clone() for x in results]
         self.result = rebuilt(result, (torch.empty(0) for _ in results))
         self.has_blocks, self.marks, self.draws = scene.has_blocks, scene.marks, run.draws > 0
@@ -182,7 +191,7 @@ class Capture:
         return {"results": reads, "written": written, "losses": losses, "watched": watched}
 
     @contextlib.contextmanager
-    def _watching(self, run: Interpreter, found: dict[str, Array]) -> Iterator[None]:
+    def _watching(self, run: Run, found: dict[str, Array]) -> Iterator[None]:
         def keep(name: str, result: Any) -> None:
             if not run.depth and (first := next(tensors_in(result), None)) is not None:
                 found.setdefault(name, run.read(first))

@@ -16,6 +16,7 @@ from ipusim.ir.errors import IpusimWarning
 from ipusim.ir.graph import Residence, Spec, Tensor, is_float
 from ipusim.ir.ports import Port, Role
 from ipusim.ir.transforms.training.autodiff import GRADIENT_PREFIX
+from ipusim.optimizers import SGD
 from ipusim.optimizers._base import SLOTS
 from ipusim.poptorch._capture import Capture
 from ipusim.poptorch._errors import Error
@@ -86,13 +87,10 @@ class Training:
         anchored: Collection[str],
     ) -> None:
         self._capture, program = capture, capture.program
+        self.scales_automatically = is_automatic
         on_path = leading_to(program.main, loss)
         variables = capture.variables
-        free = [
-            name
-            for name, x in variables.items()
-            if x.requires_grad and capture.tensors[name] in on_path
-        ]
+        free = [name for name in capture.differentiated if capture.tensors[name] in on_path]
         self._translate = functools.partial(
             Groups, variables=variables, trained=free, is_automatic=is_automatic
         )
@@ -105,6 +103,8 @@ class Training:
                 IpusimWarning,
                 stacklevel=2,
             )
+        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+            warnings.warn("The optimizer's step hooks have no effect.", IpusimWarning, stacklevel=2)
         self.weights = [name for names in self.groups.members for name in names]
         self._names = self._name_state()
         state = self._declare_state()
@@ -146,10 +146,13 @@ class Training:
     def _name_state(self) -> Any:
         """The state, with a variable's name for each of its leaves."""
         (states, limit), scale = self._shapes
+        prefixes = {field: field.title() for field in SLOTS}
+        if self.groups.is_combined:
+            prefixes["accl1"] = "Accl"
 
         def named(number: int, state: Any) -> Any:
             slots = {
-                field: {name: f"{field.title()}___{name}" for name in getattr(state, field)}
+                field: {name: f"{prefixes[field]}___{name}" for name in getattr(state, field)}
                 for field in SLOTS
                 if getattr(state, field) is not None
             }
@@ -213,6 +216,16 @@ class Training:
             found |= {STEP + name: state.step for name in weights if slots}
         return found
 
+    def velocity_scales(self, parameters: Mapping[str, Any] | None = None) -> dict[str, float]:
+        """What each of SGD's velocities is multiplied by: now, or under stored `parameters`."""
+        found = {}
+        for each, state in zip(self.groups.optimizers, self.state_names, strict=True):
+            if isinstance(each, SGD) and state.accl1:
+                for weight, name in state.accl1.items():
+                    key = _specific("velocity_scaling", weight)
+                    found[name] = float((parameters or {}).get(key, each.velocity_scaling))
+        return found
+
     def parameters(self) -> dict[str, float]:
         """A state dictionary's `ipu_param`, under PopART's names."""
         found: dict[str, float] = {}
@@ -224,10 +237,12 @@ class Training:
                     "scaledLearningRate0": rate,
                     "weightDecayScaleFactor0": 1 - rate * each.weight_decay,
                 }
-            found |= {
-                f"{key}___specific___{name}": x for key, x in values.items() for name in weights
-            }
+            found |= {_specific(key, name): x for key, x in values.items() for name in weights}
         return found
+
+
+def _specific(key: str, weight: str) -> str:
+    return f"{key}___specific___{weight}"
 
 
 def _by_name(names: Any, values: Any) -> dict[str, Any]:
