@@ -12,17 +12,27 @@ def predecessors(graph: Graph) -> dict[Op, list[Op]]:
     """For each op, those that have to run before it, once each."""
     producers = graph.producers()
     last_user: dict[Hashable, Op] = {}
+    inside: dict[tuple[Graph, ...], list[Hashable]] = {}  # a pipeline calls each graph many times
     found = {}
     for op in graph.ops:
-        earlier = [producers[tensor] for tensor in op.inputs if tensor in producers]
-        earlier += op.after
-        # Sorted, because the order of a set of strings differs between processes.
-        for resource in sorted(op.resources, key=str):
+        earlier = dict.fromkeys(map(producers.get, op.inputs))
+        earlier.pop(None, None)
+        if op.after:
+            earlier.update(dict.fromkeys(op.after))
+        graphs = op.subgraphs
+        if graphs and graphs not in inside:
+            inside[graphs] = _in_order(op.resources)
+        for resource in inside[graphs] if graphs else op.resources and _in_order(op.resources):
             if resource in last_user:
-                earlier.append(last_user[resource])
+                earlier[last_user[resource]] = None
             last_user[resource] = op
-        found[op] = list(dict.fromkeys(earlier))
-    return found
+        found[op] = list(earlier)
+    return found  # type: ignore[return-value]
+
+
+def _in_order(resources: frozenset[Hashable]) -> list[Hashable]:
+    """The order of a set of strings differs between processes."""
+    return sorted(resources, key=str)
 
 
 def constrained(graph: Graph) -> set[Op]:
@@ -38,10 +48,17 @@ def successors(before: dict[Op, list[Op]]) -> dict[Op, list[Op]]:
     return found
 
 
-def sorted_ops(graph: Graph, key: Callable[[Op], Any] = lambda op: 0) -> list[Op]:
-    """A valid order: of the ready ops, the least `key` and then the earliest goes first."""
-    before = predecessors(graph)
-    after = successors(before)
+def sorted_ops(
+    graph: Graph, key: Callable[[Op], Any] | None = None, before: dict[Op, list[Op]] | None = None
+) -> list[Op]:
+    """A valid order: of the ready ops, the least `key` and then the earliest goes first.
+
+    `before` saves working out the graph's `predecessors` again.
+    """
+    before = before or predecessors(graph)
+    if key is None and _is_valid(graph.ops, before):
+        return list(graph.ops)
+    key, after = key or (lambda op: 0), successors(before)
     position = {op: index for index, op in enumerate(graph.ops)}
     waiting = {op: len(earlier) for op, earlier in before.items()}
     ready = [(key(op), position[op]) for op in graph.ops if not waiting[op]]
@@ -61,6 +78,15 @@ def sorted_ops(graph: Graph, key: Callable[[Op], Any] = lambda op: 0) -> list[Op
             "Remove one of the ordering constraints among them."
         )
     return order
+
+
+def _is_valid(order: list[Op], before: dict[Op, list[Op]]) -> bool:
+    done: set[Op] = set()
+    for op in order:
+        if not done.issuperset(before[op]):
+            return False
+        done.add(op)
+    return True
 
 
 def _cycle(before: dict[Op, list[Op]], waiting: dict[Op, int]) -> list[Op]:

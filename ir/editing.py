@@ -3,13 +3,25 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ipusim.ir.errors import GraphError
-from ipusim.ir.graph import Graph, Kind, Op, Origin, Settings, Shape, Spec, Tensor, constant
+from ipusim.ir.graph import (
+    Graph,
+    Kind,
+    Op,
+    Origin,
+    Settings,
+    Shape,
+    Spec,
+    Tensor,
+    changed,
+    constant,
+)
 from ipusim.ir.ops.control import Control, Parts
 from ipusim.ir.ops.registry import definition, infer
 from ipusim.ir.program import Program
@@ -50,7 +62,7 @@ class Emitter:
         if op is not None:
             self.settings, self.origin = op.settings, op.origin
         if changes:
-            self.settings = dataclasses.replace(self.settings, **changes)
+            self.settings = changed(self.settings, **changes)
         try:
             yield
         finally:
@@ -96,11 +108,12 @@ class Emitter:
         """
         copies: dict[Op, Op] = {}
         for op in originals:
-            outputs = [Tensor(y.shape, y.dtype, purpose=y.purpose) for y in op.outputs]
-            inputs = [mapping.get(tensor, tensor) for tensor in op.inputs]
-            after = tuple(copies[earlier] for earlier in op.after if earlier in copies)
-            copy = Op(op.kind, inputs, outputs, dict(op.attrs), op.settings, op.origin, after)
-            mapping.update(zip(op.outputs, outputs, strict=True))
+            inputs, outputs = list(map(mapping.get, op.inputs, op.inputs)), []
+            for y in op.outputs:
+                mapping[y] = twin = Tensor(y.shape, y.dtype, purpose=y.purpose)
+                outputs.append(twin)
+            after = op.after and tuple(copies[each] for each in op.after if each in copies)
+            copy = Op(op.kind, inputs, outputs, op.attrs.copy(), op.settings, op.origin, after)
             if adapt:
                 adapt(copy)
             copies[op] = copy
@@ -111,12 +124,14 @@ class Emitter:
         """Append a graph's ops. What they leave unset, they take from the current settings."""
         mapping = dict(zip(graph.inputs, arguments, strict=True))
 
+        is_unset = self.settings == _UNSET and self.origin == _NO_ORIGIN
+
         def inherit(op: Op) -> None:
             op.settings = inherited(op.settings, self.settings)
             if op.origin == _NO_ORIGIN:
                 op.origin = self.origin
 
-        self.copy_ops(graph.ops, mapping, inherit)
+        self.copy_ops(graph.ops, mapping, None if is_unset else inherit)
         return [mapping.get(tensor, tensor) for tensor in graph.outputs]
 
 
@@ -125,6 +140,7 @@ _UNSET = Settings()
 _SETTING_NAMES = [field.name for field in dataclasses.fields(Settings)]
 
 
+@functools.lru_cache(maxsize=4096)
 def inherited(inner: Settings, outer: Settings) -> Settings:
     """`inner`, with whatever it leaves at the default taken from `outer`."""
     if outer == _UNSET or inner == outer:
@@ -153,21 +169,22 @@ def rewrite(graph: Graph, rule: Rule) -> bool:
     emitter = Emitter(graph)
     substitutes: dict[Tensor, Tensor] = {}
     successors: dict[Op, tuple[Op, ...]] = {}
+    replaced = substitutes.keys()
     for op in originals:
-        if substitutes:
-            op.inputs = [substitutes.get(tensor, tensor) for tensor in op.inputs]
+        if not replaced.isdisjoint(op.inputs):
+            op.inputs = list(map(substitutes.get, op.inputs, op.inputs))
         if op.after:
             op.after = redirect(op.after, successors)
         emitter.settings, emitter.origin = op.settings, op.origin
         start = len(graph.ops)
         results = rule(emitter, op)
-        emitted = graph.ops[start:]
         if op.after:
-            for new in emitted:
+            for new in graph.ops[start:]:
                 new.after += op.after
         if results is None:
             graph.ops.append(op)
             continue
+        emitted = graph.ops[start:]
         successors[op] = tuple(emitted) or op.after
         fresh = {tensor for new in emitted for tensor in new.outputs}
         for old, result in zip(op.outputs, results, strict=True):
@@ -232,7 +249,7 @@ def clone(graph: Graph) -> Graph:
         # Constraints may point forwards until the graph has been sorted.
         counterparts = dict(zip(original.ops, copy.ops, strict=True))
         for op, twin in counterparts.items():
-            twin.after = tuple(counterparts[earlier] for earlier in op.after)
+            twin.after = op.after and tuple(counterparts[earlier] for earlier in op.after)
             twin.in_place = op.in_place
             if isinstance(twin, Control):
                 twin.map_subgraphs(copies.__getitem__)

@@ -7,12 +7,15 @@ Nothing derived is stored: producers and consumers are worked out when a pass as
 from __future__ import annotations
 
 import enum
+import functools
 import inspect
+import itertools
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, NamedTuple
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -28,7 +31,7 @@ class Spec(NamedTuple):
     dtype: np.dtype
 
     def __str__(self) -> str:
-        return f"{self.dtype.name}[{','.join(map(str, self.shape))}]"
+        return f"{name_of_type(self.dtype)}[{','.join(map(str, self.shape))}]"
 
 
 class Kind(enum.StrEnum):
@@ -36,6 +39,9 @@ class Kind(enum.StrEnum):
     CONSTANT = "constant"  # holds its data; belongs to no graph, and any graph may read it
     VARIABLE = "variable"  # an input of the main graph that stays on the device between calls
     ACTIVATION = "activation"  # the result of an op, or an input of a subgraph
+
+
+_CONSTANT = Kind.CONSTANT  # an enum's members are slow to look up
 
 
 class Residence(enum.StrEnum):
@@ -68,7 +74,7 @@ class Tensor:
 
     @property
     def spec(self) -> Spec:
-        return Spec(self.shape, self.dtype)
+        return tuple.__new__(Spec, (self.shape, self.dtype))  # twice as quick as a call of Spec
 
     @property
     def rank(self) -> int:
@@ -80,11 +86,11 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        return math.prod(self.shape) * self.dtype.itemsize
 
     @property
     def is_constant(self) -> bool:
-        return self.kind is Kind.CONSTANT
+        return self.kind is _CONSTANT
 
     @property
     def residence(self) -> Residence:
@@ -103,6 +109,12 @@ def constant(value: Any, dtype: Any = None, name: str = "") -> Tensor:
     return Tensor(data.shape, data.dtype, name, Kind.CONSTANT, data)
 
 
+@functools.cache
+def name_of_type(dtype: np.dtype) -> str:
+    return dtype.name  # which NumPy works out anew each time
+
+
+@functools.cache
 def is_float(dtype: np.dtype) -> bool:
     """True for NumPy's floats and for ml_dtypes', which NumPy does not class as floats."""
     return dtype.name.startswith(("float", "bfloat"))
@@ -159,6 +171,15 @@ class Origin:
         return place or self.module
 
 
+Record = TypeVar("Record", Settings, Origin)
+
+
+@functools.lru_cache(maxsize=4096)
+def changed(record: Record, **changes: Any) -> Record:
+    """`dataclasses.replace`, for a change that many ops share."""
+    return replace(record, **changes)
+
+
 class Trait(enum.StrEnum):
     """What generic code may assume of an op. Each kind declares its own where it is defined."""
 
@@ -180,7 +201,7 @@ class Trait(enum.StrEnum):
     UNCHANGED = enum.auto()  # each result equals the operand in its position
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True)
 class _OpFields:
     kind: str
     inputs: list[Tensor]
@@ -200,6 +221,8 @@ class Op(_OpFields):
     make generic code leave the op alone.
     """
 
+    __slots__ = ("__dict__", "__weakref__", "_kind", "_traits")
+
     attributes: ClassVar[frozenset[str]] = frozenset()
     defaults: ClassVar[dict[str, Any]] = {}
     is_wrapper: ClassVar[bool] = False  # it also has the attributes of another op
@@ -210,19 +233,26 @@ class Op(_OpFields):
         cls.defaults = cls.defaults | {name: vars(cls)[name] for name in names if name in vars(cls)}
         for name in names:
             setattr(cls, name, _attribute(name, cls.defaults.get(name)))
+        if cls.subgraphs is not Op.subgraphs:
+            _HOLDERS.add(cls)
 
-    @property
-    def kind(self) -> str:
-        return self._kind
-
-    @kind.setter
-    def kind(self, kind: str) -> None:
+    def _become(self, kind: str) -> None:
         self._kind = kind
         self.__class__, self._traits = KINDS.get(kind, _UNKNOWN)
 
-    @property
-    def traits(self) -> frozenset[Trait]:
-        return self._traits
+    if TYPE_CHECKING:
+
+        @property
+        def traits(self) -> frozenset[Trait]: ...
+
+        @property
+        def subgraphs(self) -> tuple[Graph, ...]: ...
+
+    else:  # every pass reads these of every op, so they call no Python
+        _subgraphs = ()
+        kind = property(attrgetter("_kind"), _become)
+        traits = property(attrgetter("_traits"))
+        subgraphs = property(attrgetter("_subgraphs"))
 
     def has(self, trait: Trait) -> bool:
         return trait in self.traits
@@ -238,13 +268,9 @@ class Op(_OpFields):
         return self.kind
 
     @property
-    def subgraphs(self) -> tuple[Graph, ...]:
-        return ()
-
-    @property
     def resources(self) -> frozenset[Hashable]:
         """What its effects touch. Ops that share a resource keep their order."""
-        return _OUTSIDE_WORLD if Trait.EFFECT in self.traits else frozenset()
+        return _OUTSIDE_WORLD if _EFFECT in self.traits else NO_RESOURCES
 
     @property
     def is_repeatable(self) -> bool:
@@ -286,8 +312,11 @@ def _attribute(name: str, default: Any) -> property:
 
 
 KINDS: dict[str, tuple[type[Op], frozenset[Trait]]] = {}  # `ir.ops` fills it
+_HOLDERS: set[type[Op]] = set()  # the classes that have subgraphs
 _UNKNOWN = Op, frozenset([Trait.EFFECT])
 _OUTSIDE_WORLD: frozenset[Hashable] = frozenset(["outside world"])
+NO_RESOURCES: frozenset[Hashable] = frozenset()
+_EFFECT = Trait.EFFECT
 _RUN_ONCE = frozenset([Trait.EXCHANGE, Trait.COLLECTIVE, Trait.MARKER])
 
 
@@ -320,13 +349,16 @@ class Graph:
         """The ops that read each tensor, in order and once each."""
         readers: dict[Tensor, list[Op]] = {}
         for op in self.ops:
-            for tensor in dict.fromkeys(op.inputs):
-                readers.setdefault(tensor, []).append(op)
+            for tensor in op.inputs:
+                if tensor not in readers:
+                    readers[tensor] = [op]
+                elif readers[tensor][-1] is not op:
+                    readers[tensor].append(op)
         return readers
 
     def reads(self) -> Counter[Tensor]:
         """How often each tensor is an operand or a result."""
-        return Counter([*self.results, *(tensor for op in self.ops for tensor in op.inputs)])
+        return Counter(itertools.chain(self.results, *map(attrgetter("inputs"), self.ops)))
 
     def graphs(self) -> list[Graph]:
         """This graph and all below it, once each, callees before their callers."""
@@ -345,7 +377,8 @@ class Graph:
         return list(found)
 
     def _callees(self) -> Iterator[Graph]:
-        return (graph for op in self.ops for graph in op.subgraphs)
+        holders = itertools.compress(self.ops, map(_HOLDERS.__contains__, map(type, self.ops)))
+        return iter(dict.fromkeys([graph for op in holders for graph in op.subgraphs]))
 
     def __repr__(self) -> str:
         return f"<graph {self.name} of {len(self.ops)} ops>"

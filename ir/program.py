@@ -1,6 +1,7 @@
 """A whole program: its main graph, and how that graph meets the host."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
@@ -69,7 +70,7 @@ class Program:
 
     def ops(self) -> Iterator[Op]:
         """The ops of every graph."""
-        return (op for graph in self.graphs() for op in graph.ops)
+        return itertools.chain.from_iterable(graph.ops for graph in self.graphs())
 
     def transfers(self) -> list[Transfer]:
         return [op for op in self.ops() if isinstance(op, Transfer)]

@@ -4,69 +4,97 @@ The best order is NP-hard to find, so three cheap ones are compared: the order a
 same with greedy moves, and depth first from the results. Ties go to the earlier of these.
 """
 
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Collection
 
 from ipusim.ir.dependencies import predecessors, sorted_ops, successors
-from ipusim.ir.graph import Graph, Op, Tensor, Trait
+from ipusim.ir.graph import Graph, Op, Tensor
 from ipusim.ir.ops.exchange import HostLoad, RemoteLoad
+from ipusim.ir.views import is_view
 
 
 def schedule(graph: Graph) -> None:
     """Reorder `graph.ops`. Phases and priorities outrank memory."""
-    graph.ops = sorted_ops(graph)
-    memory = _Memory(graph)
     before = predecessors(graph)
-    after = successors(before)
-
-    def waits_for_demand(op: Op) -> bool:
-        has_no_operand = all(memory.owner(tensor) is None for tensor in op.inputs)
-        return op.settings.recomputed or isinstance(op, HostLoad | RemoteLoad) or has_no_operand
-
+    if (order := sorted_ops(graph, before=before)) != graph.ops:
+        graph.ops = order
+        before = predecessors(graph)
+    memory, after = _Memory(graph), successors(before)
+    lazy = {
+        op
+        for op in graph.ops
+        if op.settings.recomputed or not memory.reads[op] or isinstance(op, (HostLoad, RemoteLoad))
+    }
     candidates = [
         graph.ops,
-        _greedy(graph, memory, before, after, waits_for_demand),
-        _greedy(graph, memory, before, after, lambda op: True),
+        _greedy(graph, memory, before, after, lazy),
+        _greedy(graph, memory, before, after, before),
     ]
     graph.ops = min(candidates, key=memory.peak)
     if any(op.settings.priority or op.settings.phase is not None for op in graph.ops):
-        graph.ops = sorted_ops(graph, lambda op: (op.settings.phase or 0, -op.settings.priority))
+        graph.ops = sorted_ops(graph, _urgency, before)
+
+
+def _urgency(op: Op) -> tuple[int, float]:
+    return op.settings.phase or 0, -op.settings.priority
 
 
 class _Memory:
-    """Which buffers each op reads and makes. A view lives in its operand's buffer."""
+    """Which buffers each op reads and makes. A view lives in its operand's buffer.
+
+    Buffers go by number. Inputs and constants have none.
+    """
 
     def __init__(self, graph: Graph) -> None:
-        self._owners: dict[Tensor, Tensor | None] = {}
+        owners: dict[Tensor, int | None] = {}
+        self.sizes: list[int] = []
+        self.holders: list[list[Op]] = []  # the ops that read each buffer
         self.made: dict[Op, int] = {}
-        self.reads: dict[Op, list[Tensor]] = {}
+        self.reads: dict[Op, list[int]] = {}
         for op in graph.ops:
-            owners = (self.owner(tensor) for tensor in op.inputs)
-            self.reads[op] = list(dict.fromkeys(owner for owner in owners if owner is not None))
-            if op.has(Trait.VIEW):
-                self._owners[op.output] = self.owner(op.inputs[0])
-                self.made[op] = 0
-            else:
-                self._owners.update((tensor, tensor) for tensor in op.outputs)
-                self.made[op] = sum(tensor.nbytes for tensor in op.outputs)
-        self.readers = Counter(tensor for reads in self.reads.values() for tensor in reads)
-        self.readers.update(filter(None, map(self.owner, graph.results)))
-
-    def owner(self, tensor: Tensor) -> Tensor | None:
-        """The activation whose buffer holds `tensor`; None for inputs and constants."""
-        return self._owners.get(tensor)
+            reads = self.reads[op] = []
+            for buffer in map(owners.get, op.inputs):
+                if buffer is not None and buffer not in reads:
+                    reads.append(buffer)
+                    self.holders[buffer].append(op)
+            self.made[op] = 0
+            if is_view(op):
+                owners[op.output] = owners.get(op.inputs[0])
+                continue
+            for tensor in op.outputs:
+                owners[tensor] = len(self.sizes)
+                self.sizes.append(tensor.nbytes)
+                self.holders.append([])
+                self.made[op] += self.sizes[-1]
+        self.readers = list(map(len, self.holders))
+        for buffer in map(owners.get, graph.results):
+            if buffer is not None:
+                self.readers[buffer] += 1
+        self.rivals = _readers_of_old_values(graph)
 
     def peak(self, order: list[Op]) -> int:
         unread = self.readers.copy()
         live = highest = 0
         for op in order:
             live += self.made[op]
-            highest = max(highest, live)
-            for tensor in self.reads[op]:
-                unread[tensor] -= 1
-                if not unread[tensor]:
-                    live -= tensor.nbytes
+            if live > highest:
+                highest = live
+            for buffer in self.reads[op]:
+                unread[buffer] -= 1
+                if not unread[buffer]:
+                    live -= self.sizes[buffer]
         return highest
+
+
+def _readers_of_old_values(graph: Graph) -> dict[Op, set[Op]]:
+    """For an op that makes a variable's new value, the others that read its old one."""
+    overwritten = {new: variable for variable, new in graph.updates.items()}
+    consumers = graph.consumers() if overwritten else {}
+    return {
+        op: {r for y in op.outputs if y in overwritten for r in consumers.get(overwritten[y], ())}
+        - {op}
+        for op in graph.ops
+        if not overwritten.keys().isdisjoint(op.outputs)
+    }
 
 
 def _greedy(
@@ -74,26 +102,22 @@ def _greedy(
     memory: _Memory,
     before: dict[Op, list[Op]],
     after: dict[Op, list[Op]],
-    is_lazy: Callable[[Op], bool],
+    lazy: Collection[Op],
 ) -> list[Op]:
     """Keep the written order, but run lazy ops when needed and shrinking ops when ready."""
     done: dict[Op, None] = {}
-    unread = memory.readers.copy()
+    unread, reads = memory.readers.copy(), memory.reads
     waiting = {op: len(earlier) for op, earlier in before.items()}
-    consumers = graph.consumers()
-    overwritten = {new: variable for variable, new in graph.updates.items()}
-    holders: dict[Tensor, list[Op]] = {}
-    for op, reads in memory.reads.items():
-        for tensor in reads:
-            holders.setdefault(tensor, []).append(op)
 
     def shrinks(op: Op) -> bool:
-        freed = sum(tensor.nbytes for tensor in memory.reads[op] if unread[tensor] == 1)
-        if freed < memory.made[op] or not memory.reads[op]:
+        freed = 0
+        for buffer in reads[op]:
+            if unread[buffer] == 1:
+                freed += memory.sizes[buffer]
+        if freed < memory.made[op] or not reads[op]:
             return False
         # A variable's new value can take its place only once the old one has been read.
-        variables = (overwritten[tensor] for tensor in op.outputs if tensor in overwritten)
-        return all(r is op or r in done for v in variables for r in consumers.get(v, ()))
+        return op not in memory.rivals or memory.rivals[op] <= done.keys()
 
     def run(first: Op) -> None:
         pending = [first]
@@ -102,24 +126,24 @@ def _greedy(
             if op in done or waiting[op] or not (op is first or shrinks(op)):
                 continue
             done[op] = None
-            for tensor in memory.reads[op]:
-                unread[tensor] -= 1
-                if unread[tensor] == 1:
-                    pending += (r for r in holders[tensor] if not r.settings.recomputed)
+            for buffer in reads[op]:
+                unread[buffer] -= 1
+                if unread[buffer] == 1:
+                    pending += [r for r in memory.holders[buffer] if not r.settings.recomputed]
             for later in reversed(after[op]):
                 waiting[later] -= 1
                 if op.settings.recomputed or not later.settings.recomputed:
                     pending.append(later)
 
     for wanted in graph.ops:
-        if after[wanted] and is_lazy(wanted):
+        if wanted in done or (after[wanted] and wanted in lazy):
             continue
         stack = [(wanted, iter(before[wanted]))]
         while stack:
-            op, needs = stack[-1]
-            missing = next((earlier for earlier in needs if earlier not in done), None)
-            if missing is None:
-                run(stack.pop()[0])
+            for earlier in stack[-1][1]:
+                if earlier not in done:
+                    stack.append((earlier, iter(before[earlier])))
+                    break
             else:
-                stack.append((missing, iter(before[missing])))
+                run(stack.pop()[0])
     return list(done)

@@ -4,9 +4,11 @@ import numpy as np
 
 from ipusim.ir.graph import Graph, Op, Tensor, Trait
 
+_VIEW = Trait.VIEW
+
 
 def is_view(op: Op) -> bool:
-    return op.has(Trait.VIEW)
+    return _VIEW in op.traits
 
 
 def view_bases(graph: Graph) -> dict[Tensor, Tensor]:

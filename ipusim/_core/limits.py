@@ -49,11 +49,11 @@ def check_sizes(program: Program, target: Target) -> None:
     most = (2**63 - 1) // max(target.tiles, 1024)
     stored = {x for graph in program.graphs() for x in (*graph.inputs, *graph.results)}
     for op in program.ops():
-        if not isinstance(op, Broadcast | Slice):  # what only these see is never laid out
+        if not isinstance(op, (Broadcast, Slice)):  # what only these see is never laid out
             stored.update(op.inputs, op.outputs)
-    if largest := max(stored, key=lambda x: x.size, default=None):
-        _require_few(largest.size, most, f"elements in {largest.spec}", "Use smaller shapes.")
     total = sum(x.nbytes for x in stored)
+    if total > most and (largest := max(stored, key=lambda x: x.size)):
+        _require_few(largest.size, most, f"elements in {largest.spec}", "Use smaller shapes.")
     _require_few(total, MAX_BYTES, "bytes in a program's tensors", "Use smaller shapes.")
 
 

@@ -1,7 +1,6 @@
 """Completes a forward program to a training step, for every front end that trains."""
 
-import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -11,10 +10,10 @@ import optax
 
 from ipusim._core.options import Options
 from ipusim._tracing.collectives import REPLICA_AXIS, ReplicaAxis
-from ipusim._tracing.importer import trace
+from ipusim._tracing.importer import Traced, trace
 from ipusim.ir.editing import Emitter
 from ipusim.ir.errors import Error
-from ipusim.ir.graph import Graph, Origin, Section, Tensor, constant, is_float
+from ipusim.ir.graph import Graph, Origin, Section, Tensor, changed, constant, is_float
 from ipusim.ir.ops.elementwise import Cast
 from ipusim.ir.ops.exchange import Groups, all_replicas
 from ipusim.ir.program import Program
@@ -97,16 +96,27 @@ class TrainingStep:
                 total = e.op("all_reduce", total, groups=groups)
             return divided(total, "final")
 
-    def update(self, function: Callable[..., Any], shapes: Sequence[Any], *tensors: Any) -> Any:
+    def update(
+        self,
+        function: Callable[..., Any],
+        shapes: Sequence[Any],
+        *tensors: Any,
+        earlier: dict[Hashable, Traced] | None = None,
+    ) -> Any:
         """Trace `function(*shapes)` as the update section, on the leaves of `tensors`.
 
-        Returns its result as a tree of tensors, from which to `assign`.
+        Returns its result as a tree of tensors, from which to `assign`. `earlier` keeps the last
+        trace of this same function, which then serves other options too.
         """
         axis = ReplicaAxis(REPLICA_AXIS, self._options.replicas)
-        graph, results, _ = trace(function, *shapes, axis=axis)
-        for op in (op for each in graph.graphs() for op in each.ops):
-            op.origin = dataclasses.replace(op.origin, module="optimizer")
-            op.settings = dataclasses.replace(op.settings, section=Section.UPDATE)
+        if earlier is None:
+            graph, results, _ = _trace_update(function, shapes, axis)
+        else:
+            leaves, tree = jax.tree.flatten(shapes)
+            if (key := (axis.size, tree, *map(jax.typeof, leaves))) not in earlier:
+                earlier.clear()
+                earlier[key] = _trace_update(function, shapes, axis)
+            graph, results, _ = earlier[key]
         outputs = self._e.inline(graph, jax.tree.leaves(tensors))
         return jax.tree.unflatten(jax.tree.structure(results), outputs)
 
@@ -121,6 +131,14 @@ class TrainingStep:
             return x
         is_empty = self._e.op("eq", share, constant(0, share.dtype))
         return self._e.op("select", is_empty, x, constant(0, x.dtype))
+
+
+def _trace_update(function: Callable[..., Any], shapes: Sequence[Any], axis: ReplicaAxis) -> Traced:
+    traced = trace(function, *shapes, axis=axis)
+    for op in (op for each in traced.graph.graphs() for op in each.ops):
+        op.origin = changed(op.origin, module="optimizer")
+        op.settings = changed(op.settings, section=Section.UPDATE)
+    return traced
 
 
 def leading_to(graph: Graph, loss: Tensor) -> set[Tensor]:

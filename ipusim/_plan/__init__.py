@@ -51,9 +51,10 @@ def plan(
     machine = targets.target(target)
     samples = samples_in(map(np.shape, jax.tree.leaves(batch)))
 
+    trainer = Trainer(loss_fn, optimizer, target=machine, **trainer_arguments)
+
     def prepare(chosen: Options, target: Target = machine) -> Prepared:
-        trainer = Trainer(loss_fn, optimizer, target=target, options=chosen, **trainer_arguments)
-        return trainer.inspect(params, batch, model_state)
+        return trainer._under(chosen, target).inspect(params, batch, model_state)
 
     return search_with(prepare, machine, ipus, samples, "training", options, trials, progress)
 

@@ -1,8 +1,9 @@
 """Ops that Graphcore's libraries run as one, such as a softmax, however they were spelt."""
 
+from collections.abc import Hashable
 from typing import Any
 
-from ipusim.ir.graph import Graph, Spec, Trait
+from ipusim.ir.graph import NO_RESOURCES, Graph, Spec, Trait
 from ipusim.ir.ops.compute import Reduction
 from ipusim.ir.ops.control import Control, results_of
 from ipusim.ir.ops.registry import define, require
@@ -31,6 +32,14 @@ class Composite(Control):
     @property
     def title(self) -> str:
         return f"{self.name}_grad" if self.gradient else self.name
+
+    @property
+    def subgraphs(self) -> tuple[Graph, ...]:
+        return (self.attrs["body"],)
+
+    @property
+    def resources(self) -> frozenset[Hashable]:
+        return NO_RESOURCES
 
     @property
     def size(self) -> int:

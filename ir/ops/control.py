@@ -75,7 +75,7 @@ class Control(Op):
 
     @property
     def resources(self) -> frozenset[Hashable]:
-        inside = (op.resources for graph in self.subgraphs for op in graph.ops)
+        inside = [op.resources for graph in self.subgraphs for op in graph.ops]
         return frozenset().union(*inside)
 
 

@@ -1,5 +1,6 @@
 """How op kinds are defined and checked."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -84,4 +85,9 @@ class Combining(Op):
     @property
     def traits(self) -> frozenset[Trait]:
         chooses = self.combination in ("max", "min", "set")
-        return self._traits if chooses else self._traits | {Trait.ARITHMETIC}
+        return self._traits if chooses else _with_arithmetic(self._traits)
+
+
+@functools.cache
+def _with_arithmetic(traits: frozenset[Trait]) -> frozenset[Trait]:
+    return traits | {Trait.ARITHMETIC}

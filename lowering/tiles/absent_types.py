@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ipusim.ir.graph import Op, Trait
+from ipusim.ir.graph import Op, Trait, name_of_type
 
 _NO_PRODUCTS = ("bool", "int", "uint", "complex")
 _NOTES = {
@@ -29,7 +29,7 @@ def notes_on_types(ops: Iterable[Op]) -> list[str]:
     notes = {}
     for op in ops:
         for x in (*op.inputs, *op.outputs):
-            if x.dtype.name in _NOTES and not (x.is_constant and x.size == 1):
+            if name_of_type(x.dtype) in _NOTES and not (x.is_constant and x.size == 1):
                 notes[x.dtype.name] = _NOTES[x.dtype.name]
         if op.has(Trait.PRODUCT) and (dtype := op.inputs[0].dtype).name.startswith(_NO_PRODUCTS):
             how = "as float16 with float32 partials" if multiplies_as_half(dtype) else "without it"

@@ -1,8 +1,9 @@
 """What is trained and how, as plain JAX functions of a `TrainState`."""
 
 import dataclasses
+import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,8 +69,20 @@ class Objective:
             seed=jnp.asarray(seed, jnp.uint32),
         )
 
+    def shapes(self, params: Any, model_state: Any) -> TrainState:
+        return self._jitted_init.eval_shape(params, model_state, 0)
+
+    @functools.cached_property
+    def _jitted_init(self) -> Any:
+        return jax.jit(self.init)  # which keeps its traces
+
+    @functools.cached_property
+    def traced_updates(self) -> dict[Hashable, Any]:
+        """For `TrainingStep.update`."""
+        return {}
+
     def require_own(self, state: TrainState) -> None:
-        fresh = jax.eval_shape(self.init, state.params, state.model_state, 0)
+        fresh = self.shapes(state.params, state.model_state)
         if len({jax.tree.structure(fresh), jax.tree.structure(state)}) > 1:
             raise Error(
                 "This state belongs to an optimizer of another structure, or to other frozen "

@@ -167,7 +167,8 @@ class TracedStep:
         is_whole = split.micro_batches * split.replicas == 1
         batch, inputs = (self._batch, self._batch_inputs) if is_whole else (None, None)
         shapes = self._state, [abstract(x.spec) for x in totals], abstract(loss.spec), batch
-        new = step.update(objective.update, shapes, self._variables, totals, loss, inputs)
+        given = self._variables, totals, loss, inputs
+        new = step.update(objective.update, shapes, *given, earlier=objective.traced_updates)
         jax.tree.map(step.assign, self._variables, new)
         for weight, total in zip(weights, totals, strict=True):
             if (name := STEP_GRADIENTS + weight.name) in self._anchors:

@@ -1,5 +1,6 @@
 """`ipusim.Trainer`."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -179,6 +180,12 @@ class Trainer:
         split = BatchSplit.of(self.options)
         return verify.compare(self._objective, split, state, batch, result, tolerance)
 
+    def _under(self, options: Options, target: Target) -> "Trainer":
+        """A trainer that shares what this one has traced of the optimizer."""
+        twin = copy.copy(self)
+        twin.options, twin.target, twin._steps = options, target, {}
+        return twin
+
     def _given(self, params: Any, model_state: Any) -> tuple[Any, Any]:
         if self._model is not None:
             params = self._model.weights if params is None else params
@@ -206,7 +213,7 @@ class Trainer:
         if isinstance(params, TrainState):
             return packed(params)
         params, model_state = self._given(params, model_state)
-        state = jax.eval_shape(self._objective.init, params, model_state, 0)
+        state = self._objective.shapes(params, model_state)
 
         def with_sharding(shape: Any, x: Any) -> Any:
             given = getattr(x, "sharding", None)

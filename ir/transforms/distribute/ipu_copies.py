@@ -1,11 +1,10 @@
 """Makes every move of a tensor between the IPUs of a replica an explicit `ipu_copy`."""
 
-import dataclasses
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from ipusim.ir.editing import Emitter, unshared
-from ipusim.ir.graph import Graph, Op, Tensor
+from ipusim.ir.graph import Graph, Op, Tensor, changed
 from ipusim.ir.ops.control import Control
 from ipusim.ir.ops.exchange import IpuCopy
 from ipusim.ir.passes import Pass
@@ -66,10 +65,10 @@ class _Router:
         for op in originals:
             self._e.settings, self._e.origin = op.settings, op.origin
             wants, results = self._ends(op)
-            op.inputs = [self.bring(x, ipu) for x, ipu in zip(op.inputs, wants, strict=True)]
-            self.homes.update(
-                (y, ipu) for y, ipu in zip(op.outputs, results, strict=True) if ipu is not None
-            )
+            op.inputs = list(map(self.bring, op.inputs, wants))
+            for y, ipu in zip(op.outputs, results, strict=True):
+                if ipu is not None:
+                    self.homes[y] = ipu
             graph.ops.append(op)
 
     def at_home(self, new: Tensor, old: Tensor) -> Tensor:
@@ -134,4 +133,4 @@ class _Router:
 
 def _adopt(copy: Op, original: Op, reader: Op) -> None:
     take_settings(copy, original, reader)
-    copy.settings = dataclasses.replace(copy.settings, tile_set=original.settings.tile_set)
+    copy.settings = changed(copy.settings, tile_set=original.settings.tile_set)

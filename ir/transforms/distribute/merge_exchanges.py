@@ -31,8 +31,9 @@ class MergeIpuCopies(Pass):
         for graph in program.graphs():
             if any(isinstance(op, IpuCopy) for op in graph.ops):
                 _hold_back_large_updates(graph)
-                _send_early(graph)
-                _fuse(graph, _gather(graph, _link, lambda op: math.inf))
+                before = predecessors(graph)
+                _send_early(graph, before)
+                _fuse(graph, _gather(graph, before, _link, lambda op: math.inf))
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class MergeExchanges(Pass):
             if sum(_channel(op) is not None for op in graph.ops) < 2:
                 continue
             taken = [op.merged or 0 for op in graph.ops if isinstance(op, Transfer)]
-            exchanges = _gather(graph, _channel, _slack)
+            exchanges = _gather(graph, predecessors(graph), _channel, _slack)
             for label, members in zip(itertools.count(max(taken) + 1), exchanges):
                 for op in members:
                     assert isinstance(op, Transfer)
@@ -75,7 +76,7 @@ def _hold_back_large_updates(graph: Graph) -> None:
     copies = [op for op in graph.ops if isinstance(op, IpuCopy) and _bytes(op) > _SLACK_BYTES]
     unread = {op.outputs[0]: op for op in copies if len(op.outputs) == 1}
     busy: dict[int | None, Op] = {}
-    for op in graph.ops:
+    for op in graph.ops if unread else ():
         is_update = op.settings.section is Section.UPDATE
         for copy in [unread.pop(x) for x in dict.fromkeys(op.inputs) if x in unread]:
             if is_update and (last := busy.get(copy.destination)):
@@ -84,13 +85,12 @@ def _hold_back_large_updates(graph: Graph) -> None:
             busy[op.settings.ipu] = op
 
 
-def _send_early(graph: Graph) -> None:
+def _send_early(graph: Graph, before: dict[Op, list[Op]]) -> None:
     """Run copies, and the update ops that feed them, as soon as they can run.
 
     An IPU works in order. If it updated its weights before it sent its part of a global norm, or
     the learning rate, the updates of different IPUs would run one after another.
     """
-    before = predecessors(graph)
     urgent: set[Op] = set()
     for op in reversed(graph.ops):
         if isinstance(op, IpuCopy) or op in urgent:
@@ -100,10 +100,10 @@ def _send_early(graph: Graph) -> None:
     for op in (op for op in graph.ops if op in urgent):
         waits = (hops[each] + isinstance(each, IpuCopy) for each in before[op] if each in urgent)
         hops[op] = max(waits, default=0)
-    graph.ops = sorted_ops(graph, lambda op: hops.get(op, math.inf))
+    graph.ops = sorted_ops(graph, lambda op: hops.get(op, math.inf), before)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Exchange:
     position: int
     work: int  # how many ops that take time come before it
@@ -113,13 +113,15 @@ class _Exchange:
 
 
 def _gather(
-    graph: Graph, key: Callable[[Op], Hashable], slack: Callable[[Op], float]
+    graph: Graph,
+    before: dict[Op, list[Op]],
+    key: Callable[[Op], Hashable],
+    slack: Callable[[Op], float],
 ) -> list[list[Op]]:
     """Move ops of one key next to each other where they are independent, and return the groups.
 
     An op goes back to the last exchange if it can. Otherwise that exchange comes forward to it.
     """
-    before = predecessors(graph)
     homes: dict[Op, _Exchange] = {}
     latest: dict[Hashable, _Exchange] = {}
     work = 0

@@ -25,14 +25,20 @@ def repeat_for_readers(
     A group of None takes no copies. `is_cheap` is given an op and its reader, and `adopt` a copy,
     its original and its reader.
     """
-    producers = graph.producers()
+    producers, groups = graph.producers(), dict(zip(graph.ops, map(group, graph.ops), strict=True))
     position = {op: index for index, op in enumerate(graph.ops)}
     originals, graph.ops = graph.ops, []
     emitter = Emitter(graph)
     copies: dict[Hashable, dict[Tensor, Tensor]] = {}
-    operands = {op: op.inputs for op in originals}
+    operands: dict[Op, list[Tensor]] = {}
     for reader in originals:
-        own = group(reader)
+        own = groups[reader]
+        for op in map(producers.get, reader.inputs):
+            if op and groups[op] != own:
+                break
+        else:
+            graph.ops.append(reader)
+            continue
         mapping = copies.setdefault(own, {})
         needed: set[Op] = set()
         pending = [] if own is None else list(reader.inputs)
@@ -40,7 +46,7 @@ def repeat_for_readers(
             x = pending.pop()
             op = producers.get(x)
             is_new = op and x not in mapping and op not in needed
-            if op and is_new and group(op) != own and is_cheap(op, reader):
+            if op and is_new and groups[op] != own and is_cheap(op, reader):
                 needed.add(op)
                 pending += op.inputs
         for op in sorted(needed, key=position.__getitem__):
@@ -49,8 +55,8 @@ def repeat_for_readers(
         operands[reader] = [mapping.get(x, x) for x in reader.inputs]
         graph.ops.append(reader)
     if len(graph.ops) > len(originals):
-        for op in originals:
-            op.inputs = operands[op]
+        for op, inputs in operands.items():
+            op.inputs = inputs
         prune(graph)
 
 

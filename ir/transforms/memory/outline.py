@@ -5,6 +5,7 @@ repeats are found among windows of those numbers by prefix doubling, in O(n log 
 """
 
 import dataclasses
+import functools
 import heapq
 import itertools
 from collections import Counter
@@ -42,36 +43,43 @@ class Outline(Pass):
 
 
 def _code(op: Op) -> int:
-    return max((_CODE.get(trait, 0) for trait in op.traits), default=0)
+    return _code_of(op.traits)
+
+
+@functools.cache
+def _code_of(traits: frozenset[Trait]) -> int:
+    return max((_CODE.get(trait, 0) for trait in traits), default=0)
 
 
 def _is_literal(tensor: Tensor) -> bool:
     """Scalar constants are part of the code. Larger ones are passed to the call."""
-    return tensor.is_constant and not tensor.shape
+    return not tensor.shape and tensor.is_constant
 
 
 def _identity(op: Op) -> Hashable:
     if op.traits.isdisjoint(_CODE) or op.resources:
         return op  # equal to no other
-    operands = tuple(
-        (x.spec, x.data.tobytes() if _is_literal(x) and x.data is not None else None)
+    operands = [
+        (x.shape, x.dtype, x.data.tobytes() if x.data is not None and _is_literal(x) else None)
         for x in op.inputs
-    )
-    return signature(op), operands, op.settings
+    ]
+    return signature(op), op.settings, *operands
 
 
 def _wiring(run: Run) -> tuple[int, ...]:
     """Which operand is which, with tensors numbered as they appear."""
-    numbers: dict[Tensor, int] = {}
-    tensors = (x for op in run for x in (*op.inputs, *op.outputs) if not _is_literal(x))
-    return tuple(numbers.setdefault(x, len(numbers)) for x in tensors)
+    tensors = [x for op in run for x in op.inputs + op.outputs if x.shape or not x.is_constant]
+    numbers = dict(zip(dict.fromkeys(tensors), itertools.count()))
+    return tuple(map(numbers.__getitem__, tensors))
 
 
 def _repeats(ops: list[Op]) -> Iterator[list[Run]]:
     """Groups of equal runs that do not overlap, those that save the most code first."""
+    code = np.cumsum([0, *map(_code, ops)])
+    if code[-1] < 2 * _LEAST_CODE:
+        return
     numbers: dict[Hashable, int] = {}
     tokens = np.array([numbers.setdefault(_identity(op), len(numbers)) for op in ops], np.int64)
-    code = np.cumsum([0, *map(_code, ops)])
     # A call runs in one place, so no run may reach past the last op in its own.
     places = [_place(op) for op in ops]
     ends = np.flatnonzero([a != b for a, b in zip(places, [*places[1:], None], strict=False)]) + 1
@@ -118,24 +126,26 @@ def _candidates(tokens: np.ndarray, room: np.ndarray) -> Iterator[tuple[list[int
     ranks, width = tokens, 1  # equal ranks start equal windows of `width` tokens
     while width <= _WINDOWS[-1] and len(ranks):
         if width in _WINDOWS:
-            usable = np.flatnonzero(room[: len(ranks)] >= width)
-            sizes = np.bincount(ranks[usable], minlength=len(tokens))
-            order = usable[np.argsort(ranks[usable], kind="stable")]
-            for starts in np.split(order, np.flatnonzero(np.diff(ranks[order])) + 1):
-                if len(starts) > 1 and not _continues(starts, ranks, sizes, room):
-                    apart = _apart(starts.tolist(), width)
-                    if len(apart) > 1:
-                        yield apart, _longest(np.array(apart), width, tokens, room)
+            for starts in _first_windows(ranks, room, width):
+                if len(apart := _apart(starts.tolist(), width)) > 1:
+                    yield apart, _longest(np.array(apart), width, tokens, room)
         pairs = ranks[:-width] * (len(tokens) + 1) + ranks[width:]
         ranks, width = np.unique(pairs, return_inverse=True)[1], 2 * width
 
 
-def _continues(starts: np.ndarray, ranks: np.ndarray, sizes: np.ndarray, room: np.ndarray) -> bool:
-    """Whether the windows one op earlier find these same runs."""
-    earlier = ranks[starts - 1]
-    if starts[0] == 0 or sizes[earlier[0]] != len(starts):
-        return False
-    return bool((earlier == earlier[0]).all() and (room[starts - 1] > 1).all())
+def _first_windows(ranks: np.ndarray, room: np.ndarray, width: int) -> list[np.ndarray]:
+    """The starts of each set of equal windows, unless those one op earlier find the same runs."""
+    usable = np.flatnonzero(room[: len(ranks)] >= width)
+    if not len(usable):
+        return []
+    sizes = np.bincount(ranks[usable], minlength=len(room))
+    order = usable[np.argsort(ranks[usable], kind="stable")]
+    firsts = np.flatnonzero(np.diff(ranks[order], prepend=-1))
+    counts, earlier = sizes[ranks[order[firsts]]], ranks[order - 1]
+    agrees = (earlier == np.repeat(earlier[firsts], counts)) & (room[order - 1] > 1) & (order > 0)
+    continues = np.logical_and.reduceat(agrees, firsts) & (sizes[earlier[firsts]] == counts)
+    chosen = np.flatnonzero((counts > 1) & ~continues)
+    return [order[firsts[n] : firsts[n] + counts[n]] for n in chosen]
 
 
 def _apart(starts: list[int], width: int) -> list[int]:
@@ -159,7 +169,7 @@ def _longest(starts: np.ndarray, length: int, tokens: np.ndarray, room: np.ndarr
 
 def _replace(graph: Graph, groups: list[list[Run]]) -> None:
     reads = graph.reads()
-    replacements: dict[Op, list[Op]] = {}
+    replacements: dict[Op, Sequence[Op]] = {}
     successors: dict[Op, tuple[Op, ...]] = {}
     for runs in groups:
         views, exported = _leaving(runs, reads)
@@ -172,8 +182,8 @@ def _replace(graph: Graph, groups: list[list[Run]]) -> None:
             call.settings = run[0].settings
             members = set(run)
             call.after = tuple(dict.fromkeys(e for op in run for e in op.after if e not in members))
-            replacements.update((op, []) for op in run)
-            successors.update((op, (call,)) for op in run)
+            replacements.update(dict.fromkeys(run, ()))
+            successors.update(dict.fromkeys(run, (call,)))
             outside = [dataclasses.replace(run[i], after=()) for i in views]
             replacements[run[0]] = [call, *outside]
     graph.ops = [new for op in graph.ops for new in replacements.get(op, (op,))]
@@ -232,6 +242,6 @@ def _origin(run: Run) -> Origin:
 
 
 def _common_module(ops: Run) -> str:
-    levels = zip(*(op.origin.module.split("/") for op in ops), strict=False)
+    levels = zip(*(path.split("/") for path in {op.origin.module for op in ops}), strict=False)
     shared = itertools.takewhile(lambda names: len(set(names)) == 1, levels)
     return "/".join(names[0] for names in shared)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 import numpy as np
 
@@ -30,7 +31,7 @@ def _fold(e: Emitter, op: Op) -> Sequence[Tensor] | None:
     if isinstance(op, Branch) and op.inputs[0].is_constant:
         which = int(np.asarray(op.inputs[0].data))
         return e.inline(op.branches[min(max(which, 0), len(op.branches) - 1)], op.arguments)
-    if len(op.outputs) != 1 or not all(tensor.is_constant for tensor in op.inputs):
+    if len(op.outputs) != 1 or not all(map(attrgetter("is_constant"), op.inputs)):
         return None
     result = op.output
     grows = result.size > sum(tensor.size for tensor in op.inputs)

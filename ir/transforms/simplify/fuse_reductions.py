@@ -13,6 +13,8 @@ from ipusim.ir.ops.movement import Broadcast, Reshape
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
 
+_LINKS = (Reduction, Cast, Reshape, Broadcast)
+
 
 @dataclass(frozen=True)
 class FuseReductions(Pass):
@@ -23,12 +25,13 @@ class FuseReductions(Pass):
     def run(self, program: Program) -> None:
         for graph in program.graphs():
             if any(isinstance(op, Reduction) for op in graph.ops):
-                _fuse_casts(graph)
-                _fuse_squares(graph)
+                feeders = _sole_feeders(graph)
+                if _fuse_casts(graph, feeders):
+                    feeders = _sole_feeders(graph)
+                _fuse_squares(graph, feeders)
 
 
-def _fuse_casts(graph: Graph) -> None:
-    feeder = _sole_feeders(graph)
+def _fuse_casts(graph: Graph, feeder: dict[Op, Op]) -> bool:
     fused: dict[Op, tuple[Op, Op]] = {}
     for narrow in (op for op in graph.ops if isinstance(op, Cast)):
         reduce = feeder.get(narrow)
@@ -48,13 +51,13 @@ def _fuse_casts(graph: Graph) -> None:
             result = emitter.op("reduce", widen.inputs[0], **reduce.attrs)
             return [emitter.reshape(result, op.output.shape)]
 
-    rewrite(graph, rule)
+    return bool(fused) and rewrite(graph, rule)
 
 
-def _fuse_squares(graph: Graph) -> None:
+def _fuse_squares(graph: Graph, feeders: dict[Op, Op]) -> None:
     squares = {
         op: source
-        for op, source in _sole_feeders(graph).items()
+        for op, source in feeders.items()
         if isinstance(op, Reduction) and op.op == "add" and _is_square(source)
     }
     absorbed = set(squares.values())
@@ -64,17 +67,18 @@ def _fuse_squares(graph: Graph) -> None:
             return op.outputs if op in absorbed else None
         return [emitter.op("reduce", squares[op].inputs[0], **op.attrs | {"op": "square_add"})]
 
-    rewrite(graph, rule)
+    if squares:
+        rewrite(graph, rule)
 
 
 def _sole_feeders(graph: Graph) -> dict[Op, Op]:
-    """For ops of one operand, the op that makes it, if that op serves nothing else."""
-    producers, consumers, results = graph.producers(), graph.consumers(), set(graph.results)
+    """For reductions, casts and views, the op that makes it, if that op serves nothing else."""
+    producers, reads = graph.producers(), graph.reads()
     ordered = constrained(graph)
     feeders = {}
-    for op in graph.ops:
+    for op in [op for op in graph.ops if isinstance(op, _LINKS)]:
         x = op.inputs[0] if len(op.inputs) == 1 else None
-        if x in producers and x not in results and len(consumers[x]) == 1:
+        if x in producers and reads[x] == 1:
             source = producers[x]
             if source.settings == op.settings and source not in ordered:
                 feeders[op] = source

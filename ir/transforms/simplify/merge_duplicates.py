@@ -32,14 +32,13 @@ def merge_duplicates(graph: Graph) -> None:
     stretch = {op: number for number, (again, ops) in enumerate(runs) if again for op in ops}
 
     def shared(tensor: Tensor) -> Tensor:
-        if not tensor.is_constant or tensor.name:
+        if tensor.data is None or not tensor.is_constant or tensor.name:
             return tensor
-        assert tensor.data is not None
         content = tensor.data.tobytes() if tensor.size <= _SMALL else id(tensor.data)
         return constants.setdefault((tensor.shape, tensor.dtype, content), tensor)
 
     def merge(_: Emitter, op: Op) -> list[Tensor] | None:
-        op.inputs = [shared(tensor) for tensor in op.inputs]
+        op.inputs = list(map(shared, op.inputs))
         if op.after or op in ordered or op.resources:
             return None
         equals = seen.setdefault((signature(op), tuple(op.inputs), _place(op), stretch.get(op)), {})
@@ -54,7 +53,8 @@ def merge_duplicates(graph: Graph) -> None:
 def signature(op: Op) -> tuple[str, Any]:
     """What an op computes, apart from its operands."""
     # The type is there because NumPy holds float64 equal to None.
-    return op.kind, tuple((key, type(value), value) for key, value in sorted(op.attrs.items()))
+    attrs = op.attrs and [(key, type(value), value) for key, value in sorted(op.attrs.items())]
+    return op.kind, tuple(attrs)
 
 
 def _place(op: Op) -> Hashable:

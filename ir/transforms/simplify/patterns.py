@@ -83,7 +83,8 @@ def _round(graph: Graph, by_kind: Mapping[str, list[str]]) -> bool:
                 producers.uses.update(x for new in graph.ops[start:] for x in new.inputs)
                 producers.uses[result] += producers.uses[op.output]
                 return [result]
-        producers.update((tensor, op) for tensor in op.outputs)
+        for tensor in op.outputs:
+            producers[tensor] = op
         return None
 
     return rewrite(graph, offer)

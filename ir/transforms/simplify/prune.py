@@ -24,5 +24,7 @@ def prune(graph: Graph) -> None:
             needed.update(op.inputs)
         else:
             dead.add(op)
-    if dead:
+    if dead and any(op.after for op in graph.ops):
         rewrite(graph, lambda _, op: op.outputs if op in dead else None)
+    elif dead:
+        graph.ops = [op for op in graph.ops if op not in dead]

@@ -18,7 +18,10 @@ class TrimLoops(Pass):
     follows = ("Autodiff", "Recompute")
 
     def run(self, program: Program) -> None:
-        _trim_graph(program.main)
+        if any(isinstance(op, Loop) for op in program.ops()):
+            _trim_graph(program.main)
+        elif any(op.subgraphs for op in program.main.ops):
+            prune(program.main)
 
 
 def _trim_graph(graph: Graph) -> None:

@@ -19,7 +19,8 @@ class DropDerivatives(Pass):
 
     def run(self, program: Program) -> None:
         for graph in program.graphs():
-            rewrite(graph, _drop)
+            if any(op.kind in ("call", "stop_gradient") for op in graph.ops):
+                rewrite(graph, _drop)
         share_bodies(program.graphs())  # those that differed only in a derivative
 
 

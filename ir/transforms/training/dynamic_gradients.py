@@ -28,7 +28,8 @@ class AccumulateDynamicGradients(Pass):
 
     def run(self, program: Program) -> None:
         for graph in program.graphs():
-            if any(isinstance(op, Loop) for op in graph.ops):
+            has_loop = any(isinstance(op, Loop) for op in graph.ops)
+            if has_loop and any(map(_adds_gradients, graph.ops)):
                 _continue_sums(graph)
         for graph in program.graphs():
             if patches := _patches(graph):
@@ -49,14 +50,16 @@ def _sums_in_loops(graph: Graph) -> dict[Tensor, tuple[Loop, int]]:
     return found
 
 
+def _adds_gradients(op: Op) -> bool:
+    return op.kind == "add" and op.settings.section is Section.BACKWARD
+
+
 def _continue_sums(graph: Graph) -> None:
     sums, reads = _sums_in_loops(graph), graph.reads()
     producers, accumulators = graph.producers(), set(graph.inputs)
     absorbed: dict[Op, Tensor] = {}
     starts: dict[Op, list[tuple[int, Tensor, Transpose | None]]] = {}
-    for op in graph.ops:
-        if op.kind != "add" or op.settings.section is not Section.BACKWARD:
-            continue
+    for op in filter(_adds_gradients, graph.ops):
         total, term = op.inputs
         maker = producers.get(term)
         view = maker if isinstance(maker, Transpose) else None
@@ -83,8 +86,8 @@ def _patches(graph: Graph) -> dict[Tensor, Op]:
     found = [
         op
         for op in graph.ops
+        if isinstance(op, DynamicUpdate) or (isinstance(op, Scatter) and op.op == "add")
         if op.settings.section is Section.BACKWARD
-        and (isinstance(op, DynamicUpdate) or (isinstance(op, Scatter) and op.op == "add"))
     ]
     if not found:
         return {}

@@ -8,7 +8,6 @@
 Streams become host buffers, and each output returns as its anchor says.
 """
 
-import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -17,7 +16,7 @@ import numpy as np
 
 from ipusim.ir.editing import Emitter, extract, free_inputs, rewrite
 from ipusim.ir.errors import Error
-from ipusim.ir.graph import Graph, Kind, Op, Purpose, Section, Tensor, constant
+from ipusim.ir.graph import Graph, Kind, Op, Purpose, Section, Tensor, changed, constant
 from ipusim.ir.ops.control import Parts
 from ipusim.ir.ops.markers import Accumulate, MicroBatchIndex
 from ipusim.ir.passes import Pass
@@ -103,7 +102,7 @@ class _Nest:
             if new not in self._late:
                 self._left[new] = inner.carry(variable, new)
         for op in self._update:
-            op.inputs = [self._after_micro_batches(x) for x in op.inputs]
+            op.inputs = list(map(self._after_micro_batches, op.inputs))
         graph.updates = {
             variable: outer.carry(variable, self._left.get(new, new))
             for variable, new in graph.updates.items()
@@ -122,9 +121,10 @@ class _Nest:
 
     def _load_streams(self) -> None:
         graph, slots = self._graph, self._inner.count * self._outer.count
-        readers = graph.consumers()
-        loads = Emitter(Graph("loads"))
-        for stream in (x for x in graph.inputs if x.kind is Kind.STREAM):
+        streams = dict.fromkeys(x for x in graph.inputs if x.kind is Kind.STREAM)
+        reading = [op for op in graph.ops if not streams.keys().isdisjoint(op.inputs)]
+        readers, loads = Graph("", ops=reading).consumers(), Emitter(Graph("loads"))
+        for stream in streams:
             if stream in readers or stream in graph.results:
                 with loads.like(readers.get(stream, [None])[0], section=Section.FORWARD):
                     buffer = Buffer(stream.name, stream.shape, stream.dtype, slots)
@@ -132,7 +132,7 @@ class _Nest:
                 stream.kind = Kind.ACTIVATION
         graph.inputs = [x for x in graph.inputs if x.kind is Kind.VARIABLE]
         graph.ops[:0] = loads.graph.ops
-        self._makers = graph.producers()
+        self._makers.update(loads.graph.producers())
 
     def _divide_ops(self) -> None:
         late_ops: set[Op] = set()
@@ -142,8 +142,9 @@ class _Nest:
                 self._inner.sums[op.output] = op.inputs[0]
                 self._late.add(op.output)
             elif op.settings.section is Section.UPDATE or follows_update:
-                op.settings = dataclasses.replace(op.settings, section=Section.UPDATE)
-                op.after = tuple(earlier for earlier in op.after if earlier in late_ops)
+                if op.settings.section is not Section.UPDATE:
+                    op.settings = changed(op.settings, section=Section.UPDATE)
+                op.after = op.after and tuple(each for each in op.after if each in late_ops)
                 late_ops.add(op)
                 self._update.append(op)
                 self._late.update(op.outputs)

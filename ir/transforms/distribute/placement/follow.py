@@ -3,10 +3,12 @@
 So a loss follows the last layer, a cast its weight, and an optimizer's ops and state the gradient.
 """
 
+import itertools
 from collections.abc import Iterable
 
 from ipusim.ir.editing import Emitter, rewrite, unshared
 from ipusim.ir.graph import Graph, Op, Section, Tensor, Trait
+from ipusim.ir.ops.composites import Composite
 from ipusim.ir.ops.control import Control
 from ipusim.ir.ops.exchange import IpuCopy
 from ipusim.ir.ops.markers import Gradient
@@ -39,6 +41,11 @@ def _latest(places: Iterable[Place | None]) -> Place | None:
     return max(filter(None, places), key=depth, default=None)
 
 
+def _lower(limits: Homes, x: Tensor, place: Place | None) -> None:
+    if place and (x not in limits or depth(place) <= depth(limits[x])):
+        limits[x] = place
+
+
 class _Follower:
     def __init__(self, graph: Graph, default: Place) -> None:
         self._graph, self._default = graph, default
@@ -47,13 +54,15 @@ class _Follower:
         self._last_read: Homes = {}  # by the forward pass
         self._spanning: dict[Op, list[Place | None]] = {}  # with where each operand is wanted
         self._scattered: dict[Op, list[Place]] = {}  # collectives with operands in several places
+        # Of subgraphs: the places of their ops, and whether they copy between IPUs.
+        self._insides: dict[tuple[Graph, ...], tuple[set[Place | None], bool]] = {}
 
     def run(self, given: Homes, wanted: Homes) -> Homes:
         """Says where tensors lie. `given` says so of some inputs, and `wanted` of some results."""
         graph = self._graph
         self._homes.update(given)
         for op in graph.ops:
-            if isinstance(op, Control):
+            if isinstance(op, Control) and not isinstance(op, Composite):
                 self._look_inside(op)
         limits = self._first_needs()
         self._homes.update((x, limits[x]) for x in graph.inputs if x in limits)
@@ -61,8 +70,9 @@ class _Follower:
             if not self._is_placed(op):
                 self._follow_operands(op, _earliest(map(limits.get, op.outputs)))
             self._record(op)
-        self._follow_readers(wanted)
-        for op in graph.ops:
+        unplaced = [op for op in graph.ops if not self._is_placed(op)]
+        self._follow_readers(wanted, unplaced)
+        for op in unplaced:
             if not self._is_placed(op):
                 move(op, _latest(map(self._homes.get, op.inputs)) or self._default)
                 self._record(op)
@@ -77,12 +87,20 @@ class _Follower:
         if op in self._spanning:
             return zip(op.inputs, self._spanning[op], strict=True)
         operands = op.inputs[:2] if isinstance(op, Gradient) else op.inputs
-        return ((x, place_of(op)) for x in operands)
+        return zip(operands, itertools.repeat(place_of(op)))
 
     def _look_inside(self, op: Control) -> None:
-        inner, own = ops_inside(op), place_of(op)
-        places = {place_of(each) or (None if each.subgraphs else own) for each in inner} - {None}
-        if len(places) > 1 or any(isinstance(each, IpuCopy) for each in inner):
+        own, graphs = place_of(op), op.subgraphs
+        if graphs not in self._insides:  # a pipeline calls each stage's graph many times
+            inner = ops_inside(op)
+            self._insides[graphs] = (
+                {place_of(each) for each in inner if place_of(each) or not each.subgraphs},
+                any(isinstance(each, IpuCopy) for each in inner),
+            )
+        found, has_copies = self._insides[graphs]
+        places = {place or own for place in found} - {None}
+        if len(places) > 1 or has_copies:
+            self._insides.clear()
             self._span(op, [None] * len(op.inputs))
         elif places:
             move(op, places.pop())
@@ -110,8 +128,7 @@ class _Follower:
             if op not in self._late:
                 inherited = None if self._is_placed(op) else _earliest(map(limits.get, op.outputs))
                 for x, place in self._wants(op):
-                    if limit := _earliest((place or inherited, limits.get(x))):
-                        limits[x] = limit
+                    _lower(limits, x, place or inherited)
         return limits
 
     def _follow_operands(self, op: Op, limit: Place | None) -> None:
@@ -151,22 +168,26 @@ class _Follower:
             self._homes.update(zip(op.outputs, self._scattered[op], strict=True))
         elif place:
             result = Place(None, op.destination) if isinstance(op, IpuCopy) else place
-            self._homes.update(dict.fromkeys(op.outputs, result))
+            for y in op.outputs:
+                self._homes[y] = result
             if op not in self._late:
                 for x in (*op.inputs, *op.outputs):
                     self._homes.setdefault(x, place)
-                    self._last_read[x] = max(place, self._last_read.get(x, place), key=depth)
+                    if x not in self._last_read or depth(place) >= depth(self._last_read[x]):
+                        self._last_read[x] = place
 
-    def _follow_readers(self, wanted: Homes) -> None:
+    def _follow_readers(self, wanted: Homes, unplaced: list[Op]) -> None:
         homes = self._homes
+        homeless = {y for op in unplaced for y in op.outputs}
+        homeless.update(x for x in self._graph.inputs if x not in homes)
         wanted |= {new: homes[old] for old, new in self._graph.updates.items() if old in homes}
         for op in reversed(self._graph.ops):
             if not self._is_placed(op):
                 move(op, _earliest(map(wanted.get, op.outputs)))
                 self._record(op)
-            for x, place in self._wants(op):
-                if first := _earliest((place, wanted.get(x))):
-                    wanted[x] = first
+            if not homeless.isdisjoint(op.inputs):
+                for x, place in self._wants(op):
+                    _lower(wanted, x, place)
         homes.update((x, wanted[x]) for x in self._graph.inputs if x in wanted and x not in homes)
 
     def _split_collective(self, e: Emitter, op: Op) -> list[Tensor] | None:

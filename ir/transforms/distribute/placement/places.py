@@ -1,10 +1,9 @@
 """Where an op runs."""
 
-import dataclasses
 import functools
 from typing import NamedTuple
 
-from ipusim.ir.graph import Graph, Op, Section, Settings, Tensor
+from ipusim.ir.graph import Graph, Op, Section, Tensor, changed
 from ipusim.ir.ops.control import Branch
 from ipusim.ir.ops.markers import Gradient
 
@@ -14,6 +13,7 @@ class Place(NamedTuple):
     ipu: int
 
 
+@functools.cache
 def depth(place: Place) -> tuple[int, int]:
     """Sorts places in the order in which the forward pass reaches them."""
     return place.ipu if place.stage is None else place.stage, place.ipu
@@ -21,17 +21,16 @@ def depth(place: Place) -> tuple[int, int]:
 
 def place_of(op: Op) -> Place | None:
     settings = op.settings
-    return None if settings.ipu is None else Place(settings.stage, settings.ipu)
+    return None if settings.ipu is None else _place(settings.stage, settings.ipu)
+
+
+_place = functools.cache(Place)
 
 
 def move(op: Op, place: Place | None) -> None:
-    op.settings = _moved(op.settings, place)
-
-
-@functools.lru_cache(maxsize=1024)
-def _moved(settings: Settings, place: Place | None) -> Settings:
     stage, ipu = place or (None, None)
-    return dataclasses.replace(settings, stage=stage, ipu=ipu)
+    if (stage, ipu) != (op.settings.stage, op.settings.ipu):
+        op.settings = changed(op.settings, stage=stage, ipu=ipu)
 
 
 def ops_inside(op: Op) -> list[Op]:
