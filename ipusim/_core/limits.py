@@ -13,7 +13,7 @@ from ipusim.lowering.tiles.targets import Target
 MAX_NESTING = 48  # JAX traces each level of control flow with a dozen Python frames
 MAX_IPUS = 2**16  # a report lists every tile of each
 MAX_REPLICAS = 2**20  # a collective lists each
-MAX_STAGES = 512  # a pipeline's fill and flush grow with the square
+MAX_STAGES = 512  # timing a pipeline's fill and flush grows with the square
 MAX_UNROLLED_SHARDS = 2**14
 MAX_BYTES = 2**62  # of all tensors together, which a report adds up in 64 bits
 _MEMORY_VARIABLE = "IPUSIM_MAX_TENSOR_BYTES"

@@ -70,6 +70,7 @@ from ipusim.lowering.xla.host_passes.channels_last import ChannelsLast
 from ipusim.lowering.xla.host_passes.checks import AddChecks
 from ipusim.lowering.xla.host_passes.clock import CountCycles
 from ipusim.lowering.xla.host_passes.constants import StoreConstants
+from ipusim.lowering.xla.host_passes.delays import GuardDelayedCalls
 from ipusim.lowering.xla.host_passes.fences import FenceConvolutions
 from ipusim.lowering.xla.host_passes.fills import WriteOutFills
 from ipusim.lowering.xla.host_passes.inlining import InlineCalls
@@ -232,6 +233,7 @@ def host_passes_for(program: Program, options: Options, target: Target) -> list[
         ),
     ]
     table: Table = [
+        (GuardDelayedCalls.is_needed(program), GuardDelayedCalls()),
         (any(isinstance(op, TileClock) for op in program.ops()), CountCycles(plan)),
         (is_fused and RollPipeline.pays_off(program), RollPipeline()),
         *((True, step) for step in numerics),

@@ -19,6 +19,7 @@ from ipusim.ir.ops.composites import Composite
 from ipusim.ir.program import Program
 from ipusim.lowering.tiles.targets import Target
 from ipusim.lowering.tiles.walk import plan_program
+from ipusim.lowering.tiles.walk.ramps import FILL_AND_FLUSH
 from ipusim.lowering.tiles.walk.routine import Place, Routine, Step, seen_from
 from ipusim.lowering.tiles.walk.timing import Schedule, count_runs, schedule
 
@@ -137,7 +138,8 @@ def _busy_cycles(runs: dict[Routine, int]) -> Counter[Place]:
     busy: Counter[Place] = Counter()
     for routine, times in runs.items():
         for step in routine.steps:
-            busy[step.clock or step.place] += int(times * step.plan.cycles)
+            if step.kind != FILL_AND_FLUSH:
+                busy[step.clock or step.place] += int(times * step.plan.cycles)
     return busy
 
 

@@ -8,7 +8,6 @@ import numpy as np
 from ipusim._report.parts import IpuReport, LiveTensor, MemoryUse, StepRow
 from ipusim._report.timeline import name_of
 from ipusim.ir.graph import Origin
-from ipusim.lowering.tiles.mapping import Ints
 from ipusim.lowering.tiles.walk import TileProgram
 from ipusim.lowering.tiles.walk.liveness import held_on_tile, needed_by_step, peak_stash_bytes
 from ipusim.lowering.tiles.walk.memory import Memory, Peak, find_peak
@@ -99,8 +98,8 @@ class _StepTable:
         self.rows: list[StepRow] = []
         self.peak_rows = [0] * len(peaks)
         self._schedules, self._watched, self._peaks = schedules, watched, peaks
-        self._held: dict[Routine, Ints] = {}  # by step and IPU
-        resident = np.array([memory.resident[tile] for memory, tile in watched])
+        self._held: dict[Routine, dict[int, list[int]]] = {}  # by IPU and step
+        resident = [int(memory.resident[tile]) for memory, tile in watched]
         self._add(tiles.main, None, 0, 0, resident, list(range(len(peaks))))
 
     def _add(
@@ -109,23 +108,29 @@ class _StepTable:
         caller: Step | None,
         depth: int,
         start: int,
-        held: Ints,
+        held: list[int],
         toward: list[int],
         is_timed: bool = True,
     ) -> None:
         """`toward` lists the IPUs whose peak lies inside this run of the routine. A branch that
         is not timed shows only for such a peak, and its steps take no time."""
         if routine not in self._held:
-            columns = [held_on_tile(routine, m.place, tile) for m, tile in self._watched]
-            self._held[routine] = np.stack(columns, axis=1)
-        live = self._held[routine] + held
+            self._held[routine] = {
+                ipu: held_on_tile(routine, memory.place, tile).tolist()
+                for ipu, (memory, tile) in enumerate(self._watched)
+                if memory.place in routine.peaks
+            }
+        own = self._held[routine]
         times = self._schedules[routine]
         peaking: dict[int, list[int]] = {}
         for ipu in toward:
             if self._peaks[ipu].path[depth:] and self._peaks[ipu].path[depth][0] is routine:
                 peaking.setdefault(self._peaks[ipu].path[depth][1], []).append(ipu)
 
-        for index, (step, amounts) in enumerate(zip(routine.steps, live.tolist(), strict=True)):
+        def live(ipu: int, index: int) -> int:
+            return held[ipu] + (own[ipu][index] if ipu in own else 0)
+
+        for index, step in enumerate(routine.steps):
             ipu, begin = step.place.ipu, int(start + times.starts[index]) if is_timed else start
             memory, tile = self._watched[ipu]
             here = peaking.get(index, [])
@@ -146,11 +151,14 @@ class _StepTable:
                     (step.clock or step.place).tile_set,
                     begin,
                     int(times.ends[index] - times.starts[index]) if is_timed else 0,
-                    amounts[ipu] + needed,
+                    live(ipu, index) + needed,
                 )
             )
             for callee, runs in opened:
                 if runs or here:
                     is_run = is_timed and runs > 0
-                    self._add(callee, step, depth + 1, begin, live[index], here, is_run)
+                    around = held.copy()
+                    for each in {place.ipu for place in callee.peaks}:
+                        around[each] = live(each, index)
+                    self._add(callee, step, depth + 1, begin, around, here, is_run)
                     begin += self._schedules[callee].cycles * runs if is_run else 0

@@ -1,6 +1,7 @@
 """A coarse timeline of the whole program: which stage or section each set of tiles works on."""
 
 from ipusim._report.parts import Span
+from ipusim.lowering.tiles.walk.ramps import FILL_AND_FLUSH
 from ipusim.lowering.tiles.walk.routine import Routine, Step
 from ipusim.lowering.tiles.walk.timing import Schedule
 
@@ -37,6 +38,8 @@ def spans(routines: list[Routine], schedules: dict[Routine, Schedule]) -> tuple[
 
 def _label(step: Step) -> str:
     settings = step.settings
+    if step.kind == FILL_AND_FLUSH:
+        return "fill and flush"
     if step.plan.host_seconds:
         return HOST
     if step.plan.link_bytes:

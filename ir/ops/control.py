@@ -94,6 +94,14 @@ class Call(Control):
         return results
 
 
+@define("delayed_call", Trait.HOLDS_GRAPHS)
+class DelayedCall(Call):
+    """A stage of a deep pipeline. It runs `count` times, like any op of a loop's body, but starts
+    `delay` ticks late. In other ticks it returns what it carries, and zeros."""
+
+    delay: int
+
+
 @define("loop", Trait.HOLDS_GRAPHS)
 class Loop(Control):
     """Runs `body` `count` times, or while `condition`, which takes the same inputs, holds."""
@@ -119,6 +127,12 @@ class Loop(Control):
     def trips(self) -> int:
         assert self.count is not None
         return self.count
+
+    @property
+    def ramp(self) -> int:
+        """The ticks that it takes beyond its count, for its most delayed call to finish."""
+        ops = self.body.ops if self.steady else ()
+        return max((op.delay for op in ops if isinstance(op, DelayedCall)), default=0)
 
     @property
     def expected_trips(self) -> int:

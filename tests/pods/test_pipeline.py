@@ -6,6 +6,7 @@ import pytest
 
 import ipusim
 from ipusim.ir import Builder
+from ipusim.ir.transforms.distribute.pipelining import schedule
 from ipusim.lowering.xla.host_passes import rolling
 from tests.checks import assert_trees_close, normal
 from tests.pods.models import (
@@ -258,3 +259,30 @@ def test_xla_gets_each_stage_once_and_the_same_values(options, monkeypatch):
     ipusim.ir.verify(program)
     assert not any(op.kind == "call" and op.attrs["carried"] for op in program.main.ops)
     assert_trees_close(folded, literal)
+
+
+@pytest.mark.parametrize(
+    ("loss", "options"),
+    [
+        (staged_loss, {"accumulation": 4}),
+        (staged_loss, {"accumulation": 8, "replicas": 2, "recompute": "pipeline"}),
+        (tangled_loss, {"accumulation": 4, "device_iterations": 2, "offload": ("activations",)}),
+    ],
+)
+def test_a_deep_pipeline_is_one_loop_and_trains_alike(monkeypatch, loss, options):
+    monkeypatch.setattr(schedule, "LONGEST_WRITTEN_RAMP", 0)
+    program = prepared(loss, **FOUR, **options)
+    assert sorted(op.delay for op in ops_of(program, "delayed_call")) == list(range(7))
+    assert not any(op.body.name.startswith("stage") for op in ops_of(program, "call"))
+    assert_trains_like_optax(loss, **FOUR, **options)
+
+
+@pytest.mark.parametrize("accumulation", [4, 32])
+def test_a_deep_pipeline_costs_what_it_would_if_written_out(monkeypatch, accumulation):
+    written = wide_report(accumulation=accumulation, **FOUR)
+    monkeypatch.setattr(schedule, "LONGEST_WRITTEN_RAMP", 0)
+    deep = wide_report(accumulation=accumulation, **FOUR)
+    assert "fill_and_flush" in deep.cycles_by("op").keys() - written.cycles_by("op").keys()
+    assert (deep.flops, deep.link_bytes) == (written.flops, written.link_bytes)
+    assert deep.cycles == pytest.approx(written.cycles, rel=0.01)
+    assert deep.peak_tile_bytes == pytest.approx(written.peak_tile_bytes, rel=0.05)

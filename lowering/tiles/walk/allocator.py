@@ -63,12 +63,13 @@ def _first_fit(buffers: list[Buffer], base: int, floor: int) -> int:
     sizes, firsts, lasts, _ = np.array(buffers, np.int64).reshape(-1, 4).T
     starts = np.zeros_like(sizes)
     for index, (nbytes, first, last, is_interleaved) in enumerate(buffers):
-        rivals = np.flatnonzero((firsts[:index] <= last) & (lasts[:index] >= first))
-        rivals = rivals[np.argsort(starts[rivals])]
+        (rivals,) = ((firsts[:index] <= last) & (lasts[:index] >= first)).nonzero()
+        rivals = rivals[starts[rivals].argsort()]
         lowest = max(base, floor) if is_interleaved else base
-        free_from = np.maximum.accumulate(np.append(lowest, starts[rivals] + sizes[rivals]))
-        is_roomy = np.append(starts[rivals] - free_from[:-1] >= nbytes, True)
-        starts[index] = free_from[is_roomy.argmax()]
+        taken = starts[rivals]
+        free_from = np.maximum.accumulate(np.concatenate(([lowest], taken + sizes[rivals])))
+        (roomy,) = (taken - free_from[:-1] >= nbytes).nonzero()
+        starts[index] = free_from[roomy[0] if len(roomy) else -1]
     return int((starts + sizes).max(initial=base))
 
 
@@ -77,29 +78,33 @@ def buffers_on(main: Routine, place: Place, tile: int) -> list[Buffer]:
     found: list[Buffer] = []
     opened: set[Routine] = set()
 
-    def add(routine: Routine, now: int) -> int:
+    def add(routine: Routine, start: int) -> int:
+        """Each step takes one moment, after those of the callees that it opens."""
         held, steps = held_on_tile(routine, place, tile), routine.steps
-        calls = sorted((i for i, step in enumerate(steps) if step.callees), key=held.__getitem__)
+        here = routine.steps_at.get(place, [])
+        calls = sorted((i for i in here if steps[i].callees), key=held.__getitem__)
         fullest = {callee: index for index in calls for callee, _ in steps[index].callees}
-        begins = []
-        for index, step in enumerate(steps):
-            begins.append(now)
+        moments, inside = np.ones(len(steps) + 1, np.int64), 0
+        moments[0] = start
+        for index in here:
+            step, now = steps[index], start + index + inside
             for callee, _ in step.callees:
                 if fullest[callee] == index and place in callee.peaks and callee not in opened:
                     opened.add(callee)
                     now = add(callee, now)
-            if step.place == place and not step.callees:
-                working = needed_by_step(step, place, tile)
+            moments[index + 1] += now - (start + index + inside)
+            inside = now - start - index
+            if not step.callees and (working := needed_by_step(step, place, tile)):
                 partials = min(working, step.plan.interleaved_bytes)
                 found.append(Buffer(aligned(partials), now, now, True))
                 found.append(Buffer(aligned(working - partials), now, now))
-            now += 1
-        begins.append(now)
-        for x in routine.temporaries:
-            if x.place == place:
-                last = begins[x.last + 1] - 1
-                found.append(Buffer(aligned(x.bytes_on(tile)), begins[x.first], last))
-        return now
+        begins = moments.cumsum()
+        for x in routine.temporaries_at.get(place, ()):
+            if nbytes := x.bytes_on(tile):
+                found.append(
+                    Buffer(aligned(nbytes), int(begins[x.first]), int(begins[x.last + 1]) - 1)
+                )
+        return int(begins[-1])
 
     add(main, 0)
     return [buffer for buffer in found if buffer.nbytes]

@@ -17,6 +17,7 @@ from ipusim.lowering.tiles.op_plan import OpPlan
 from ipusim.lowering.tiles.phases import copy_phase, exchange_phase
 from ipusim.lowering.tiles.transfers import plan_host_transfer
 from ipusim.lowering.tiles.walk.liveness import WriteBack, find_lifetimes
+from ipusim.lowering.tiles.walk.ramps import FILL_AND_FLUSH, waiting_cycles
 from ipusim.lowering.tiles.walk.routine import (
     Place,
     Reuse,
@@ -34,7 +35,7 @@ from ipusim.lowering.tiles.walk.stacks import (
     stacks_evenly,
 )
 from ipusim.lowering.tiles.walk.steps import Machine, StepWriter, new_storage
-from ipusim.lowering.tiles.walk.timing import buffers_of, clocks_of
+from ipusim.lowering.tiles.walk.timing import buffers_of, clocks_of, schedule
 
 _NOWHERE = Origin()
 _BRANCH = OpPlan(code_bytes=constants.CONTROL_CODE_BYTES)
@@ -271,6 +272,10 @@ class Walker:
             condition = self._callee(writer, op, op.condition, arguments)
             step.callees += ((condition, count + 1),)
             step.plan = self._decision(step.place).repeated(count + 1)
+        if op.ramp:
+            schedules = schedule(self.routines.values(), lambda each: each.plan.cycles)
+            wait = OpPlan(sync_cycles=waiting_cycles(op, body, schedules))
+            writer.routine.steps.append(Step(FILL_AND_FLUSH, wait, here, op.origin, op.settings))
         writer.routine.steps.append(step)
 
     def _body(self, caller: StepWriter, op: Loop, arguments: list[Value], count: int) -> Routine:

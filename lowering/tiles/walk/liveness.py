@@ -113,7 +113,7 @@ def hand_over_arguments(routines: list[Routine]) -> None:
 
 
 def find_peaks(routine: Routine, tiles: Callable[[Place], int]) -> None:
-    """Set `routine.peaks`."""
+    """Set `routine.peaks`, and say which temporaries and steps belong to each place."""
     live: dict[Place, Ints] = {}
     peaks = routine.peaks
 
@@ -121,6 +121,7 @@ def find_peaks(routine: Routine, tiles: Callable[[Place], int]) -> None:
         assert place is not None
         if place not in live:
             live[place], peaks[place] = np.zeros((2, tiles(place)), dtype=np.int64)
+            routine.temporaries_at[place], routine.steps_at[place] = [], []
         return live[place]
 
     born, freed = defaultdict(list), defaultdict(list)
@@ -141,11 +142,15 @@ def find_peaks(routine: Routine, tiles: Callable[[Place], int]) -> None:
                 np.maximum(peaks[place], now, out=peaks[place])
         for storage in freed.get(index, ()):
             storage.add_to(on(storage.place), -1)
+        for place in {step.place}.union(*(callee.peaks for callee, _ in step.callees)):
+            routine.steps_at[place].append(index)
+    for storage in routine.temporaries:
+        routine.temporaries_at[storage.place].append(storage)  # type: ignore[index]
 
 
 def held_on_tile(routine: Routine, place: Place, tile: int) -> Ints:
     """The bytes of the routine's own storage on one tile, at each step."""
-    here = [storage for storage in routine.temporaries if storage.place == place]
+    here = routine.temporaries_at.get(place, [])
     return _running_total(routine, here, [storage.bytes_on(tile) for storage in here])
 
 
@@ -162,13 +167,15 @@ def peak_stash_bytes(routines: Collection[Routine], ipu: int) -> int:
     """The most bytes that a pipeline's stashes take on an IPU. Callees come before callers."""
     peaks: dict[Routine, int] = {}
     for routine in routines:
-        stashes = [s for s in routine.temporaries if s.is_stash and s.place and s.place.ipu == ipu]
+        if not (places := [place for place in routine.peaks if place.ipu == ipu]):
+            continue
+        stashes = [s for place in places for s in routine.temporaries_at[place] if s.is_stash]
         held = _running_total(routine, stashes, [stash.nbytes for stash in stashes])
-        for index, step in enumerate(routine.steps):
-            if step.callees:
-                held[index] += max(peaks[callee] for callee, _ in step.callees)
+        for index in {index for place in places for index in routine.steps_at[place]}:
+            if callees := routine.steps[index].callees:
+                held[index] += max(peaks.get(callee, 0) for callee, _ in callees)
         peaks[routine] = int(held.max(initial=0))
-    return max(peaks.values())
+    return max(peaks.values(), default=0)
 
 
 def _running_total(routine: Routine, storages: list[Storage], amounts: list[int]) -> Ints:

@@ -105,10 +105,13 @@ def _deal_out(tiles: Ints, code: PerTile, copies: int, start: int) -> int:
 
     Returns the tile at which the next small op starts.
     """
-    used = np.asarray(code)[np.flatnonzero(code)] if np.ndim(code) else tiles
+    used = code[code != 0] if isinstance(code, np.ndarray) and code.ndim else tiles
     if not 0 < 2 * len(used) <= len(tiles):
         tiles += copies * code
         return start
+    if copies == 1 and start + len(used) <= len(tiles):
+        tiles[start : start + len(used)] += used
+        return start + len(used)
     slots = np.arange(start, start + copies * len(used)) % len(tiles)
     np.add.at(tiles, slots, np.tile(used, copies))
     return int(slots[-1]) + 1
@@ -135,16 +138,15 @@ def find_peak(main: Routine, place: Place, tile: int) -> Peak:
     routine: Routine | None = main
     working = 0
     while routine and routine.steps:
-        needs = [
-            needed_by_step(step, place, tile) if step.callees or step.place == place else 0
-            for step in routine.steps
-        ]
+        needs = np.zeros(len(routine.steps), np.int64)
+        for index in routine.steps_at.get(place, ()):
+            needs[index] = needed_by_step(routine.steps[index], place, tile)
         index = int(np.argmax(held_on_tile(routine, place, tile) + needs))
         path.append((routine, index))
-        here = (s for s in routine.temporaries if s.place == place and s.first <= index <= s.last)
+        here = (s for s in routine.temporaries_at.get(place, ()) if s.first <= index <= s.last)
         live += [(storage, seen_from(caller, storage.origin)) for storage in here]
         origin, caller = seen_from(caller, routine.steps[index].origin), routine.steps[index]
-        working = needs[index]
+        working = int(needs[index])
         callees = (callee for callee, _ in routine.steps[index].callees if place in callee.peaks)
         routine = next((c for c in callees if c.peaks[place][tile] == working), None)
     return Peak(path, live, origin, working)

@@ -132,6 +132,9 @@ class Routine:
     # Liveness: the temporary storage, and the most that it takes on each tile, callees included.
     temporaries: list[Storage] = field(default_factory=list)
     peaks: dict[Place, Ints] = field(default_factory=dict)
+    # For each of those places: the temporaries there, and the steps that need memory there.
+    temporaries_at: dict[Place, list[Storage]] = field(default_factory=dict)
+    steps_at: dict[Place, list[int]] = field(default_factory=dict)
     # The clocks that it runs on, and the buffers off the chip that it touches, callees included.
     clocks: dict[Place, None] = field(default_factory=dict)
     buffers: dict[Buffer, None] = field(default_factory=dict)

@@ -9,17 +9,15 @@ from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-import numpy as np
-
-from ipusim.ir.editing import Emitter, extract, rewrite
-from ipusim.ir.graph import Graph, Op, Tensor, constant
+from ipusim.ir.editing import Emitter, rewrite
+from ipusim.ir.graph import Graph, Op, Tensor
 from ipusim.ir.ops.control import Call, Loop, Parts
 from ipusim.ir.ops.exchange import IpuCopy, TileCopy, Transfer
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
+from ipusim.lowering.xla.host_passes.delays import TICK, guard
 
 LEAST_SAVED_OPS = 400  # fewer compile in a moment, and run faster without conditions
-_INDEX = np.dtype(np.int32)
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,8 @@ class RollPipeline(Pass):
 
 
 def _steady_loop(graph: Graph) -> Loop | None:
-    return next((op for op in graph.ops if isinstance(op, Loop) and op.steady), None)
+    loops = (op for op in graph.ops if isinstance(op, Loop))
+    return next((loop for loop in loops if loop.steady and not loop.ramp), None)
 
 
 def _saved_ops(graph: Graph) -> int:
@@ -95,7 +94,7 @@ class _Roller:
         graph.ops = kept[:position]
         e = Emitter(graph)
         first = [given or e.full(x.spec) for x, given in self._first.items()]
-        ticks = e.op("iota", shape=(self._ticks,), dtype=_INDEX, axis=0)
+        ticks = e.op("iota", shape=(self._ticks,), dtype=TICK, axis=0)
         operands = Parts(first, [ticks], self._whole)
         folded = e.loop(self._guarded(), operands, count=self._ticks, role=loop.role)
         for x, index in {x: index for index, x in enumerate(last)}.items():
@@ -140,15 +139,9 @@ class _Roller:
         return state
 
     def _guarded(self) -> Graph:
-        tick = Tensor((), _INDEX)
+        tick = Tensor((), TICK)
         inputs = [*self._state, tick, *self._loop.parameters.captured]
         e = Emitter(Graph("ticks", inputs, self._body.outputs))
         for op, window in self._windows.items():
-            start, stop = constant(window.start, _INDEX), constant(window.stop, _INDEX)
-            is_active = e.op("and", e.op("ge", tick, start), e.op("lt", tick, stop))
-            unchanged = [self._previous[y] for y in op.outputs]
-            operands = list(dict.fromkeys([*op.inputs, *unchanged]))
-            idle = extract("idle", [], operands, unchanged)
-            active = extract("active", [op], operands, op.outputs)
-            e.emit("if", [is_active, *operands], branches=(idle, active)).outputs = op.outputs
+            guard(e, op, tick, window, [self._previous[y] for y in op.outputs])
         return e.graph

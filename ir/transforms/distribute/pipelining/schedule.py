@@ -11,6 +11,9 @@ The body is divided into cells. On tick t, the cell of time k works on trip t - 
 
 Each cell becomes one subgraph, which the fill, the steady loop and the flush all call. A tick ends
 with the copies between cells. A value that has to wait for its reader does so in a stash.
+
+The fill and the flush grow with the square of the times. So a deep pipeline has neither: it is one
+loop, whose calls each start after a delay.
 """
 
 import dataclasses
@@ -26,6 +29,7 @@ from ipusim.ir.ops.control import Loop, Parts
 from ipusim.ir.transforms.distribute.pipelining.stashes import Stash, Stashes
 
 _INDEX = np.dtype(np.int32)
+LONGEST_WRITTEN_RAMP = 32  # ticks, which is enough to train on 16 stages
 
 
 class Unit(NamedTuple):
@@ -107,6 +111,9 @@ class Schedule:
         self._order = sorted(self._parts.values(), key=lambda part: -part.cell.time)
         for part in reversed(self._order):
             self._build(part)
+        ramp = self._order[0].cell.time - self._order[-1].cell.time
+        has_io = any(part.cell.unit.tile_set == "io" for part in self._order)
+        self._is_deep = ramp > LONGEST_WRITTEN_RAMP and not has_io
 
     def emit(self, e: Emitter, role: str) -> list[Tensor]:
         """Emit the fill, the steady loop and the flush, and return what the loop returned."""
@@ -116,6 +123,12 @@ class Schedule:
             state[key] = e.full(key.spec)
         start, end = self._order[-1].cell.time, self._order[0].cell.time
         last: dict[Unit, Op] = {}
+        if self._is_deep:
+            for part in self._order:
+                e.settings = part.settings
+                state.update((key, e.full(key.spec)) for key in part.arrivals.values())
+            self._steady(e, state, self._trips, role, last)
+            return [state.get(x, self._first[x]) for x in self._carried]
         for tick in range(start, end):
             self._tick(e, state, self._whole, tick, last, "fill")
         if (count := self._trips - (end - start)) > 0:
@@ -234,9 +247,10 @@ class Schedule:
             if part.cell.unit.tile_set == "io":
                 results = e.inline(part.graph, arguments)
             else:
-                results = e.emit(
-                    "call", arguments, body=part.graph, carried=len(part.changes)
-                ).outputs
+                delay = {"delay": part.cell.time - self._order[-1].cell.time}
+                kind, attrs = ("delayed_call", delay) if self._is_deep else ("call", {})
+                call = e.emit(kind, arguments, body=part.graph, carried=len(changes), **attrs)
+                results = call.outputs
             in_turn(first, part.cell.unit)
             state.update(zip(changes, results, strict=False))
             for x, sent in zip(part.sends, results[len(part.changes) :], strict=True):
