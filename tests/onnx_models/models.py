@@ -13,7 +13,7 @@ onnxruntime.set_default_logger_severity(4)
 
 def parse(text, opset=18, **weights):
     """A model from ONNX's text syntax, with `weights` as its initializers."""
-    header = f'<ir_version: 8, opset_import: ["": {opset}, "local": 1]>'
+    header = f'<ir_version: 8, opset_import: ["": {opset}, "local": 1, "com.microsoft": 1]>'
     model = onnx.parser.parse_model(header + text)
     model.graph.initializer.extend(
         numpy_helper.from_array(np.asarray(value), name) for name, value in weights.items()
@@ -78,7 +78,10 @@ def model_of(calls, opset):
                 value = value.astype(np.float32) if value.dtype == float else value
                 graph.initializer.append(numpy_helper.from_array(value, name))
         results = [f"{call!r} {number}:{index}" for index in range(call.outputs)]
-        graph.node.append(helper.make_node(call.op_type, names, results, **call.attributes))
+        domain, _, op_type = call.op_type.rpartition(".")
+        graph.node.append(
+            helper.make_node(op_type, names, results, domain=domain, **call.attributes)
+        )
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in results)
-    opsets = [helper.make_opsetid("", opset)]
+    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
     return helper.make_model(graph, opset_imports=opsets, ir_version=8), feeds

@@ -6,6 +6,6 @@ prepares the function for each signature, and `model` stands at the boundary wit
 """
 
 from ipusim._frontends.onnx.model import Model, load
-from ipusim._operators import graphcore  # noqa: F401
+from ipusim._operators import graphcore, microsoft  # noqa: F401
 
 __all__ = ["Model", "load"]

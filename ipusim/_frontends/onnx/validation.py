@@ -10,6 +10,7 @@ import onnx
 from ipusim._operators import limits, protos
 from ipusim._operators.errors import describe_node, node_name
 from ipusim._operators.functions import FunctionKey, function_key, has_standard_body
+from ipusim._operators.microsoft.domain import is_from_runtime, why_refused
 from ipusim._operators.registry import canonical_domain, find_operator, find_schema
 from ipusim._operators.standard import why_unsupported
 from ipusim.ir.errors import Error, suggest
@@ -100,13 +101,15 @@ class _Calls:
 def _check_node(node: onnx.NodeProto, opsets: Mapping[str, int]) -> str | None:
     """Raises if the node is malformed; returns the reason if it is sound but unsupported."""
     domain = canonical_domain(node.domain)
-    if domain not in opsets:
-        return f"the model does not import the domain {domain or 'ai.onnx'!r}"
-    opset = opsets[domain]
+    opset = opsets.get(domain, 1)
     schema, operator = (
         find_schema(domain, node.op_type, opset),
         find_operator(domain, node.op_type, opset),
     )
+    if schema is None and is_from_runtime(node):
+        return why_refused(node)
+    if domain not in opsets:
+        return f"the model does not import the domain {domain or 'ai.onnx'!r}"
     if not (operator or has_standard_body(schema)) or (not domain and not schema):
         return why_unsupported(domain, node.op_type, opset)
     if schema is None:

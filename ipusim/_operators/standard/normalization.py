@@ -127,9 +127,14 @@ def layer_normalization(
 def rms_normalization(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
+    return rms_norm(x, scale, axis, epsilon)[0]
+
+
+def rms_norm(x: Tensor, scale: Tensor, axis: int, epsilon: float) -> tuple[Tensor, Tensor]:
+    """The result, and the inverse of each row's root mean square."""
     data, axes = widened(x), tuple(range(normalize_axis(axis, x.ndim), x.ndim))
-    y = data * lax.rsqrt(jnp.mean(jnp.square(data), axes, keepdims=True) + epsilon)
-    return y.astype(scale.dtype) * jnp.broadcast_to(scale, x.shape)
+    inverse = lax.rsqrt(jnp.mean(jnp.square(data), axes, keepdims=True) + epsilon)
+    return (data * inverse).astype(scale.dtype) * jnp.broadcast_to(scale, x.shape), inverse
 
 
 @operator("MeanVarianceNormalization")
