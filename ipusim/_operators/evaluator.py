@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections import ChainMap
 from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping, Sequence
@@ -15,6 +16,8 @@ from ipusim._operators import functions, limits, protos
 from ipusim._operators.errors import DataDependentError, NodeError, describe_node, first_line
 from ipusim._operators.node import SMALL, Check, Frame, Node, TooBigToFold, check_shape
 from ipusim._operators.overflow import require_no_overflow
+from ipusim._operators.padding.follow import follow
+from ipusim._operators.padding.values import Padded
 from ipusim._operators.provenance import Provenance
 from ipusim._operators.registry import Operator, canonical_domain, find_operator, find_schema
 from ipusim._operators.standard import why_unsupported
@@ -167,7 +170,14 @@ class Evaluator:
             check_input_types(schema, inputs)
         in_dialect = find_operator(domain or self.dialect, proto.op_type, opset)
         if operator := in_dialect or find_operator(domain, proto.op_type, opset):
-            return self._operate(operator, schema, Node(proto, opset, self, frame), inputs)
+            node = Node(proto, opset, self, frame)
+            operate = functools.partial(self._operate, operator, schema, node)
+            if (outputs := follow(node, inputs, operate)) is None:
+                return operate(inputs)
+            if schema:
+                attributes = protos.attributes_of(proto)
+                self.declared_types.propagate(schema, attributes, inputs, outputs)
+            return outputs
         if schema and functions.has_standard_body(schema):
             body = functions.standard_body(schema, opset, proto, inputs)
             try:
@@ -208,7 +218,7 @@ class Evaluator:
             arguments = [node, *operands] if operator.takes_node else operands
             results = operator.function(*arguments, **attributes)
             results = list(results) if isinstance(results, tuple) else [results]
-            return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else np.asarray(x), results)
+            return jax.tree.map(_as_tensor, results)
 
         def fold(operands: Sequence[Value], limit: int) -> list[Value]:
             with np.errstate(all="ignore"):
@@ -258,6 +268,10 @@ class Evaluator:
         except DataDependentError as error:
             name = node.proto.input[index] if index < len(node.proto.input) else index
             raise DataDependentError(f"{error} (through its input {name!r})") from None
+
+
+def _as_tensor(x: Any) -> Value:
+    return x if isinstance(x, jax.Array | Padded) else np.asarray(x)
 
 
 def call_operator(

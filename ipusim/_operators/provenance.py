@@ -22,6 +22,7 @@ class _Step:
     replay: Callable[[Sequence[Value]], Sequence[Value]]
     inputs: Sequence[Value]
     outputs: Sequence[Value]
+    varies: bool = False
 
 
 class Provenance:
@@ -31,9 +32,11 @@ class Provenance:
         self._steps: dict[int, _Step] = {}
         self._values: dict[int, np.ndarray] = {}
 
-    def record_source(self, tensor: Tensor, read: Callable[[], np.ndarray]) -> None:
-        """`read()` gives the value that the traced `tensor` stands for."""
-        self._steps[id(tensor)] = _Step(lambda _: [read()], (), [tensor])
+    def record_source(
+        self, tensor: Tensor, read: Callable[[], np.ndarray], *, varies: bool = False
+    ) -> None:
+        """`read()` gives the value that the traced `tensor` stands for, in one run if it `varies`."""
+        self._steps[id(tensor)] = _Step(lambda _: [read()], (), [tensor], varies)
 
     def record(
         self,
@@ -46,6 +49,22 @@ class Provenance:
         for tensor in _traced(outputs):
             if id(tensor) not in passed_through:
                 self._steps.setdefault(id(tensor), step)
+
+    def is_constant(self, value: Value) -> bool:
+        """Whether `value` follows from weights and shapes, so that `host_value` asks for no input."""
+        pending, seen = _traced(value), set()
+        while pending:
+            tensor = pending.pop()
+            if id(tensor) in seen:
+                continue
+            seen.add(id(tensor))
+            if step := self._steps.get(id(tensor)):
+                if step.varies or tensor.size > limits.FOLDED_ELEMENTS:
+                    return False
+                pending += _traced(step.inputs)
+            elif isinstance(tensor, jax.core.Tracer) or not isinstance(tensor, jax.Array):
+                return False
+        return True
 
     def host_value(self, value: Value) -> Value:
         pending = _traced(value)

@@ -9,6 +9,7 @@ import numpy as np
 from onnx import GraphProto
 
 from ipusim._operators.node import Check, Node
+from ipusim._operators.padding.values import whole
 from ipusim._operators.values import Tensor, Value
 
 NO_FAULT = np.int32(0)
@@ -18,10 +19,11 @@ class Staging:
     """Carries a node's run-time checks, and its 64-bit types, out of its branches or its body.
 
     The checks travel as a fault: the number, from 1, of the first one that failed.
+    Padding cannot leave `lax` control flow, so only a node that uses none `passes_padding`.
     """
 
-    def __init__(self, node: Node) -> None:
-        self._node = node
+    def __init__(self, node: Node, *, passes_padding: bool = False) -> None:
+        self._node, self._passes_padding = node, passes_padding
         self._problems: list[str] = []
         self._output_types: list[list[np.dtype]] = []
 
@@ -42,6 +44,8 @@ class Staging:
         checks: list[Check] | None = None if self._node.frame.checks is None else []
         frame = dataclasses.replace(self._node.frame, checks=checks)
         outputs = list(evaluate(dataclasses.replace(self._node, frame=frame)))
+        if not self._passes_padding:
+            outputs = whole(self._node, outputs)
         for problem, holds in checks or ():
             self._problems.append(problem)
             fault = jnp.where(holds | (fault != NO_FAULT), fault, len(self._problems))

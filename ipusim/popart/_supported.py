@@ -8,6 +8,7 @@ from onnx.defs import OpSchema
 from ipusim._operators import functions, registry
 from ipusim._operators.graphcore.domain import DOMAIN
 from ipusim._operators.registry import find_operator, find_schema
+from ipusim._operators.standard.selection import SELECTIONS
 from ipusim.popart._building.writer import OPSETS
 from ipusim.popart._tensor_info import DataType
 
@@ -66,6 +67,8 @@ def _schemas(opset: int) -> list[OpSchema]:
 
 def _runs(schema: OpSchema) -> bool:
     operator = find_operator("", schema.name, schema.since_version)
+    if schema.name in SELECTIONS:  # a session runs them on constants alone
+        return False
     return operator is not None or functions.has_standard_body(schema)
 
 

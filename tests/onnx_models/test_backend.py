@@ -58,7 +58,9 @@ def test_a_64_bit_result_never_wraps_in_silence(op_type, inputs, attributes):
 def test_compatibility_is_answered_without_an_error():
     assert onnx_backend.is_compatible(MODEL)
     assert not onnx_backend.is_compatible(MODEL, "CUDA")
-    assert not onnx_backend.is_compatible(parse("g (float[2] x) => (y) { y = NonZero(x) }"))
+    assert not onnx_backend.is_compatible(
+        parse("g (float[2] x) => (y) { y = StringNormalizer(x) }")
+    )
 
 
 @pytest.mark.slow

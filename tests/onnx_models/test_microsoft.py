@@ -1,6 +1,5 @@
 """ONNX Runtime's own operators, against ONNX Runtime."""
 
-import ml_dtypes
 import numpy as np
 import onnx
 import onnxruntime
@@ -59,7 +58,18 @@ NORMS = [
     ms("SkipLayerNormalization", X, Y, GAIN, SHIFT, GAIN, epsilon=0.1, outputs=4),
     ms("SkipSimplifiedLayerNormalization", X, Y, GAIN, SHIFT, epsilon=0.1, outputs=4),
     ms("EmbedLayerNormalization", IDS, 1 - MASK, *TABLES, GAIN, SHIFT, MASK, outputs=3),
-    ms("EmbedLayerNormalization", IDS, None, *TABLES[:2], None, GAIN, SHIFT, None, IDS % 5, outputs=2),
+    ms(
+        "EmbedLayerNormalization",
+        IDS,
+        None,
+        *TABLES[:2],
+        None,
+        GAIN,
+        SHIFT,
+        None,
+        IDS % 5,
+        outputs=2,
+    ),
 ]
 
 
@@ -220,7 +230,9 @@ def test_padded_tokens_leave_the_others_alone(call):
 
 
 def test_the_scores_of_multi_head_attention():
-    model, inputs = model_of([multi_head(X, Y, Z, None, None, normal(2, 2, 3, 7), *PAST, outputs=4)], 13)
+    model, inputs = model_of(
+        [multi_head(X, Y, Z, None, None, normal(2, 2, 3, 7), *PAST, outputs=4)], 13
+    )
     model.graph.output[3].type.tensor_type.elem_type = onnx.TensorProto.FLOAT  # not inferred
     assert_matches_runtime(model, inputs)
 

@@ -246,3 +246,12 @@ def test_a_model_with_checks_is_prepared_again_under_options_that_split_the_batc
     again = loaded.inspect(inputs).under(options)
     assert again.text() == load(LOOKUP, options=options).ir(inputs)
     assert_same(loaded.run(inputs), runtime_outputs(LOOKUP, inputs))
+
+
+@pytest.mark.parametrize("shapes", [{}, {"x": (4, 3)}, {"x": (4, 3), "t": (1, 1)}])
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_one_name_may_stand_for_two_sizes(shapes, replicas):
+    model = parse("g (float[batch,3] x, float[batch,1] t) => (y) { y = Mul(x, t) }")
+    loaded = load(model, shapes=shapes, options={"replicas": replicas})
+    assert not shapes or loaded.report().fits
+    np.testing.assert_array_equal(loaded.run({"x": X, "t": [[2]]})["y"], 2 * X)

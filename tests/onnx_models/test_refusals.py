@@ -13,17 +13,18 @@ X = {"x": np.ones(2, np.float32)}
 def test_unsupported_operators_are_listed_at_once_with_their_nodes():
     model = parse(
         """g (float[2] x, bool c) => (a, b, d) {
-            [finder] a = NonZero(x)
+            [finder] a = ImageDecoder(x)
             b = local.Mystery(x)
-            d = If(c) <then_branch = t () => (r) { [inner] r = Unique(x) },
+            d = If(c) <then_branch = t () => (r) { [inner] r = local.Riddle(x) },
                        else_branch = e () => (r) { r = StringNormalizer(x) }>
-        }"""
+        }""",
+        20,
     )
     with pytest.raises(ipusim.Error) as raised:
         load(model)
     for line in (
-        "NonZero (node 'finder'): its output has a data-dependent shape",
-        "Unique (node 'inner')",
+        "ImageDecoder (node 'finder'): its output has a data-dependent shape",
+        "local.Riddle (node 'inner')",
         "local.Mystery (node 'b')",
         "StringNormalizer (node 'r'): it works on strings",
     ):

@@ -1,7 +1,8 @@
 """The inputs and outputs of a model: what it declares, and what the user hands over."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -61,7 +62,10 @@ def _dimension(dimension: onnx.TensorShapeProto.Dimension) -> Dimension:
 
 
 def bind_shapes(ports: Sequence[Port], shapes: Mapping[str, Any]) -> list[Port]:
-    """Fixes dimensions from `shapes`, which maps inputs to shapes and symbolic names to sizes."""
+    """Fixes dimensions from `shapes`, which maps inputs to shapes and symbolic names to sizes.
+
+    Exporters use one name for different sizes, so the shape of one input binds no other.
+    """
     if not isinstance(shapes, Mapping):
         raise Error(f"shapes maps input names to shapes, as in {{'x': (8, 128)}}, not {shapes!r}")
     by_name = {port.name: port for port in ports}
@@ -80,15 +84,28 @@ def bind_shapes(ports: Sequence[Port], shapes: Mapping[str, Any]) -> list[Port]:
         else:
             whole[name] = tuple(map(int, value))
     for name, shape in whole.items():
-        _match(by_name[name], shape, sizes)
+        _match(by_name[name], shape)
+    return [
+        replace(port, shape=whole[port.name]) if port.name in whole else _with_sizes(port, sizes)
+        for port in ports
+    ]
 
-    def bound(port: Port) -> Port:
-        shape = port.shape and tuple(sizes.get(size, size) for size in port.shape)
-        return Port(
-            port.name, port.dtype, whole.get(port.name, shape), port.is_sequence, port.is_optional
-        )
 
-    return [bound(port) for port in ports]
+def with_likely_sizes(declared: Sequence[Port], bound: Sequence[Port]) -> list[Port]:
+    """`bound`, where a name that is still open takes the one size that other inputs give it."""
+    found: dict[str, set[int]] = defaultdict(set)
+    for before, after in zip(declared, bound, strict=True):
+        for name, size in zip(before.shape or (), after.shape or (), strict=False):
+            if isinstance(name, str) and isinstance(size, int):
+                found[name].add(size)
+    sizes: dict[Dimension, int] = {
+        name: min(each) for name, each in found.items() if len(each) == 1
+    }
+    return [_with_sizes(port, sizes) for port in bound]
+
+
+def _with_sizes(port: Port, sizes: Mapping[Dimension, int]) -> Port:
+    return replace(port, shape=port.shape and tuple(sizes.get(size, size) for size in port.shape))
 
 
 def batch_axes_of(
@@ -118,8 +135,7 @@ def _is_size(value: Any) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool) and bool(value >= 0)
 
 
-def _match(port: Port, shape: tuple[int, ...], sizes: dict[Dimension, int]) -> None:
-    """Checks `shape` against the port, and notes in `sizes` the symbolic dimensions it binds."""
+def _match(port: Port, shape: tuple[int, ...]) -> None:
     check_shape(shape)
     if port.shape is None:
         return
@@ -129,8 +145,6 @@ def _match(port: Port, shape: tuple[int, ...], sizes: dict[Dimension, int]) -> N
     for size, declared in zip(shape, port.shape, strict=True):
         if isinstance(declared, int) and size != declared:
             raise Error(problem)
-        if isinstance(declared, str) and sizes.setdefault(declared, size) != size:
-            raise Error(f"{problem}, and {declared} is already {sizes[declared]}")
 
 
 def placeholder(port: Port) -> jax.ShapeDtypeStruct:
@@ -170,22 +184,21 @@ def accept(ports: Sequence[Port], defaults: Sequence[Port], given: Any) -> dict[
             raise Error(f"The model has no input {name!r}. {suggest(name, known)}")
     if missing := [p for p in ports if given.get(p.name) is None and not p.is_optional]:
         raise Error(f"Inputs are missing: {'; '.join(map(str, missing))}")
-    sizes: dict[Dimension, int] = {}
     values: dict[str, Value] = {}
     for port in (*ports, *(port for port in defaults if given.get(port.name) is not None)):
         value = given.get(port.name)
         if value is None:
             values[port.name] = None
         elif not port.is_sequence:
-            values[port.name] = _tensor(port, value, sizes)
+            values[port.name] = _tensor(port, value)
         elif isinstance(value, list | tuple):
-            values[port.name] = [_tensor(port, item, {}) for item in value]
+            values[port.name] = [_tensor(port, item) for item in value]
         else:
             raise Error(f"Input {port.name!r} is a sequence, so it must be a list of arrays")
     return values
 
 
-def _tensor(port: Port, value: Any, sizes: dict[Dimension, int]) -> Tensor:
+def _tensor(port: Port, value: Any) -> Tensor:
     what = f"Input {port.name!r}"
     if isinstance(value, jax.core.Tracer):
         raise Error(f"{what} is being traced by JAX, and a loaded model runs on real arrays")
@@ -200,7 +213,7 @@ def _tensor(port: Port, value: Any, sizes: dict[Dimension, int]) -> Tensor:
     written_out = not hasattr(value, "dtype") and (is_integer(found) or not array.size)
     if not _kind(found) or (_kind(found) != _kind(dtype) and not written_out):
         raise Error(f"{what} has the type {found}, but the model takes {port}")
-    _match(port, tuple(array.shape), sizes)
+    _match(port, tuple(array.shape))
     if isinstance(array, jax.ShapeDtypeStruct):
         return jax.ShapeDtypeStruct(array.shape, dtype)
     return convert(array, dtype, what)

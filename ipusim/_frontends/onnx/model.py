@@ -19,6 +19,7 @@ from ipusim._frontends.onnx.boundary import (
     placeholder,
     read_port,
     summarise,
+    with_likely_sizes,
 )
 from ipusim._frontends.onnx.programs import Programs
 from ipusim._frontends.onnx.reading import Source, read_model
@@ -72,7 +73,9 @@ class Model:
         model, weights = self._stored = read_model(source)
         validate(model, weights)
         declared = [read_port(info, "Input") for info in model.graph.input]
-        self.inputs = bind_shapes([port for port in declared if port.name not in weights], shapes)
+        required = [port for port in declared if port.name not in weights]
+        self._required = bind_shapes(required, shapes)
+        self.inputs = with_likely_sizes(required, self._required)
         self.outputs = [read_port(info, "Output") for info in model.graph.output]
         # Before IR version 4 every initializer had to be listed as an input.
         self._defaults: list[Port] = [
@@ -80,7 +83,7 @@ class Model:
         ]
         self._has_doubles = any(port.dtype == np.float64 for port in (*declared, *self.outputs))
         overridable = {port.name for port in self._defaults}
-        self._batch_axes = batch_axes_of([p for p in declared if p.name not in weights], batch_axes)
+        self._batch_axes = batch_axes_of(required, batch_axes)
         batch = Batch(self._batch_axes, "batch_axes" if batch_axes is None else "")
         self._programs = Programs(model, weights, overridable, self.outputs, batch, target, options)
         self._last_inputs: dict[str, Value] | None = None
@@ -100,7 +103,7 @@ class Model:
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs by name, as NumPy arrays of the types that the model declares."""
         with self._running():
-            values = accept(self.inputs, self._defaults, inputs)
+            values = accept(self._required, self._defaults, inputs)
             if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(values)):
                 raise Error("A run needs arrays. Shapes are enough only for a report.")
             outputs = self._programs.run(values)
@@ -123,7 +126,7 @@ class Model:
         """The passes of a run, their times, and the IR at each checkpoint."""
         with self._running():
             if inputs is not None:
-                return self._programs.prepared(accept(self.inputs, self._defaults, inputs))
+                return self._programs.prepared(accept(self._required, self._defaults, inputs))
             values = self._last_inputs or {port.name: placeholder(port) for port in self.inputs}
             return self._programs.prepared(values)
 

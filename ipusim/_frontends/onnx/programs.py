@@ -191,7 +191,9 @@ class Programs:
             for own, x in _named({}, {name: value}, None).items():
                 axis = known.get(name)
                 if axis is not None and axis < len(x.shape):
-                    axes[own] = axis
+                    # Despite its name, one row beside longer inputs is broadcast to them all.
+                    if not (stated_by and x.shape[axis] == 1 < max(lengths)):
+                        axes[own] = axis
                 elif stated_by and not (lengths and x.shape and x.shape[0] not in lengths):
                     axes[own] = 0 if x.shape else None
         return Batch(axes, stated_by)

@@ -16,6 +16,7 @@ from ipusim._frontends.onnx.weights import Weight
 from ipusim._operators import limits, protos
 from ipusim._operators.errors import DataDependentError, node_name
 from ipusim._operators.evaluator import Evaluator
+from ipusim._operators.padding.values import Padded, lengths_of, plain
 from ipusim._operators.values import Tensor, Value, describe_value, device_dtype, narrow, on_host
 from ipusim._tracing import scopes
 from ipusim.ir.errors import Error
@@ -44,6 +45,7 @@ class _Slot:
 
     key: str
     dtype: np.dtype
+    lengths_key: str | None = None  # of the result that gives its true shape, if it is padded
 
 
 class ModelFunction:
@@ -80,7 +82,7 @@ class ModelFunction:
             evaluator.declared_types.declare(tensor, self._weights[name].dtype)
         for name, value in inputs.items():
             for tensor, dtype in zip(jax.tree.leaves(value), self._input_types[name], strict=True):
-                evaluator.provenance.record_source(tensor, _demand(name, tensor.size))
+                evaluator.provenance.record_source(tensor, _demand(name, tensor.size), varies=True)
                 evaluator.declared_types.declare(tensor, dtype)
         values = evaluator.evaluate(self._model.graph, {**self._constants, **weights, **inputs})
 
@@ -94,8 +96,17 @@ class ModelFunction:
             if on_host(tensor) and not self._by_rows:
                 return tensor.astype(dtype)
             key = _unused(port.name, results)
-            results[key] = narrow(tensor)
-            return _Slot(key, dtype)
+            results[key] = narrow(plain(tensor))
+            if not isinstance(tensor, Padded):
+                return _Slot(key, dtype)
+            if self._by_rows:
+                raise Error(
+                    f"The output {port.name!r} has a data-dependent shape, from {tensor.origin.name}, "
+                    "so its micro-batches cannot be joined. Run it without options that split the batch."
+                )
+            lengths_key = _unused(f"{port.name}/shape", results)
+            results[lengths_key] = jnp.array(lengths_of(tensor))
+            return _Slot(key, dtype, lengths_key)
 
         self._layout = {
             port.name: jax.tree.map(functools.partial(place, port), values[port.name])
@@ -118,7 +129,8 @@ class ModelFunction:
 
         def fetch(slot: Any) -> Value:
             if isinstance(slot, _Slot):
-                return np.asarray(results[slot.key]).astype(slot.dtype)
+                lengths = () if slot.lengths_key is None else results[slot.lengths_key]
+                return np.asarray(results[slot.key])[*map(slice, lengths), ...].astype(slot.dtype)
             if isinstance(slot, list):
                 return [fetch(item) for item in slot]
             return None if slot is None else slot.copy()

@@ -92,7 +92,9 @@ def gather_packed(
     block_size = block_size or data.shape[blocked]
 
     def spread(parameter: Tensor, is_packed: bool = False) -> Tensor:
-        picked = jnp.take(parameter, rows // block_size if axis == blocked else rows, axis, mode="clip")
+        picked = jnp.take(
+            parameter, rows // block_size if axis == blocked else rows, axis, mode="clip"
+        )
         picked = (_unpacked(picked, bits) if is_packed else picked).astype(scales.dtype)
         if axis == blocked:
             return picked

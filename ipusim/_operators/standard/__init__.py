@@ -24,17 +24,17 @@ from ipusim._operators.standard import (  # noqa: F401
     reductions,
     resize,
     sampling,
+    selection,
     sequences,
     shapes,
     signal,
 )
 
-_DATA_DEPENDENT = ("Compress", "ImageDecoder", "NonMaxSuppression", "NonZero", "Unique")
 _ON_STRINGS = ("RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit")
 
 
 def why_unsupported(domain: str, op_type: str, opset: int) -> str:
-    if not domain and op_type in _DATA_DEPENDENT:
+    if not domain and op_type == "ImageDecoder":
         return "its output has a data-dependent shape, and an IPU needs static shapes"
     if not domain and op_type in _ON_STRINGS:
         return "it works on strings, and an IPU has no string type"

@@ -18,6 +18,7 @@ from onnx import GraphProto
 from ipusim._operators import limits
 from ipusim._operators.errors import DataDependentError, NodeError
 from ipusim._operators.node import Node
+from ipusim._operators.padding.values import whole
 from ipusim._operators.registry import operator
 from ipusim._operators.staging import NO_FAULT, Staging
 from ipusim._operators.values import Tensor, Value, device_dtype, narrow, numpy_dtype, on_host
@@ -169,7 +170,7 @@ def _unrolled_loop(
             )
         index = np.array(len(rows), np.int64)
         condition, *results = node.run(body, [index, _STILL_TRUE, *state])
-        rows.append(results[len(state) :])
+        rows.append(whole(node, results[len(state) :]))
         state = results[: len(state)]
     if rows:
         return *state, *(jnp.stack(narrow(list(column))) for column in zip(*rows, strict=True))

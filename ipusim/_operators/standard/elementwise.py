@@ -16,7 +16,7 @@ from ipusim._operators.values import Tensor, device_dtype, is_integer, narrow, o
 from ipusim.ir.errors import Error
 from ipusim.ir.graph import is_float
 
-_UNARY = {
+UNARY = {
     "Abs": "abs", "Acos": "arccos", "Acosh": "arccosh", "Asin": "arcsin", "Asinh": "arcsinh",
     "Atan": "arctan", "Atanh": "arctanh", "BitwiseNot": "invert", "Ceil": "ceil", "Cos": "cos",
     "Cosh": "cosh", "Exp": "exp", "Expm1": "expm1", "Floor": "floor", "IsNaN": "isnan",
@@ -25,7 +25,7 @@ _UNARY = {
     "Sqrt": "sqrt", "Tan": "tan", "Tanh": "tanh",
 }  # fmt: skip
 
-_BINARY = {
+BINARY = {
     "Add": "add", "And": "logical_and", "BitwiseAnd": "bitwise_and", "BitwiseOr": "bitwise_or",
     "BitwiseXor": "bitwise_xor", "Equal": "equal", "Greater": "greater",
     "GreaterOrEqual": "greater_equal", "Less": "less", "LessOrEqual": "less_equal",
@@ -33,9 +33,9 @@ _BINARY = {
 }  # fmt: skip
 
 
-@operator(*_UNARY, folds=True)
+@operator(*UNARY, folds=True)
 def unary(node: Node, x: Tensor) -> Tensor:
-    return getattr(node.xp, _UNARY[node.op_type])(x)
+    return getattr(node.xp, UNARY[node.op_type])(x)
 
 
 def _binary(*op_types: str) -> Callable[[Callable[..., Tensor]], None]:
@@ -64,9 +64,9 @@ def _announce(node: Node, *operands: Tensor) -> None:
     node.allocate(jnp.broadcast_shapes(*(operand.shape for operand in operands)))
 
 
-@_binary(*_BINARY)
+@_binary(*BINARY)
 def binary(node: Node, a: Tensor, b: Tensor) -> Tensor:
-    return getattr(node.xp, _BINARY[node.op_type])(a, b)
+    return getattr(node.xp, BINARY[node.op_type])(a, b)
 
 
 @_binary("Div")
