@@ -35,7 +35,7 @@ class Provenance:
     def record_source(
         self, tensor: Tensor, read: Callable[[], np.ndarray], *, varies: bool = False
     ) -> None:
-        """`read()` gives the value that the traced `tensor` stands for, in one run if it `varies`."""
+        """`read()` gives the value that the traced `tensor` stands for. An input `varies`."""
         self._steps[id(tensor)] = _Step(lambda _: [read()], (), [tensor], varies)
 
     def record(
@@ -51,7 +51,7 @@ class Provenance:
                 self._steps.setdefault(id(tensor), step)
 
     def is_constant(self, value: Value) -> bool:
-        """Whether `value` follows from weights and shapes, so that `host_value` asks for no input."""
+        """Whether `value` follows from weights and shapes, and from no input's values."""
         pending, seen = _traced(value), set()
         while pending:
             tensor = pending.pop()

@@ -67,6 +67,9 @@ def test_padding_is_followed_through_arithmetic():
         "#a = Add(ids, one)  #b = Cast <to = 7> (values)  # = Div(#a, #b)",
         "# = MatMul(rows, w)",
         "# = Softmax <axis = 0> (rows)",
+        "# = LayerNormalization(rows, gain)",
+        "#a = Concat <axis = 1> (rows, rows)  #b = Slice(#a, one, five, one)  #c = Sub(ids, ids)"
+        "# = RoiAlign <sampling_ratio = 1> (image, #b, #c)",
         "# = CumSum <reverse = 1> (values, first)",
         "# = ReduceSum(rows, zero)",
         "# = ReduceMean(rows)",
@@ -74,6 +77,8 @@ def test_padding_is_followed_through_arithmetic():
         "# = ReduceMax <keepdims = 0> (rows, one)",
         "#a = Cast <to = 1> (n)  # = Div(values, #a)",
         w=normal(3, 2),
+        gain=normal(3),
+        image=normal(1, 2, 4, 4),
     )
 
 
@@ -87,6 +92,7 @@ def test_padding_is_followed_through_rearrangements():
         "# = Concat <axis = 0> (rows, x, rows)",
         "#a, #, #b = Split <axis = 1, num_outputs = 3> (rows)",
         "# = Reshape(rows, back)",
+        "#a = Concat <axis = 0> (one, two)  # = Tile(rows, #a)",
         "#a = Transpose(rows)  # = Flatten <axis = 0> (#a)",
         "# = ScatterND(x, pairs, rows)",
         '#a = Mod(ids, five)  # = ScatterElements <reduction = "add"> (column, #a, values)',
@@ -102,6 +108,7 @@ def test_padding_is_followed_through_shapes():
         "#a = Squeeze(n)  #b = Range(first, #a, unit)  # = Gather(rows, #b)",
         "#a = Equal(shape, back)  #b = Where(#a, one, shape)  #c = Expand(limit, #b)"
         "# = ScatterND(x, pairs, #c)",
+        "#a = Cast <to = 7> (mask)  #b = ReduceSum(#a)  # = Expand(values, #b)",
         "#a = Slice(column, zero, n)  # = ScatterND(column, pairs, #a)",
         "#a = Min(n, five)  #b, # = TopK(values, #a)",
         "#a = Slice(values, zero, five)  #b = Shape(#a)  #c = Sub(five, #b)"

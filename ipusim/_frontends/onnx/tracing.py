@@ -101,8 +101,9 @@ class ModelFunction:
                 return _Slot(key, dtype)
             if self._by_rows:
                 raise Error(
-                    f"The output {port.name!r} has a data-dependent shape, from {tensor.origin.name}, "
-                    "so its micro-batches cannot be joined. Run it without options that split the batch."
+                    f"The output {port.name!r} has a data-dependent shape, from "
+                    f"{tensor.origin.name}, so its micro-batches cannot be joined. Run it without "
+                    "options that split the batch."
                 )
             lengths_key = _unused(f"{port.name}/shape", results)
             results[lengths_key] = jnp.array(lengths_of(tensor))

@@ -86,7 +86,7 @@ def grouped_attention(
         starts = ends - queries if total != queries else np.zeros((batch, 1), np.int32)
     node.require(
         (starts >= 0) & (starts <= stored) & (ends > 0) & (ends <= keys),
-        f"its seqlens_k does not suit {queries} new tokens, a past of {stored} and a total of {total}",
+        f"its seqlens_k does not suit {queries} new tokens, {stored} past and {total} in all",
     )
     places = starts + jnp.arange(queries)
 

@@ -56,6 +56,23 @@ def each_row(step: Step, x: Value, *others: Value, **attributes: Any) -> list[Va
     return step.run([count, *inner], filled(x, 0), *others)
 
 
+@rule("LayerNormalization", "RMSNormalization")
+def norm(step: Step, x: Value, *others: Value, axis: int = -1, **attributes: Any) -> list[Value]:
+    is_across = any(n is not None for n in counts_of(x)[axis:])
+    if is_across or any(isinstance(each, Padded) for each in others):
+        step.refuse()
+    return step.run(counts_of(x), filled(x, 0), *others)
+
+
+@rule("RoiAlign")
+def each_region(step: Step, x: Value, *regions: Value, **attributes: Any) -> list[Value]:
+    operands = list(regions)
+    count = step.agreed(operands, {0: 0, 1: 0})
+    if isinstance(x, Padded) or counts_of(operands[0])[1] is not None:
+        step.refuse()
+    return step.run([count, None, None, None], x, *(filled(each, 0) for each in operands))
+
+
 @rule("Softmax", "LogSoftmax")
 def softmax(step: Step, x: Value, *, axis: int | None = None) -> list[Value]:
     return step.run(counts_of(x), filled(x, jnp.finfo(x.dtype).min))

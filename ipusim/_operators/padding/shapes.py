@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -67,10 +68,24 @@ def arange(step: Step, start: Value, limit: Value, delta: Value) -> Value:
 
 @rule("Expand")
 def expand(step: Step, x: Value, shape: Value) -> Value:
+    if isinstance(shape, jax.Array) and shape.size == x.ndim:
+        if not step.node.evaluator.provenance.is_constant(shape):
+            # PyTorch counts a mask again to assign through it, which changes no shape.
+            is_same = (shape == jnp.array(lengths_of(x))) | (shape == 1)
+            step.require(is_same, "it expands to a data-dependent shape that has no known bound")
+            return x
     bounds, counts = _shaped(step, shape)
     operands = [x, step.padded(jnp.zeros(step.node.allocate(bounds.tolist()), bool), counts)]
     counts = broadcast_counts(step, operands)
     return step.padded(jnp.broadcast_arrays(*(narrow(plain(x)) for x in operands))[0], counts)
+
+
+@rule("Tile")
+def tile(step: Step, x: Value, repeats: Value) -> list[Value]:
+    times = step.static(repeats)
+    if any(n is not None and each != 1 for n, each in zip(counts_of(x), times, strict=True)):
+        step.refuse()
+    return step.run(counts_of(x), x, repeats)
 
 
 @rule("Transpose")

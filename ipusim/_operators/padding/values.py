@@ -26,7 +26,7 @@ class Origin:
     operands: Sequence[Tensor]
 
     def demand(self, node: Node) -> NoReturn:
-        """Has the model compiled for each value of the inputs behind the size, if they are small."""
+        """Has the model compiled per value of the inputs behind the size, if they are small."""
         with contextlib.suppress(DataDependentError):
             node.host_value(list(self.operands))
         raise DataDependentError(f"it needs the data-dependent shape of {self.name}")
