@@ -22,6 +22,17 @@ def minilm():
     return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")), inputs
 
 
+def fused_minilm(folder):
+    """MiniLM after ONNX Runtime's optimizer for transformers."""
+    from onnxruntime.transformers import optimizer
+
+    source, inputs = minilm()
+    path = Path(folder) / "fused-minilm.onnx"
+    fused = optimizer.optimize_model(str(source), "bert", num_heads=12, hidden_size=384)
+    fused.save_model_to_file(str(path))
+    return path, inputs
+
+
 def export(name, folder, *, batch=1, dynamo=False):
     """Exports one of `EXPORTED` with PyTorch's dynamo or TorchScript exporter."""
     import torch

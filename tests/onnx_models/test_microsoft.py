@@ -1,5 +1,6 @@
 """ONNX Runtime's own operators, against ONNX Runtime."""
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnxruntime
@@ -242,6 +243,31 @@ def test_packed_zero_points_count_beside_group_indices():
     in_order = packed_product(4, octets(10), np.int32(np.arange(48) // 16))
     (expected,) = outputs_of(runtime_outputs, packed_product(4, octets(10)))
     np.testing.assert_allclose(outputs_of(emulated, in_order)[0], expected, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "has_zeros", "axes"),
+    [
+        ("int4", True, (0, 1)),
+        ("int4", False, (0, 1)),
+        ("uint4", False, (0, 1)),
+        ("uint4", True, (1, 1)),
+        ("int4", False, (1, 0)),
+    ],
+)
+def test_lookups_in_a_table_of_a_4_bit_type(dtype, has_zeros, axes):
+    blocks = (48, 3) if axes[1] else (3, 48)
+    model = parse(
+        f"""g (int64[2,2] ids) => (y) {{ y = com.microsoft.GatherBlockQuantized
+            <block_size = 16, gather_axis = {axes[0]}, quantize_axis = {axes[1]}>
+            (table, ids, scales {", zeros" * has_zeros}) }}""",
+        table=octets(48, 48).astype(getattr(ml_dtypes, dtype)),
+        zeros=octets(*blocks, seed=1).astype(getattr(ml_dtypes, dtype)),
+        scales=normal(*blocks),
+    )
+    loaded = assert_matches_runtime(model, {"ids": ROWS * 5})
+    largest = max(x.nbytes for x in loaded.inspect().program.main.inputs)
+    assert largest == (48 * 24 if axes == (0, 1) else 48 * 48)
 
 
 def test_reports_find_the_library_ops_inside():

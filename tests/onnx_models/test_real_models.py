@@ -1,6 +1,7 @@
 """Published models, downloaded by name, against ONNX Runtime."""
 
 import numpy as np
+import onnx
 import pytest
 
 from benchmarks.models import onnx_exports
@@ -20,6 +21,14 @@ def assert_within(tolerance, path, inputs):
 def test_minilm_as_published():
     pytest.importorskip("huggingface_hub")
     assert_within(1e-4, *onnx_exports.minilm())
+
+
+def test_minilm_after_the_transformer_optimizer(tmp_path):
+    pytest.importorskip("huggingface_hub")
+    path, inputs = onnx_exports.fused_minilm(tmp_path)
+    op_types = {node.op_type for node in onnx.load(path).graph.node}
+    assert {"Attention", "BiasGelu", "SkipLayerNormalization"} <= op_types
+    assert_within(1e-4, path, inputs)
 
 
 @pytest.mark.parametrize("dynamo", [False, True], ids=["torchscript", "dynamo"])

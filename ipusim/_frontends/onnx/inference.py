@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 
 import onnx
 
+from ipusim._frontends.onnx.packing import with_packed_table
 from ipusim._frontends.onnx.weights import Weight
 from ipusim._operators import protos
 from ipusim._operators.errors import describe_node
@@ -30,6 +31,8 @@ def for_inference(
             except Error as error:
                 raise Error(f"{describe_node(node)}: {error}") from None
         else:
+            if not any(name in overridable for name in node.input):
+                node = with_packed_table(node, weights)
             needed.update(protos.names_read(node))
             live.append(node)
     graph = onnx.GraphProto(node=live[::-1])
