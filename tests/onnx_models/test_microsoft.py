@@ -230,6 +230,16 @@ def test_padded_tokens_leave_the_others_alone(call):
     np.testing.assert_allclose(actual[1, :2], expected[1, :2], atol=2e-5)
 
 
+def test_a_cache_that_slides():
+    steps = [(7, [7]), (1, [4, 6]), (1, [8, 11]), (3, [12])]  # new tokens, and lengths
+    settings = {"do_rotary": 1, "local_window_size": 3, "sliding_window_cache": 1}
+    calls = [grouped(tokens, 5, lengths, *TURNS, **settings) for tokens, lengths in steps]
+    for a, b in zip(outputs_of(emulated, *calls), outputs_of(runtime_outputs, *calls), strict=True):
+        assert a.shape == b.shape
+        defined = slice(3) if a.ndim == 4 else slice(None)  # a cache surely holds a window
+        np.testing.assert_allclose(a[:, :, defined], b[:, :, defined], atol=2e-5)
+
+
 def test_the_scores_of_multi_head_attention():
     model, inputs = model_of(
         [multi_head(X, Y, Z, None, None, normal(2, 2, 3, 7), *PAST, outputs=4)], 13
@@ -292,7 +302,7 @@ def test_reports_find_the_library_ops_inside():
         (ms("FusedGemm", X[0], W, activation="Cube"), "FusedGemm node .* activation 'Cube'"),
         (attention(do_rotary=1), "Attention node .* its do_rotary. Export"),
         (multi_head(X, Y, Z, None, np.zeros(8, np.int32)), r"mask of shape \(8,\)"),
-        (grouped(1, 4, [5], sliding_window_cache=1), "its sliding_window_cache. Export"),
+        (grouped(1, 4, [5], k_quant_type="PER_TENSOR"), "its k_quant_type. Export"),
         (grouped(1, 4, [9], total=5), "its seqlens_k does not suit"),
         (packed_product(4, weight_prepacked=1), "its weight_prepacked. Export"),
         (packed_product(4, N=6), "do not suit K=48 and N=6"),

@@ -17,6 +17,8 @@ from ipusim._operators.standard.reductions import softmax
 from ipusim._operators.values import Tensor, along
 from ipusim.ir.errors import Error
 
+_WHOLE = "Export the model with a cache that holds the whole sequence"
+
 
 @microsoft("GroupQueryAttention", static=["total_length"])
 def grouped_attention(
@@ -58,8 +60,7 @@ def grouped_attention(
     kv_cache_bit_width: int = 0,
 ) -> tuple[Tensor, ...]:
     refuse(
-        "Export the model with a cache of floats that holds the whole sequence",
-        sliding_window_cache=sliding_window_cache,
+        "Export the model with a cache of floats",
         k_quant_type=k_quant_type != "NONE",
         v_quant_type=v_quant_type != "NONE",
         kv_cache_bit_width=kv_cache_bit_width,
@@ -78,17 +79,20 @@ def grouped_attention(
         raise Error(f"it has {k.shape[2]} new keys for {queries} queries, and needs one for each")
 
     total, stored = total_length.item(), 0 if past_key is None else past_key.shape[2]
-    keys = node.allocate([max(total, stored)])[0]
+    keys = stored + queries if sliding_window_cache else node.allocate([max(total, stored)])[0]
     ends = last_places.reshape(batch, 1) + 1
     if query_counts is not None:
         starts = ends - query_counts.reshape(batch, 1)
     else:  # only a first prompt may be padded, on its right
         starts = ends - queries if total != queries else np.zeros((batch, 1), np.int32)
+    places, dropped = starts + jnp.arange(queries), 0
+    if sliding_window_cache:
+        refuse(_WHOLE, attention_bias=bias is not None, qk_output=qk_output)
+        dropped = _dropped(starts, stored, local_window_size)
     node.require(
-        (starts >= 0) & (starts <= stored) & (ends > 0) & (ends <= keys),
+        (starts >= 0) & (starts - dropped <= stored) & (ends > 0) & (ends - dropped <= keys),
         f"its seqlens_k does not suit {queries} new tokens, {stored} past and {total} in all",
     )
-    places = starts + jnp.arange(queries)
 
     if q_norm_weight is not None:
         q, _ = rms_norm(q, q_norm_weight, -1, q_norm_epsilon or qk_norm_epsilon)
@@ -101,6 +105,7 @@ def grouped_attention(
             position_ids = position_ids.reshape(-1)[:1, None] + places
         turning = {"interleaved": rotary_interleaved, "rotary_embedding_dim": 2 * cos.shape[-1]}
         q, k = (rotary_embedding(node, x, cos, sin, position_ids, **turning) for x in (q, k))
+    places = places - dropped
     k, v = _written(past_key, k, places, keys), _written(past_value, v, places, keys)
 
     scores = scaled_scores(q, k, scale or None)
@@ -111,10 +116,21 @@ def grouped_attention(
     sinks = jnp.zeros(num_heads) if head_sink is None and smooth_softmax == 1 else head_sink
     weights = _softmax_beside(jnp.where(visible, scores, -np.inf), sinks)
     y = joined_heads(attended(weights, v).astype(q.dtype))
+    if sliding_window_cache:
+        rows = _dropped(ends, stored, local_window_size) - dropped + jnp.arange(stored)
+        k, v = (jnp.take_along_axis(x, rows[:, None, :, None], 2, mode="clip") for x in (k, v))
     if not qk_output:
         return y, k, v
     shown = {1: jnp.where(visible, scores, 0), 2: weights}[qk_output]
     return y, k, v, shown[..., :total].astype(q.dtype)
+
+
+def _dropped(length: Tensor, capacity: int, window: int) -> Tensor:
+    """How many of `length` tokens a sliding cache has lost. When full, it keeps just a window."""
+    if not 0 < window <= capacity:
+        raise Error(f"its sliding cache of {capacity} cannot hold a local_window_size of {window}")
+    at_once = capacity - window + 1
+    return -(-jnp.maximum(length - capacity, 0) // at_once) * at_once
 
 
 def _written(past: Tensor, new: Tensor, places: Tensor, length: int) -> Tensor:
