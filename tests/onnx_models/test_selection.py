@@ -6,7 +6,7 @@ import pytest
 
 import ipusim
 from tests.checks import normal
-from tests.onnx_models.models import assert_matches_runtime, load, parse
+from tests.onnx_models.models import Call, assert_matches_runtime, load, model_of, parse
 
 NUMBERS = {
     "zero": [0],
@@ -66,6 +66,10 @@ def test_padding_is_followed_through_arithmetic():
         "#a = Unsqueeze(values, one)  # = Sub(#a, values)",
         "#a = Add(ids, one)  #b = Cast <to = 7> (values)  # = Div(#a, #b)",
         "# = MatMul(rows, w)",
+        "#a = Slice(rows, zero, two, one)  # = Gemm <transB = 1> (#a, w)",
+        "#a = Unsqueeze(rows, one)  #b = Conv(#a, kernel)  "
+        "#c = AveragePool <kernel_shape = [1]> (#b)  # = GlobalMaxPool(#c)",
+        "#a = Less(rows, limit)  #b = Clip(rows, limit)  # = Where(#a, #b, gain)",
         "# = Softmax <axis = 0> (rows)",
         "# = LayerNormalization(rows, gain)",
         "#a = Concat <axis = 1> (rows, rows)  #b = Slice(#a, one, five, one)  #c = Sub(ids, ids)"
@@ -78,6 +82,7 @@ def test_padding_is_followed_through_arithmetic():
         "#a = Cast <to = 1> (n)  # = Div(values, #a)",
         w=normal(3, 2),
         gain=normal(3),
+        kernel=normal(2, 1, 2),
         image=normal(1, 2, 4, 4),
     )
 
@@ -173,6 +178,19 @@ def test_selections_from_constants_have_static_shapes():
         huge=[2**40, 5, 2**40],
     )
     assert_matches_runtime(model, SOME)
+
+
+def test_scalars_and_empty_inputs():
+    empty = np.zeros((0, 2), np.float32)
+    calls = [
+        Call("NonZero", np.array(2, np.float32)),
+        Call("NonZero", empty),
+        Call("Compress", empty, np.zeros(0, bool), axis=0),
+        Call("Compress", X[:2], np.ones(4, bool), axis=1),
+        Call("Unique", empty[:, 0], outputs=4),
+        Call("NonMaxSuppression", normal(1, 2, 4), normal(1, 1, 2)),
+    ]
+    assert_matches_runtime(*model_of(calls, 18))
 
 
 def detections(seed, batch=2, classes=3, count=100):

@@ -19,7 +19,7 @@ def with_packed_table(node: onnx.NodeProto, weights: dict[str, Weight]) -> onnx.
     if (node.domain, node.op_type) != (DOMAIN, "GatherBlockQuantized"):
         return node
     data, indices, scales, zero_points = [*node.input, ""][:4]
-    table, settings = weights.get(data), protos.attributes_of(node) | {"bits": 4}
+    table, settings = weights.get(data), protos.attributes_of(node)
     if (
         table is None
         or table.dtype not in (ml_dtypes.int4, ml_dtypes.uint4)
@@ -38,6 +38,7 @@ def with_packed_table(node: onnx.NodeProto, weights: dict[str, Weight]) -> onnx.
         shape = (weight.shape[0], -(-weight.shape[1] // 2))
         weights[name] = Weight(shape, np.dtype(np.uint8), functools.partial(_packed, weight))
     packed, *zeros = parts
+    settings["bits"] = 4
     inputs = [packed, indices, scales, *zeros]
     return onnx.helper.make_node(
         node.op_type, inputs, node.output, node.name, domain=DOMAIN, **settings

@@ -130,8 +130,10 @@ class ModelFunction:
 
         def fetch(slot: Any) -> Value:
             if isinstance(slot, _Slot):
-                lengths = () if slot.lengths_key is None else results[slot.lengths_key]
-                return np.asarray(results[slot.key])[*map(slice, lengths), ...].astype(slot.dtype)
+                array = np.asarray(results[slot.key])
+                if slot.lengths_key is not None:
+                    array = array[tuple(slice(length) for length in results[slot.lengths_key])]
+                return array.astype(slot.dtype)
             if isinstance(slot, list):
                 return [fetch(item) for item in slot]
             return None if slot is None else slot.copy()

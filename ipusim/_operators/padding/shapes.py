@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -68,12 +67,12 @@ def arange(step: Step, start: Value, limit: Value, delta: Value) -> Value:
 
 @rule("Expand")
 def expand(step: Step, x: Value, shape: Value) -> Value:
-    if isinstance(shape, jax.Array) and shape.size == x.ndim:
-        if not step.node.evaluator.provenance.is_constant(shape):
-            # PyTorch counts a mask again to assign through it, which changes no shape.
-            is_same = (shape == jnp.array(lengths_of(x))) | (shape == 1)
-            step.require(is_same, "it expands to a data-dependent shape that has no known bound")
-            return x
+    is_known = isinstance(shape, Sizes) or step.node.evaluator.provenance.is_constant(shape)
+    if not (is_known or isinstance(shape, Padded)) and shape.shape == (x.ndim,):
+        # PyTorch counts a mask again to assign through it, which changes no shape.
+        is_same = (shape == jnp.array(lengths_of(x))) | (shape == 1)
+        step.require(is_same, "it expands to a data-dependent shape that has no known bound")
+        return x
     bounds, counts = _shaped(step, shape)
     operands = [x, step.padded(jnp.zeros(step.node.allocate(bounds.tolist()), bool), counts)]
     counts = broadcast_counts(step, operands)

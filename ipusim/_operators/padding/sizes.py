@@ -82,4 +82,5 @@ def fix_a_shape(step: Step, inputs: Sequence[Value]) -> bool:
     """Whether sizes reach an operand that has to be static. Elsewhere they are plain numbers."""
     node = step.node
     found = find_operator(canonical_domain(node.proto.domain), node.op_type, node.opset)
-    return any(isinstance(x, Sizes) and at in found.static for at, x in enumerate(inputs))
+    static = found.static if found else ()
+    return any(isinstance(x, Sizes) and at in static for at, x in enumerate(inputs))

@@ -141,7 +141,9 @@ class Forward:
         )
         for id in (model.weights.keys() & given.keys()) - model.groupings.keys():
             evaluator.provenance.record_source(
-                given[id], functools.partial(model.weights.__getitem__, id)
+                given[id],
+                functools.partial(model.weights.__getitem__, id),
+                varies=id in self._varying,
             )
         values = evaluator.evaluate(onnx.GraphProto(node=self.nodes), {**self._constants, **given})
         for node in self.nodes:
