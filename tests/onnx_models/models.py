@@ -13,7 +13,7 @@ onnxruntime.set_default_logger_severity(4)
 
 def parse(text, opset=18, **weights):
     """A model from ONNX's text syntax, with `weights` as its initializers."""
-    header = f'<ir_version: 8, opset_import: ["": {opset}, "local": 1, "com.microsoft": 1]>'
+    header = f'<ir_version: 8, opset_import: ["": {opset}, "local": 1]>'
     model = onnx.parser.parse_model(header + text)
     model.graph.initializer.extend(
         numpy_helper.from_array(np.asarray(value), name) for name, value in weights.items()
