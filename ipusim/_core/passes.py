@@ -77,6 +77,7 @@ from ipusim.lowering.xla.host_passes.inlining import InlineCalls
 from ipusim.lowering.xla.host_passes.partials import HalfPartials
 from ipusim.lowering.xla.host_passes.rolling import RollPipeline
 from ipusim.lowering.xla.host_passes.rounding import RoundResults, SeedRounding
+from ipusim.lowering.xla.host_passes.sharing import ShareCalls
 
 Table = list[tuple[object, Pass]]
 
@@ -242,6 +243,7 @@ def host_passes_for(program: Program, options: Options, target: Target) -> list[
         (is_fused and BatchBlocks.pays_off(program), BatchBlocks()),
         (is_fused and FenceConvolutions.pays_off(program), FenceConvolutions()),
         (WriteOutFills.is_needed(program), WriteOutFills()),
+        (is_fused and ShareCalls.pays_off(program), ShareCalls()),
     ]
     return _chosen(table)
 

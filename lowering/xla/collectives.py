@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ipusim.ir.graph import is_float
 from ipusim.ir.ops.exchange import ROUNDED_MEAN, Grouped, GroupReduction, Groups, Permute
 from ipusim.ir.transforms.training.sums import sum_type
 from ipusim.lowering.xla.rules import REDUCERS, Rule
@@ -65,6 +66,8 @@ class Replicas:
     def _gather(self, x: Array, groups: Groups) -> Array:
         if self.has_groups:
             return lax.all_gather(x, DEVICE_AXIS, axis_index_groups=groups)
+        if _is_everyone(groups):
+            return self._everyone(x)
         # JAX has no grouped collective under vmap, so gather from all and choose.
         by_group = self._everyone(x)[np.array(groups)]
         return by_group[0] if len(groups) == 1 else by_group[self._own(self._places(groups)[0])]
@@ -103,8 +106,11 @@ class Replicas:
 
     def _reduce_scatter(self, op: GroupReduction, x: Array) -> Array:
         groups = op.groups
-        flat = self._all_reduce(op, x).ravel()
-        parts = jnp.pad(flat, (0, -flat.size % len(groups[0]))).reshape(len(groups[0]), -1)
+        is_plain_sum = op.op == "add" and is_float(x.dtype) and sum_type(x.dtype) == x.dtype
+        if is_plain_sum and _is_everyone(groups) and len(self._axes) == 1:
+            rows = _in_parts(x, len(groups[0]))
+            return lax.psum_scatter(rows, self._axes[0])
+        parts = _in_parts(self._all_reduce(op, x), len(groups[0]))
         return parts[self._own(self._places(groups)[1])]
 
     def _all_to_all(self, op: Grouped, x: Array) -> Array:
@@ -122,3 +128,12 @@ class Replicas:
             sources[destination] = source
         sender = self._own(sources)
         return jnp.where(sender >= 0, self._everyone(x)[sender], jnp.zeros_like(x))
+
+
+def _is_everyone(groups: Groups) -> bool:
+    return groups == (tuple(range(len(groups[0]))),)
+
+
+def _in_parts(x: Array, count: int) -> Array:
+    flat = jnp.pad(x.ravel(), (0, -x.size % count)) if x.size % count else x
+    return flat.reshape(count, -(-x.size // count))

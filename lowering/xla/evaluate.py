@@ -1,8 +1,9 @@
 """Runs a graph as JAX code: its ops in order, its control flow, and its off-chip buffers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -24,7 +25,10 @@ class Evaluator:
         self,
         overrides: Mapping[str, Rule] | None = None,
         buffers: Mapping[Buffer, Any] | None = None,
+        shares_traces: bool = False,
     ) -> None:
+        self._shares_traces = shares_traces
+        self._functions: dict[Graph, Callable[[Sequence[Array]], Sequence[Array]]] = {}
         self._rules: dict[str, Rule] = {
             **RULES,
             "call": self._call,
@@ -67,7 +71,31 @@ class Evaluator:
     def _call(self, op: Call, *arguments: Array) -> Sequence[Array]:
         # A call keeps its derivative only in a program that JAX is about to differentiate.
         derivative = op.derivative
-        return derivative(*arguments) if derivative else self.run(op.body, arguments)
+        if derivative:
+            return derivative(*arguments)
+        if not self._shares_traces:
+            return self.run(op.body, arguments)
+        if op.body not in self._functions:
+            self._functions[op.body] = self._as_function(op)
+        return self._functions[op.body](arguments)
+
+    def _as_function(self, op: Call) -> Callable[[Sequence[Array]], Sequence[Array]]:
+        """A jitted function is traced, batched and lowered once for all its calls."""
+        body, changed = op.body, _changed_state(op)
+        touched = dict.fromkeys(each.buffer for each in _transfers(op))
+        keys = [(part, buffer) for buffer in touched for part in ("data", "cursor")]
+
+        @jax.jit
+        def subgraph(arguments: Sequence[Array], state: Sequence[Any]) -> Any:
+            results, following = self._run_with(body, arguments, keys, state)
+            return results, [following[keys.index(key)] for key in changed]
+
+        def call(arguments: Sequence[Array]) -> Sequence[Array]:
+            results, state = subgraph(arguments, [self._state[key] for key in keys])
+            self._state.update(zip(changed, state, strict=True))
+            return results
+
+        return call
 
     def _loop(self, op: Loop, *operands: Array) -> Sequence[Array]:
         first, scanned, captured = op.parts(operands)
@@ -134,9 +162,14 @@ class Evaluator:
         return slot
 
 
+def _transfers(op: Op) -> list[Transfer]:
+    inside = (each for below in op.subgraphs for graph in below.graphs() for each in graph.ops)
+    return [each for each in inside if isinstance(each, Transfer)]
+
+
 def _changed_state(op: Op) -> list[_Key]:
     keys: dict[_Key, None] = {}
-    for inner in (o for below in op.subgraphs for graph in below.graphs() for o in graph.ops):
+    for inner in _transfers(op):
         if isinstance(inner, HostLoad | HostStore):
             keys["cursor", inner.buffer] = None
         if isinstance(inner, HostStore | RemoteStore):

@@ -79,7 +79,8 @@ def _execute(
     values = dict(given)
     for name in sharded:
         flat = jnp.ravel(values[name])
-        values[name] = jnp.pad(flat, (0, -flat.size % count), "edge").reshape(count, -1)
+        flat = jnp.pad(flat, (0, -flat.size % count), "edge") if flat.size % count else flat
+        values[name] = flat.reshape(count, -1)
     if count == 1:
         outputs, state = _run_replica(program, values, {**Replicas().rules(), **(overrides or {})})
     else:
@@ -106,7 +107,8 @@ def _run_replica(
 
     main = program.main
     written = {op.buffer: None for op in program.transfers() if op.is_store}
-    evaluator = Evaluator(rules, {buffer: filled(buffer) for buffer in program.buffers()})
+    buffers = {buffer: filled(buffer) for buffer in program.buffers()}
+    evaluator = Evaluator(rules, buffers, shares_traces=True)
     arguments = [
         x if np.shape(x := values[tensor.name]) == tensor.shape else jnp.reshape(x, tensor.shape)
         for tensor in main.inputs

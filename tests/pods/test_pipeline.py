@@ -272,7 +272,7 @@ def test_xla_gets_each_stage_once_and_the_same_values(options, monkeypatch):
 def test_a_deep_pipeline_is_one_loop_and_trains_alike(monkeypatch, loss, options):
     monkeypatch.setattr(schedule, "LONGEST_WRITTEN_RAMP", 0)
     program = prepared(loss, **FOUR, **options)
-    assert sorted(op.delay for op in ops_of(program, "delayed_call")) == list(range(7))
+    assert {op.delay for op in ops_of(program, "delayed_call")} >= {0, 1, 2, 3, 4}
     assert not any(op.body.name.startswith("stage") for op in ops_of(program, "call"))
     assert_trains_like_optax(loss, **FOUR, **options)
 

@@ -1,0 +1,42 @@
+"""Gives equal calls one graph, which JAX then traces and lowers once."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from ipusim.ir.graph import Graph, Tensor
+from ipusim.ir.ops.control import Call
+from ipusim.ir.passes import Pass
+from ipusim.ir.program import Program
+from ipusim.ir.transforms.simplify.merge_duplicates import signature
+
+
+@dataclass(frozen=True)
+class ShareCalls(Pass):
+    """The layers of different stages differ only in where they run, and the host is one place."""
+
+    follows = ("RollPipeline", "SeedRounding", "AddChecks", "WriteOutFills")
+
+    @staticmethod
+    def pays_off(program: Program) -> bool:
+        return len({op.settings.ipu for op in program.ops() if isinstance(op, Call)}) > 1
+
+    def run(self, program: Program) -> None:
+        by_content: dict[Hashable, Graph] = {}
+        shared: dict[Graph, Graph] = {}
+        for graph in program.graphs():
+            for op in graph.ops:
+                if isinstance(op, Call):
+                    op.body, op.origins = shared[op.body], ()
+            shared[graph] = by_content.setdefault(_content(graph), graph)
+
+
+def _content(graph: Graph) -> Hashable:
+    numbers = {x: number for number, x in enumerate(graph.tensors())}
+
+    def key(x: Tensor) -> Hashable:
+        if x in numbers:
+            return numbers[x]
+        return (x.spec, x.data.tobytes()) if x.data is not None and x.size <= 64 else x
+
+    ops = tuple((signature(op), *map(key, op.inputs)) for op in graph.ops)
+    return tuple(x.spec for x in graph.inputs), ops, tuple(map(key, graph.outputs))
