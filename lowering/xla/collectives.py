@@ -39,6 +39,10 @@ class Replicas:
             "permute": each(self._permute),
         }
 
+    def separated(self, x: Array) -> Array:
+        """`x`, as a value that vmap takes to differ between replicas. XLA drops the choice."""
+        return lax.select(lax.axis_index(FOLD_AXIS) == 0, x, x) if self.folded > 1 else x
+
     @property
     def _axes(self) -> list[str]:
         """The axes in use, innermost first."""

@@ -13,6 +13,7 @@ from ipusim.ir.graph import Graph, Op, Tensor
 from ipusim.ir.ops.control import Branch, Call, Loop
 from ipusim.ir.ops.exchange import HostLoad, HostStore, RemoteStore, Transfer
 from ipusim.ir.ports import Buffer
+from ipusim.ir.transforms.distribute.pipelining import PIPELINE
 from ipusim.lowering.xla.rules import RULES, Rule, apply
 
 _Key = tuple[str, Buffer]  # ("data" or "cursor", buffer)
@@ -26,8 +27,10 @@ class Evaluator:
         overrides: Mapping[str, Rule] | None = None,
         buffers: Mapping[Buffer, Any] | None = None,
         shares_traces: bool = False,
+        separated: Callable[[Array], Array] = lambda x: x,
     ) -> None:
-        self._shares_traces = shares_traces
+        """`separated` gives each folded replica a copy of a value that they share."""
+        self._shares_traces, self._separated = shares_traces, separated
         self._functions: dict[Graph, Callable[[Sequence[Array]], Sequence[Array]]] = {}
         self._rules: dict[str, Rule] = {
             **RULES,
@@ -100,6 +103,9 @@ class Evaluator:
     def _loop(self, op: Loop, *operands: Array) -> Sequence[Array]:
         first, scanned, captured = op.parts(operands)
         keys = _changed_state(op)
+        if op.role == PIPELINE:
+            # Or vmap would find out stage by stage that they differ, and trace the body each time.
+            first = [self._separated(x) if np.ndim(x) else x for x in first]
 
         def run(graph: Graph, carry: Any, entries: Sequence[Array] = ()) -> Any:
             values, state = carry

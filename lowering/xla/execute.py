@@ -82,7 +82,7 @@ def _execute(
         flat = jnp.pad(flat, (0, -flat.size % count), "edge") if flat.size % count else flat
         values[name] = flat.reshape(count, -1)
     if count == 1:
-        outputs, state = _run_replica(program, values, {**Replicas().rules(), **(overrides or {})})
+        outputs, state = _run_replica(program, values, Replicas(), overrides or {})
     else:
         outputs, state = _run_replicas(program, values, overrides or {}, folds)
     for name, shape in sharded.items():
@@ -97,7 +97,7 @@ def _execute(
 
 
 def _run_replica(
-    program: Program, values: Values, rules: Mapping[str, Rule]
+    program: Program, values: Values, replicas: Replicas, overrides: Mapping[str, Rule]
 ) -> tuple[Values, Values]:
     def filled(buffer: Buffer) -> Array:
         shape = (buffer.slots, *buffer.shape)
@@ -108,7 +108,7 @@ def _run_replica(
     main = program.main
     written = {op.buffer: None for op in program.transfers() if op.is_store}
     buffers = {buffer: filled(buffer) for buffer in program.buffers()}
-    evaluator = Evaluator(rules, buffers, shares_traces=True)
+    evaluator = Evaluator({**replicas.rules(), **overrides}, buffers, True, replicas.separated)
     arguments = [
         x if np.shape(x := values[tensor.name]) == tensor.shape else jnp.reshape(x, tensor.shape)
         for tensor in main.inputs
@@ -132,7 +132,6 @@ def _run_replicas(
     mesh = replica_mesh(jax.process_count() if folds else program.replicas)
     has_groups = len(settled_devices()) == mesh.size == program.replicas
     replicas = Replicas(mesh.size, program.replicas // mesh.size, has_groups)
-    rules = {**replicas.rules(), **overrides}
     separate = {
         name for name, p in program.ports.items() if p.per_replica or p.shard_of is not None
     }
@@ -142,7 +141,7 @@ def _run_replicas(
         return own, {name: x for name, x in named.items() if name not in separate}
 
     def one_replica(own: Values, shared: Values) -> Any:
-        outputs, state = _run_replica(program, {**own, **shared}, rules)
+        outputs, state = _run_replica(program, {**own, **shared}, replicas, overrides)
         return jax.tree.map(jnp.asarray, (outputs, *divide(state)))
 
     def one_device(own: Values, shared: Values) -> Any:
