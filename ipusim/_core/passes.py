@@ -74,6 +74,7 @@ from ipusim.lowering.xla.host_passes.delays import GuardDelayedCalls
 from ipusim.lowering.xla.host_passes.fences import FenceConvolutions
 from ipusim.lowering.xla.host_passes.fills import WriteOutFills
 from ipusim.lowering.xla.host_passes.inlining import InlineCalls
+from ipusim.lowering.xla.host_passes.joining import JoinPaddedParts
 from ipusim.lowering.xla.host_passes.partials import HalfPartials
 from ipusim.lowering.xla.host_passes.rolling import RollPipeline
 from ipusim.lowering.xla.host_passes.rounding import RoundResults, SeedRounding
@@ -237,6 +238,7 @@ def host_passes_for(program: Program, options: Options, target: Target) -> list[
         (GuardDelayedCalls.is_needed(program), GuardDelayedCalls()),
         (any(isinstance(op, TileClock) for op in program.ops()), CountCycles(plan)),
         (is_fused and RollPipeline.pays_off(program), RollPipeline()),
+        (is_fused and JoinPaddedParts.pays_off(program), JoinPaddedParts()),
         *((True, step) for step in numerics),
         (is_fused and _chosen(layout), InlineCalls()),
         *((is_fused and pays_off, step) for pays_off, step in layout),

@@ -14,10 +14,10 @@ _GOLDEN = 0x9E3779B1  # 2**32 over the golden ratio: consecutive multiples lie f
 
 
 def round_to(
-    x: Array, seed: Array | None, dtype: Any, overflow: str, infinity_overflows: bool = False
+    x: Array, chance: Array | None, dtype: Any, overflow: str, infinity_overflows: bool = False
 ) -> Array:
-    """`x` as `dtype`. With a seed, a value between two neighbours goes to each in proportion to
-    how near it is. Written out in arithmetic, because XLA may drop a plain cast and its way back.
+    """`x` as `dtype`. By a `uniform` chance, a value goes to each neighbour in proportion to how
+    near it is. Written out in arithmetic, because XLA may drop a plain cast and its way back.
     """
     info = jnp.finfo(dtype)
     if dtype == np.float32:
@@ -33,11 +33,11 @@ def round_to(
     negated = np.uint32((2 * _BIAS + info.nmant) << _MANTISSA_BITS) - exponent.astype(np.uint32)
     per_spacing = lax.bitcast_convert_type(negated, np.float32)
     steps = x * per_spacing
-    if seed is None:
+    if chance is None:
         whole = lax.round(steps, lax.RoundingMethod.TO_NEAREST_EVEN)
     else:
         below = jnp.floor(steps)
-        whole = jnp.where(steps - below > _uniform(seed, x.shape), below + 1, below)
+        whole = jnp.where(steps - below > chance, below + 1, below)
     # XLA repeats cheap producers inside each of their readers, but never a division. Ending on
     # one keeps it from repeating all of this, and all the rounded ops before it.
     return (whole / per_spacing).astype(dtype)
@@ -69,9 +69,10 @@ def spread_positions(shape: tuple[int, ...], start: Array) -> Array:
     return total
 
 
-def _uniform(seed: Array, shape: tuple[int, ...]) -> Array:
-    """24 random bits an element, in [0, 1). Threefry would take longer than the op itself."""
-    bits = spread_positions(shape, seed)
-    bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
-    bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
+def uniform(seed: Array, salt: np.uint32, shape: tuple[int, ...]) -> Array:
+    """24 random bits an element, in [0, 1). Threefry would take longer than the op itself.
+
+    The roundings that XLA fuses share one hash, and each takes the top of its own multiple of it.
+    """
+    bits = mix(spread_positions(shape, seed)) * (salt | 1)
     return (bits >> 8).astype(np.int32).astype(np.float32) * np.float32(2.0**-24)

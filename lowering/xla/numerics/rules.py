@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from ipusim.ir.graph import Op
 from ipusim.ir.ops.numerics import LOG2_SCALES, CheckFloats, CheckScale, Digest, RoundTo
-from ipusim.lowering.xla.numerics.rounding import mix, round_to, spread_positions
+from ipusim.lowering.xla.numerics.rounding import mix, round_to, spread_positions, uniform
 from ipusim.lowering.xla.rules import rule
 
 
@@ -32,9 +32,8 @@ def _pow2_scale(op: Op, log2_scale: Array) -> Array:
 
 @rule("round_to")
 def _round_to(op: RoundTo, x: Array, seed: Array | None = None) -> Array:
-    if seed is not None:
-        seed = seed * (_salt("site", op.site) | 1) + _salt("offset", op.site)
-    return round_to(x, seed, op.dtype, op.overflow, op.infinity_overflows)
+    chance = None if seed is None else uniform(seed, _salt("site", op.site), np.shape(x))
+    return round_to(x, chance, op.dtype, op.overflow, op.infinity_overflows)
 
 
 @rule("digest")
