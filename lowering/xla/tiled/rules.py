@@ -50,7 +50,8 @@ def tiled_rules(
     def planned(op: Op, *operands: Array) -> Any:
         if op not in plans or runs_whole(op, plans[op]):
             return RULES[op.kind](op, *operands)
-        result = runners[op.kind](op, plans[op].detail, *map(jnp.asarray, operands))
+        operands = tuple(devices.written(jnp.asarray(x)) for x in operands)
+        result = devices.written(runners[op.kind](op, plans[op].detail, *operands))
         dtype = jax.dtypes.canonicalize_dtype(op.output.dtype)
         return left_on_tiles(op, result.astype(dtype).reshape(op.output.shape))
 

@@ -1,5 +1,6 @@
 """Arrays with a tile axis: cutting a tensor into its layout's blocks, and spreading them."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -12,10 +13,12 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ipusim.lowering.tiles.mapping import Ints, Layout, ceil_div
+from ipusim.lowering.xla.compat import fence
 from ipusim.lowering.xla.devices import TILE_AXIS
 
 # With less work than this, in elements, sending it between devices takes longer than doing it.
 _MIN_SHARED_WORK = 1 << 19
+_MOST_UNROLLED = 32  # partials, which one kernel then reads in a single pass
 
 # A tile axis: where it is in each operand (None if all tiles get the same), and in the result.
 TileAxis = tuple[Sequence[int | None], int]
@@ -30,6 +33,10 @@ class Devices:
     @property
     def count(self) -> int:
         return self.mesh.shape[TILE_AXIS] if self.mesh else 1
+
+    def written(self, x: Array) -> Array:
+        """`x`, in memory. XLA would do its work again inside each rearrangement that reads it."""
+        return x if self.mesh or x.size < 2**12 else fence([x])[0]
 
     def would_share(self, work: int, tiles: int) -> bool:
         return work >= _MIN_SHARED_WORK and tiles >= self.count > 1
@@ -135,4 +142,6 @@ def fold(combine: Callable[[Array, Array], Array], partials: Array, axis: int) -
     def entry(index: Any) -> Array:
         return lax.dynamic_index_in_dim(partials, index, axis, keepdims=False)
 
+    if partials.shape[axis] <= _MOST_UNROLLED:
+        return functools.reduce(combine, jnp.unstack(partials, axis=axis))
     return lax.fori_loop(1, partials.shape[axis], lambda i, x: combine(x, entry(i)), entry(0))
