@@ -77,6 +77,7 @@ def _run_stage(
             results = _compute_set(after_squaring(op), results, second, kinds, slots)
         return results[:, : routed.outputs]
 
+    table = devices.written(table)
     operands = (table, jnp.asarray(first_rows, np.uint32), jnp.asarray(kinds, np.uint32))
     return devices.on_tiles(on_tiles, operands, [((0, 0, 0), 0)], table.size)
 
