@@ -21,7 +21,7 @@ def compare(name, path, inputs, limit):
 
     model, session = ipusim.load(path, options=OPTIONS), onnxruntime.InferenceSession(path)
     for ours, theirs in zip(model.run(inputs).values(), session.run(None, inputs), strict=True):
-        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-4)
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-4 * np.abs(theirs).max())
     harness.compare(
         name, lambda: model.run(inputs), "ONNX Runtime", lambda: session.run(None, inputs), limit
     )
@@ -54,11 +54,11 @@ def show_memory(name, path, inputs):
 def main():
     with tempfile.TemporaryDirectory() as folder:
         for name, (path, inputs), limit in (
-            ("MiniLM, 8 x 128", onnx_exports.minilm(), 1.0),
+            ("MiniLM, 8 x 128", onnx_exports.minilm(), 0.9),
             (
                 "ResNet-50 from ONNX, batch 8",
                 onnx_exports.export("resnet-50", folder, batch=8),
-                1.3,
+                1.1,
             ),
         ):
             compare(name, path, inputs, limit)

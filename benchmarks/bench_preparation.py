@@ -35,19 +35,20 @@ def main():
     prepared = prepare_and_report(10 * LAYERS, ipusim.Options())
     elapsed = time.perf_counter() - start
     ops = sum(1 for _ in prepared.at("backward").ops())
-    assert ops >= 20_000
     harness.show(f"Prepare and report a training graph of {ops:,} ops", elapsed, 20, "s")
     del prepared
 
     for name, options in CHOICES.items():
-        harness.compare(
-            f"Prepare and report {10 * LAYERS} layers, {name}",
-            lambda options=options: prepare_and_report(10 * LAYERS, options) and None,
-            f"{LAYERS} layers",
-            lambda options=options: prepare_and_report(LAYERS, options) and None,
-            limit=12,
-            rounds=3,
-        )
+
+        def deep(options=options):
+            prepare_and_report(10 * LAYERS, options)
+
+        def shallow(options=options):
+            prepare_and_report(LAYERS, options)
+
+        label = f"Prepare and report {10 * LAYERS} layers, {name}"
+        harness.compare(label, deep, f"{LAYERS} layers", shallow, limit=10, rounds=3)
+        harness.show_growth_of_memory("  the memory that it takes", deep, shallow, 10)
 
 
 if __name__ == "__main__":

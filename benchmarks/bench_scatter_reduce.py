@@ -91,7 +91,7 @@ def main(rows=1_000_000):
         problem = Problem(rows, features)
         forward(problem, "sum", 1.0)
         forward(problem, "mul", 1.0)
-        forward(problem, "max", 2.0)
+        forward(problem, "max", 1.2)
         forward(problem, "max", 1.0, constant=True)
         if features == 16:
             broadcast_index(problem)

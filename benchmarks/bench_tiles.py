@@ -34,7 +34,7 @@ def tiled_step():
 
     tiled, fused = stepper("tiled"), stepper("fused")
     np.testing.assert_allclose(tiled()[1], fused()[1], rtol=1e-4)
-    harness.compare("Transformer step, tiled on 1,472 tiles", tiled, "fused", fused, limit=5)
+    harness.compare("Transformer step, tiled on 1,472 tiles", tiled, "fused", fused, limit=2)
 
 
 def halves(*shape):

@@ -5,6 +5,7 @@ import resource
 import statistics
 import sys
 import time
+import tracemalloc
 
 import jax
 
@@ -39,6 +40,17 @@ def compare(name, ours, peer_name, peer, limit, rounds=9):
     own, other = medians(ours, peer, rounds=rounds)
     detail = f"{own * 1e3:.4g} ms; {peer_name} {other * 1e3:.4g} ms"
     return show(name, own / other, limit, "x", detail)
+
+
+def show_growth_of_memory(name, large, small, limit):
+    """Print the peak of Python's allocations during `large()` over that during `small()`."""
+    peaks = []
+    for work in (large, small):
+        tracemalloc.start()
+        work()
+        peaks.append(tracemalloc.get_traced_memory()[1] / 1e6)
+        tracemalloc.stop()
+    show(name, peaks[0] / peaks[1], limit, "x", f"{peaks[0]:.0f} MB; {peaks[1]:.0f} MB")
 
 
 def peak_gigabytes():

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jax
 
-from ipusim._core import cache, limits
+from ipusim._core import cache, limits, progress
 from ipusim._core.collector import paused_collector
 from ipusim._core.options import CHECKPOINTS, Options
 from ipusim._core.passes import (
@@ -51,6 +51,7 @@ class Prepared:
     """
 
     @paused_collector()
+    @progress.shown("preparing the program")
     def __init__(
         self,
         source: Program,
@@ -104,6 +105,7 @@ class Prepared:
 
     @functools.cached_property
     @paused_collector()
+    @progress.shown("planning tiles")
     def report(self) -> Report:
         def report_with(options: Options) -> Report:
             return self.under(options).report

@@ -1,5 +1,6 @@
 """Feeds a prepared program, runs it and collects its results, for every front end."""
 
+import contextlib
 import dataclasses
 import functools
 import threading
@@ -11,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ipusim._core import halves, limits, runs, tiled
+from ipusim._core import halves, limits, progress, runs, tiled
 from ipusim._core.options import Options
 from ipusim._core.prepared import Prepared
 from ipusim._tracing.values import abstract
@@ -30,6 +31,7 @@ from ipusim.lowering.xla.numerics.rules import digest
 
 RUN_COUNT = "<runs>"  # a seed that a front end may declare, and the runner then counts
 Values = Mapping[str, Any]
+_NO_WAIT = contextlib.nullcontext()
 
 
 class Runner:
@@ -163,6 +165,7 @@ class Runner:
     def _home(self, name: str) -> dict[str, jax.Array]:
         return self._changing if name in self.written else self._fixed
 
+    @progress.shown("compiling")
     def compile(self, given: Values) -> None:
         """Do now what the first `run` on values of these types would. Constants may follow."""
         if self._half:
@@ -178,7 +181,7 @@ class Runner:
 
     def run(self, given: Values) -> dict[str, jax.Array]:
         """The outputs. Once they are read, the caller may refill the arrays that it gave."""
-        with self._lock:
+        with self._lock, _NO_WAIT if self._runs else progress.shown("compiling"):
             if self._half:
                 return self._run_halves(given)
             outputs, changing, self._scratch = self._call(*self._arguments(given))

@@ -1,5 +1,6 @@
 """The life cycle of a wrapped model."""
 
+import contextlib
 import datetime
 import logging
 import time
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 
 from ipusim._core import options as core
+from ipusim._core import progress
 from ipusim._core.prepared import Prepared
 from ipusim._files import PathLike
 from ipusim._report import Report
@@ -103,7 +105,7 @@ class PoplarExecutor:
         if self._optimizer is not None:
             self._log_unread_names()
         start = time.perf_counter()
-        with as_poptorch_errors():
+        with as_poptorch_errors(), self._progress(), progress.shown("tracing"):
             compilation = self._compilation(call)
             if self._loaded and self._loaded.hash != compilation.prepared.hash:
                 raise Error("The executable was saved from another model, options or version.")
@@ -116,6 +118,9 @@ class PoplarExecutor:
         if attaches:
             self.attachToDevice()
         return self._device
+
+    def _progress(self) -> contextlib.AbstractContextManager[None]:
+        return progress.hidden(not self._options._show_compilation_progress_bar)
 
     def _compilation(self, call: Call) -> Compilation:
         return Compilation(
@@ -133,7 +138,7 @@ class PoplarExecutor:
         if not self._is_attached:
             self.attachToDevice()
         self._has_run = True
-        with as_poptorch_errors():
+        with as_poptorch_errors(), self._progress():
             return device.run(list(tensors_in(call.structure, self._first_call.structure)))
 
     def _compiled(self) -> Device:

@@ -1,5 +1,6 @@
 """`ipusim.jit`: `jax.jit`, by way of the IR."""
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
+from ipusim._core import progress
 from ipusim._core.batches import BatchSplit
 from ipusim._core.collector import paused_collector
 from ipusim._core.options import Options, resolve
@@ -39,6 +41,11 @@ class _Ticket(int):
     has gone, so a trace returns this and not the program."""
 
 
+class _Given(threading.local):
+    call: Any = None  # the arguments, since a tracer hides the sharding of its array
+    wait: contextlib.ExitStack | None = None  # what shows progress until the call returns
+
+
 class CompiledFunction:
     """A function that runs on the emulator. It is traced once for each signature, as in JAX."""
 
@@ -61,11 +68,10 @@ class CompiledFunction:
         self._recipe: tuple[Any, ...] | None = None
         calls: dict[int, Any] = {}
         self._calls, tickets = calls, itertools.count()
-        # A tracer hides the sharding of its array, so a call leaves its arguments here.
-        given = self._given = threading.local()
+        given = self._given = _Given()
 
         def trace(*args: Any, **kwargs: Any) -> _Ticket:
-            of_call = getattr(given, "call", None)
+            of_call = given.call
             original = of_call or (args, kwargs)
             if boxing and boxing.is_needed(*original):
                 if of_call:
@@ -73,11 +79,14 @@ class CompiledFunction:
                 boxing.is_on = True  # so that no call finds what `lower` has traced without boxes
             ticket, arguments = _Ticket(next(tickets)), Arguments(fun, args, kwargs)
             shardings = arguments.shardings_in(*original)
-            with paused_collector():
+            with paused_collector(), progress.shown("tracing"):
                 calls[ticket] = analyse(arguments.with_shardings(shardings))
             return ticket
 
         def run(*args: Any, **kwargs: Any) -> Any:
+            if given.call and not given.wait:  # XLA compiles after this returns
+                given.wait = contextlib.ExitStack()
+                given.wait.enter_context(progress.shown("compiling"))
             call = calls[self._traces.eval_shape(*args, **kwargs)]
             return call.run(call.arguments.leaves(args, kwargs))
 
@@ -186,13 +195,16 @@ def _or_nested(
     return lambda *args, **kwargs: (jitted if is_importing() else call)(*args, **kwargs)
 
 
-def _remembering(function: Callable[..., Any], given: threading.local) -> Callable[..., Any]:
+def _remembering(function: Callable[..., Any], given: _Given) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         given.call = args, kwargs
         try:
             return function(*args, **kwargs)
         finally:
             given.call = None
+            if wait := given.wait:
+                given.wait = None
+                wait.close()
 
     return call
 
