@@ -5,7 +5,7 @@ import dataclasses
 import json
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from ipusim._core.options import Options
 from ipusim._files import write_text
 from ipusim._report import Report, text
 from ipusim._report.compare import compare
+from ipusim._report.pages import comparison
 from ipusim._report.units import format_bytes, format_table, printable
 from ipusim.ir.errors import Error
 from ipusim.ir.formats import json_format
@@ -110,14 +111,18 @@ def plan(arguments: argparse.Namespace) -> int:
         return _MISSED
     print(plans.table(flags.as_flags))
     print(f"\n{plans[0].report}")
-    _save(plans[0].report, arguments)
+    _save(plans[0].report, arguments, lambda: plans.to_html(flags.as_flags))
     return 0
 
 
 def diff(arguments: argparse.Namespace) -> int:
     """Compare two reports that were saved as JSON."""
+    _require_writable(arguments)
     before, after = Report.load(arguments.before), Report.load(arguments.after)
     print(compare(before, after))
+    if arguments.html:
+        write_text(arguments.html, comparison.render(before, after))
+        print(f"Saved {arguments.html}")
     return _judge(budgets.grown(before, after, arguments))
 
 
@@ -174,7 +179,13 @@ def execute(arguments: argparse.Namespace) -> int:
 
 def _setting(arguments: argparse.Namespace) -> tuple[Target, Options]:
     """The target and the options. Whatever can be refused before the work starts is."""
-    taken = {os.path.realpath(arguments.source)} if "source" in arguments else set()
+    _require_writable(arguments)
+    return target(arguments.target or "gc200"), Options(**flags.given_options(arguments))
+
+
+def _require_writable(arguments: argparse.Namespace) -> None:
+    read = (getattr(arguments, name, None) for name in ("source", "before", "after"))
+    taken = {os.path.realpath(Path(path).expanduser()) for path in read if path}
     for path in filter(None, (getattr(arguments, name, None) for name in ("output", *FORMATS))):
         resolved = os.path.realpath(Path(path).expanduser())
         if resolved in taken:
@@ -182,7 +193,6 @@ def _setting(arguments: argparse.Namespace) -> tuple[Target, Options]:
         if not os.path.isdir(os.path.dirname(resolved)):
             raise Error(f"Cannot write {path}: its folder does not exist.")
         taken.add(resolved)
-    return target(arguments.target or "gc200"), Options(**flags.given_options(arguments))
 
 
 def _is_saved_ir(path: str) -> bool:
@@ -192,10 +202,15 @@ def _is_saved_ir(path: str) -> bool:
         return False  # loading it as a report says what is wrong
 
 
-def _save(made: Report, arguments: argparse.Namespace) -> None:
+def _save(
+    made: Report, arguments: argparse.Namespace, page: Callable[[], str] | None = None
+) -> None:
     for format in FORMATS:
         if path := getattr(arguments, format):
-            made.save(path, format)  # type: ignore[arg-type]
+            if format == "html" and page:
+                write_text(path, page())
+            else:
+                made.save(path, format)  # type: ignore[arg-type]
             print(f"Saved {path}")
 
 

@@ -87,11 +87,12 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     )
     plan.add_argument("--goal", choices=("throughput", "latency"), help="for inference")
     plan.add_argument("--quiet", action="store_true", help="show no progress")
-    _add_saving(plan, "the fastest plan's report")
+    _add_saving(plan, "the fastest plan's report (--html adds all the candidates)")
 
     diff = add("diff", commands.diff, "BEFORE.json AFTER.json [options]")
     diff.add_argument("before", metavar="BEFORE.json")
     diff.add_argument("after", metavar="AFTER.json")
+    diff.add_argument("--html", metavar="FILE", help="save both side by side, as one page")
     budgets.add_growth_flags(diff)
 
     ir = add("ir", commands.ir, "SOURCE [options]")

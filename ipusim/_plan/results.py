@@ -2,9 +2,13 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 from ipusim._core.options import Options
+from ipusim._files import PathLike, write_text
 from ipusim._report import Report
+from ipusim._report.pages import plans as plans_page
+from ipusim._report.parts import Candidate
 from ipusim._report.prediction import TIGHT
 from ipusim._report.units import format_bytes, format_number, format_seconds, format_table
 from ipusim.ir.errors import Error
@@ -60,16 +64,37 @@ class Plan:
 class Plans(list[Plan]):
     """Fastest first. Each of the others needs less memory or fewer IPUs than those before it."""
 
+    _others: tuple[tuple[Options, Candidate], ...] = ()  # that were tried, without their reports
+
     @classmethod
     def best_of(cls, plans: Iterable[Plan]) -> "Plans":
-        kept = cls()
-        for plan in sorted((plan for plan in plans if plan.fits), key=Plan.rank):
+        kept, tried = cls(), sorted(plans, key=Plan.rank)
+        for plan in (plan for plan in tried if plan.fits):
             rivals = (faster.report.peak_tile_bytes for faster in kept if faster.ipus <= plan.ipus)
             leanest = min(rivals, default=float("inf"))
             if plan.report.peak_tile_bytes < leanest * (1 - _WORTHWHILE_SAVING):
                 kept.append(plan)
         del kept[_MOST_PLANS:]
+        listed = set(map(id, kept))
+        kept._others = tuple((p.options, _candidate(p)) for p in tried if id(p) not in listed)
         return kept
+
+    def to_html(self, spell: Callable[[Options], str] = "ipusim.{!r}".format) -> str:
+        """A page of all that were tried, by memory and speed, and the profile of the best."""
+        own = [(plan.options, _candidate(plan)) for plan in self]
+        listed, others = (
+            [each._replace(options=spell(options)) for options, each in pairs]
+            for pairs in (own, self._others)
+        )
+        return plans_page.render(listed, others, self[0].report)
+
+    def save(self, path: PathLike) -> None:
+        """Write `to_html` to a file."""
+        if Path(path).suffix.lower() not in (".html", ".htm"):
+            raise Error(
+                f"Plans are saved as a page, so end {path} with .html. Or save a `.report`."
+            )
+        write_text(path, self.to_html())
 
     def table(self, spell: Callable[[Options], str] = repr) -> str:
         rows = [("modelled time", "samples/s", "fullest tile", "verdict", "IPUs", "options")]
@@ -83,3 +108,9 @@ class Plans(list[Plan]):
 
     def __repr__(self) -> str:
         return self.table()
+
+
+def _candidate(plan: Plan) -> Candidate:
+    report = plan.report
+    figures = report.seconds, report.samples_per_second, report.peak_tile_bytes
+    return Candidate("", *figures, report.verdict, plan.fits, plan.ipus)

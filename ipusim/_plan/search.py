@@ -20,7 +20,6 @@ from ipusim._plan.sizes import Sizes
 from ipusim._plan.space import SEARCHED, SETTINGS, Problem, Space, divisors
 from ipusim._report import Report
 from ipusim._report.prediction import TIGHT
-from ipusim._report.text import category_name
 from ipusim._report.units import format_bytes, format_seconds
 from ipusim.ir.errors import Error
 
@@ -315,9 +314,8 @@ class Search:
 def _described(report: Report) -> str:
     figures = f"{format_seconds(report.seconds)}, {format_bytes(report.peak_tile_bytes)}"
     if not report.fits:
-        use = max(report.fullest_ipu.memory, key=lambda each: each.on_fullest_tile)
-        most = f"{format_bytes(use.on_fullest_tile)} of {category_name(use.category)}"
-        return f"{figures} (does not fit, with {most})"
+        purpose, nbytes = next(iter(report.memory_by("purpose").items()))
+        return f"{figures} (does not fit; {purpose} {format_bytes(nbytes)})"
     if not report.fits_streaming_memory:
         return f"{figures} (overflows streaming memory)"
     return figures if report.verdict == "fits" else f"{figures} ({report.verdict})"

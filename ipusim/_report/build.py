@@ -9,14 +9,17 @@ from typing import Any
 
 from ipusim._core.options import Options, planning_choices
 from ipusim._report import caveats, timeline
+from ipusim._report.collectives import time_by_axis
 from ipusim._report.fixes import find_fixes
 from ipusim._report.ipus import describe_ipus
+from ipusim._report.op_facts import Facts, facts_of, shapes_of
 from ipusim._report.parts import MeshAxis, OpCost, StageCost
 from ipusim._report.report import Report
 from ipusim.ir.graph import Origin
 from ipusim.ir.mesh import size_of
 from ipusim.ir.ops.composites import Composite
 from ipusim.ir.program import Program
+from ipusim.lowering.tiles.op_plan import OpPlan
 from ipusim.lowering.tiles.targets import Target
 from ipusim.lowering.tiles.walk import plan_program
 from ipusim.lowering.tiles.walk.ramps import FILL_AND_FLUSH
@@ -39,7 +42,7 @@ def build_report(
     device = schedule(routines, lambda step: step.plan.cycles)
     whole = schedule(routines, lambda s: s.plan.cycles + target.cycles(s.plan.host_seconds))
     runs = count_runs(routines)
-    ops = _op_costs(routines, device)
+    ops = _op_costs(routines, device, target)
 
     def total(field: str) -> Any:
         return sum(n * sum(getattr(step.plan, field) for step in r.steps) for r, n in runs.items())
@@ -70,6 +73,7 @@ def build_report(
         unmodelled=caveats.unmodelled(runs),
         library_ops=tuple(sorted({op.title for op in program.ops() if isinstance(op, Composite)})),
         mesh=_mesh_axes(program, len(ipus), target),
+        collectives=time_by_axis(program, runs),
         ipus=ipus,
         stages=_stage_costs(runs),
         ops=ops,
@@ -116,21 +120,47 @@ def _runs_of_steps(
                 yield step, seen_from(caller, step.origin), times, counts * waits
 
 
-def _op_costs(routines: list[Routine], schedules: dict[Routine, Schedule]) -> tuple[OpCost, ...]:
+def _op_costs(
+    routines: list[Routine], schedules: dict[Routine, Schedule], target: Target
+) -> tuple[OpCost, ...]:
     rows: dict[tuple[Any, ...], list[int]] = {}
+    leaders: dict[tuple[Any, ...], tuple[int, Facts]] = {}  # the slowest plan of each row
+    facts: dict[OpPlan, Facts] = {}
+    kind: tuple[Any, ...] = ()
+    last = None
     for step, origin, runs, awaited in _runs_of_steps(routines, schedules):
         plan = step.plan
-        section = "recompute" if step.settings.recomputed else step.settings.section.value
-        source = (origin.file, origin.line, origin.module, origin.node)
-        key = (timeline.name_of(step), *source, section, step.place.ipu, plan.rough)
-        row = rows.setdefault(key, [0] * 6)
+        if step is not last:
+            section = "recompute" if step.settings.recomputed else str(step.settings.section)
+            kind, last = (timeline.name_of(step), section, step.place.ipu, plan.rough), step
+            shapes = shapes_of(step)
+            if plan not in facts:
+                facts[plan] = facts_of(step, target)
+        key = (origin, kind, shapes)
+        row, own = rows.setdefault(key, [0] * 7), facts[plan]
         row[0] += runs
         row[1] += awaited * plan.compute_cycles
         row[2] += awaited * plan.exchange_cycles
         row[3] += awaited * plan.sync_cycles
         row[4] += runs * plan.cycles
         row[5] += runs * plan.flops
-    costs = [OpCost._make((*key[:-1], *map(int, row), bool(key[-1]))) for key, row in rows.items()]
+        row[6] += runs * own.exchange_bytes
+        if key not in leaders or plan.cycles > leaders[key][0]:
+            leaders[key] = plan.cycles, own
+
+    best = target.peak_flops() / target.clock_hz
+    costs = []
+    for key, row in rows.items():
+        origin, (name, section, ipu, rough), shapes = key
+        *figures, busy, flops, moved = map(int, row)
+        source, own = (origin.file, origin.line, origin.module, origin.node), leaders[key][1]
+        share = round(flops / (busy * best), 4) if busy else 0.0
+        details = shapes, share, own.tiles, moved, own.plan, own.limit
+        costs.append(
+            OpCost._make(
+                (name, *source, section, ipu, *figures, busy, flops, bool(rough), *details)
+            )
+        )
     return tuple(sorted(costs, key=lambda cost: (-cost.cycles, -cost.busy_cycles)))
 
 

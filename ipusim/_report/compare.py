@@ -1,9 +1,9 @@
-"""Two reports side by side."""
+"""How two reports differ."""
 
 from collections.abc import Callable
 
 from ipusim._report import text
-from ipusim._report.report import Report
+from ipusim._report.prediction import Prediction
 from ipusim._report.units import (
     format_bytes,
     format_number,
@@ -23,31 +23,50 @@ _FIGURES: dict[str, Callable[[float], str]] = {
     "seconds": format_seconds,
     "host_seconds": format_seconds,
     "samples_per_second": format_number,
+    "utilisation": "{:.0%}".format,
     "link_bytes": format_bytes,
     "streaming_bytes": format_bytes,
 }
 _MOST_CHANGES = 5
 
 
-def compare(before: Report, after: Report) -> str:
-    rows: list[tuple[str, ...]] = [("", "before", "after", "change")]
-    rows.append(("fits", *("yes" if report.fits else "no" for report in (before, after)), ""))
-    rows.append(("verdict", before.verdict, after.verdict, ""))
+Parts = Callable[[Prediction], dict[str, int]]
+_PARTS: dict[str, Parts] = {
+    "Cycles by op": lambda report: report.cycles_by("op"),
+    "Cycles by line": lambda report: report.cycles_by("line"),
+    "Bytes on the fullest tile": lambda report: report.memory_by("purpose"),
+}
+
+
+def compare(before: Prediction, after: Prediction) -> str:
+    rows = [("", "before", "after", "change"), *figures(before, after)]
+    for heading, parts in _PARTS.items():
+        if changes := largest_changes(parts(before), parts(after), _MOST_CHANGES, "{:,}".format):
+            rows += [("", "", "", ""), (heading, "", "", "")]
+            rows += [(f"  {name}", *rest) for name, *rest in changes]
+    lines = [f"before: {text.title(before)}", f"after:  {text.title(after)}"]
+    lines += [f"option {name}: {a} -> {b}" for name, a, b in changed_options(before, after)]
+    return "\n".join(map(printable, [*lines, "", *format_table(rows, "<>>>")]))
+
+
+def figures(before: Prediction, after: Prediction) -> list[tuple[str, ...]]:
+    rows: list[tuple[str, ...]] = [
+        ("fits", *("yes" if report.fits else "no" for report in (before, after)), ""),
+        ("verdict", before.verdict, after.verdict, ""),
+    ]
     for name, shown in _FIGURES.items():
         old, new = getattr(before, name) or 0, getattr(after, name) or 0
         if old or new:
             rows.append((name, shown(old), shown(new), _change(old, new)))
-    rows += _largest_changes("Cycles by op", before.cycles_by("op"), after.cycles_by("op"))
-    rows += _largest_changes("Cycles by line", before.cycles_by("line"), after.cycles_by("line"))
-    held = [{u.category: u.on_fullest_tile for u in r.fullest_ipu.memory} for r in (before, after)]
-    rows += _largest_changes("Bytes on the fullest tile", *held)
+    return rows
 
-    lines = [f"before: {text.title(before)}", f"after:  {text.title(after)}"]
-    for name in dict.fromkeys([*before.options, *after.options]):
-        old, new = (report.options.get(name, "default") for report in (before, after))
-        if old != new:
-            lines.append(f"option {name}: {old} -> {new}")
-    return "\n".join(map(printable, [*lines, "", *format_table(rows, "<>>>")]))
+
+def changed_options(before: Prediction, after: Prediction) -> list[tuple[str, ...]]:
+    rows = [
+        (name, *(report.options.get(name, "default") for report in (before, after)))
+        for name in dict.fromkeys([*before.options, *after.options])
+    ]
+    return [row for row in rows if row[1] != row[2]]
 
 
 def _change(old: float, new: float) -> str:
@@ -56,14 +75,13 @@ def _change(old: float, new: float) -> str:
     return f"{new / old - 1:+.1%}" if old else "new"
 
 
-def _largest_changes(
-    heading: str, before: dict[str, int], after: dict[str, int]
-) -> list[tuple[str, str, str, str]]:
+def largest_changes(
+    before: dict[str, int], after: dict[str, int], most: int, shown: Callable[[int], str]
+) -> list[tuple[str, ...]]:
     pairs = {name: (before.get(name, 0), after.get(name, 0)) for name in before | after}
     changed = sorted(pairs.items(), key=lambda item: -abs(item[1][1] - item[1][0]))
-    rows = [
-        (f"  {text.short_source(name)}", f"{old:,}", f"{new:,}", _change(old, new))
-        for name, (old, new) in changed[:_MOST_CHANGES]
+    return [
+        (text.short_source(name), shown(old), shown(new), _change(old, new))
+        for name, (old, new) in changed[:most]
         if old != new
     ]
-    return [("", "", "", ""), (heading, "", "", ""), *rows] if rows else []

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ipusim._report.purposes import of_category
 from ipusim.ir.graph import Origin
 
 
@@ -16,7 +17,7 @@ class MemoryUse(NamedTuple):
 
 
 class LiveTensor(NamedTuple):
-    """A tensor that is live when the fullest tile is at its peak."""
+    """A tensor that lies, for a while or always, on the fullest tile of its IPU."""
 
     name: str
     type: str
@@ -24,6 +25,16 @@ class LiveTensor(NamedTuple):
     source: str
     tile_bytes: int  # on that tile
     bytes: int
+    purpose: str = ""  # such as "kept for the backward pass"; docs/reports.md lists them
+    module: str = ""
+
+
+class Lifetime(NamedTuple):
+    """The first and the last of `Report.steps` at which one of `IpuReport.tensors` is live."""
+
+    tensor: int
+    first: int
+    last: int
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,17 +51,29 @@ class IpuReport:
     live_tensors: tuple[LiveTensor, ...]  # the largest, largest first
     stash_bytes: int
     busy_cycles: int  # of its compute tiles
+    tensors: tuple[LiveTensor, ...] = ()  # all that ever lie on the fullest tile
+    lifetimes: tuple[Lifetime, ...] = ()
 
     @property
     def peak_tile_bytes(self) -> int:
         return max(self.tile_bytes)
+
+    @property
+    def overheads(self) -> list[LiveTensor]:
+        """What is always on the fullest tile and is not among `tensors`: code and gaps."""
+        listed = {tensor.category for tensor in self.tensors} | {"temporary"}
+        return [
+            LiveTensor(name.replace("_", " "), "", name, "", here, total, of_category(name))
+            for name, here, _, total in self.memory
+            if here and name not in listed
+        ]
 
     def __repr__(self) -> str:
         return f"<IPU {self.index}: {self.peak_tile_bytes:,} bytes on tile {self.fullest_tile}>"
 
 
 class OpCost(NamedTuple):
-    """All the ops of one kind that came from one place in the user's program.
+    """All the ops of one kind and shape that came from one place in the user's program.
 
     Compute, exchange and sync count the runs that the whole program waits for, so they add up to
     the report's. `busy_cycles` also counts runs that overlap with work on other tiles.
@@ -70,6 +93,12 @@ class OpCost(NamedTuple):
     busy_cycles: int
     flops: int
     rough: bool
+    shapes: str = ""
+    peak_share: float = 0.0  # its rate while it runs, over the chip's best in float16
+    tiles: int = 0
+    exchange_bytes: int = 0  # of all runs: over links or off the chip, or else between tiles
+    plan: str = ""
+    limit: str = ""  # what most of its time goes to
 
     @property
     def cycles(self) -> int:
@@ -121,6 +150,26 @@ class MeshAxis(NamedTuple):
     size: int
     stride: int  # how many IPUs apart its neighbours are
     links: str  # "IPU-Links" within a rack, or "gateways" between racks
+
+
+class AxisTime(NamedTuple):
+    """The collectives along one axis of the mesh, or along several at once."""
+
+    axis: str
+    cycles: int
+    link_bytes: int
+
+
+class Candidate(NamedTuple):
+    """What a search learnt of one set of options, which are spelt as a user would give them."""
+
+    options: str
+    seconds: float
+    samples_per_second: float | None
+    tile_bytes: int
+    verdict: str
+    fits: bool
+    ipus: int
 
 
 class _Change(NamedTuple):

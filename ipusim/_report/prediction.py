@@ -11,7 +11,18 @@ from types import SimpleNamespace
 from typing import Literal
 
 import ipusim._report.popvision as popvision
-from ipusim._report.parts import Fix, IpuReport, MeshAxis, OpCost, Span, StageCost, StepRow
+import ipusim._report.purposes as purposes
+from ipusim._report.parts import (
+    AxisTime,
+    Fix,
+    IpuReport,
+    LiveTensor,
+    MeshAxis,
+    OpCost,
+    Span,
+    StageCost,
+    StepRow,
+)
 from ipusim.ir.errors import Error, suggest
 from ipusim.ir.graph import Origin
 from ipusim.lowering.tiles.targets import Target
@@ -28,6 +39,7 @@ _GROUPS: dict[str, Callable[[OpCost], str]] = {
     "line": lambda op: str(Origin(op.file, op.line, node=op.node)) or op.module,
     "section": lambda op: op.section,
 }
+_MEMORY_GROUPS = ("purpose", "module")
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -57,6 +69,7 @@ class Prediction:
     unmodelled: tuple[str, ...] = ()  # the parts whose work is not known, and could matter
     library_ops: tuple[str, ...] = ()  # that were recognised, and costed as the library runs them
     mesh: tuple[MeshAxis, ...] = ()  # over which `replicas` lie, if the program is partitioned
+    collectives: tuple[AxisTime, ...] = ()  # the slowest axis first
     ipus: tuple[IpuReport, ...]
     stages: tuple[StageCost, ...]
     ops: tuple[OpCost, ...]  # costliest first
@@ -176,6 +189,22 @@ class Prediction:
         return max(0.0, 1 - busiest / self.cycles) if self.cycles else 0.0
 
     @property
+    def ipu_utilisation(self) -> tuple[float, ...]:
+        """For each IPU, the share of `cycles` in which it works or exchanges."""
+        return tuple(min(1.0, ipu.busy_cycles / max(1, self.cycles)) for ipu in self.ipus)
+
+    @property
+    def utilisation(self) -> float:
+        """The mean over the IPUs in use."""
+        return sum(self.ipu_utilisation) / len(self.ipus)
+
+    @property
+    def pod_utilisation(self) -> float:
+        """The mean over all the target's IPUs, of which some may stand idle."""
+        used = self.replicas * len(self.ipus)
+        return self.utilisation * used / max(used, self.target.ipus or used)
+
+    @property
     def slowest_stage(self) -> int | None:
         return max(self.stages, key=lambda stage: stage.cycles).stage if self.stages else None
 
@@ -186,6 +215,35 @@ class Prediction:
         Each is found by making another report, so this takes a while. A loaded report has none.
         """
         return self._find_fixes(self) if self._find_fixes and not self.fits else ()
+
+    def live_at(self, step: int | None = None) -> tuple[LiveTensor, ...]:
+        """All that fills the fullest tile of a step's IPU then, largest first. By default the step
+        is the program's peak."""
+        if step is None:
+            ipu, step = self.fullest_ipu, self.fullest_ipu.peak_step
+            total = ipu.peak_tile_bytes
+        elif 0 <= step < len(self.steps):
+            ipu, total = self.ipus[self.steps[step].ipu], self.steps[step].live_bytes
+        else:
+            raise Error(f"There is no step {step!r}: the report has {len(self.steps):,}, from 0.")
+        live = [ipu.tensors[n] for n, first, last in ipu.lifetimes if first <= step <= last]
+        live += ipu.overheads
+        if (rest := total - sum(tensor.tile_bytes for tensor in live)) > 0:
+            row = self.steps[step]
+            name, purpose = f"working memory of {row.kind}", purposes.PLAN
+            if not ipu.lifetimes:
+                name = purpose = purposes.UNKNOWN
+            live.append(LiveTensor(name, "", "temporary", row.source, rest, 0, purpose))
+        return tuple(sorted(live, key=lambda tensor: -tensor.tile_bytes))
+
+    def memory_by(self, group: Literal["purpose", "module"]) -> dict[str, int]:
+        """`peak_tile_bytes`, shared out and sorted with the largest first."""
+        if group not in _MEMORY_GROUPS:
+            raise Error(f"Cannot group memory by {group!r}. {suggest(group, _MEMORY_GROUPS)}")
+        totals: Counter[str] = Counter()
+        for tensor in self.live_at():
+            totals[getattr(tensor, group) or f"({tensor.purpose})"] += tensor.tile_bytes
+        return dict(totals.most_common())
 
     def cycles_by(self, group: Literal["op", "module", "line", "section"]) -> dict[str, int]:
         """`cycles`, shared out and sorted with the costliest first."""

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Literal
 
 from ipusim._files import PathLike, write_text
-from ipusim._report import exports, page, storage, text
+from ipusim._report import exports, storage, text
+from ipusim._report.pages import document, profile
 from ipusim._report.prediction import Prediction
 from ipusim.ir.errors import Error, suggest
 
@@ -31,7 +32,7 @@ class Report(Prediction):
 
     def to_html(self) -> str:
         """The profile, as one self-contained page."""
-        return page.render(self)
+        return profile.render(self)
 
     def save(
         self, path: PathLike, format: Literal["json", "html", "csv", "trace"] | None = None
@@ -58,7 +59,7 @@ class Report(Prediction):
         return {**vars(self), "_find_fixes": None}
 
     def _repr_html_(self) -> str | None:
-        return page.render_frame(self)
+        return document.in_frame(self.to_html()) if document.can_draw() else None
 
     def __repr__(self) -> str:
         return text.summary(self)

@@ -26,7 +26,7 @@ VERSION = 1
 _HEADLINES = ("fits", "peak_tile_bytes", "cycles", "seconds")
 _DERIVED = (
     *(*_HEADLINES, "verdict", "margin_bytes", "samples_per_second"),
-    *("total_bytes", "rough_share", "bubble"),
+    *("total_bytes", "rough_share", "bubble", "utilisation", "pod_utilisation"),
 )
 _MOST_DIGITS = 100  # so that no product of a file's numbers overflows a float
 _LARGEST_NUMBER = 10.0**_MOST_DIGITS
@@ -129,6 +129,8 @@ def _check(report: Prediction, data: dict[str, Any]) -> None:
         held = sum(use.on_fullest_tile for use in ipu.memory)
         require(fullest == (ipu.peak_tile_bytes,) == (held,), f"IPU {index}'s bytes do not add up")
         require(ipu.peak_step < max(1, len(report.steps)), f"IPU {index} peaks at no step")
+        is_whole = all(each.tensor < len(ipu.tensors) for each in ipu.lifetimes)
+        require(is_whole, f"IPU {index} names a tensor that it lacks")
     rows: tuple[Any, ...] = (*report.steps, *report.timeline, *report.stages, *report.ops)
     require(all(row.ipu < len(report.ipus) for row in rows), "it names an IPU that it lacks")
     require(sum(op.cycles for op in report.ops) == report.cycles, "its cycles do not add up")

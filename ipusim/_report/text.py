@@ -4,8 +4,9 @@ import math
 import os
 import re
 
-from ipusim._report.parts import Fix
+from ipusim._report.parts import Fix, LiveTensor, OpCost
 from ipusim._report.prediction import TIGHT, Prediction
+from ipusim._report.purposes import REMEDIES
 from ipusim._report.units import (
     format_bytes,
     format_number,
@@ -18,6 +19,8 @@ from ipusim._report.units import (
 _SHOWN_TENSORS = 6
 _SHOWN_OPS = 4
 _SHOWN_IPUS = 6
+_SHOWN_PURPOSES = 4
+_SHOWN_ROWS = 2
 
 
 def summary(report: Prediction) -> str:
@@ -27,7 +30,8 @@ def summary(report: Prediction) -> str:
     rows += [("Time", line) for line in _time(report)]
     rows += [("Traffic", line) for line in traffic(report)]
     rows += [("IPUs", line) for line in _ipus(report)]
-    rows += [("Mesh", line) for line in mesh(report)]
+    rows += [("Busy", utilisation(report))] if ipus_in_all(report) > 1 else []
+    rows += [("Mesh", line) for line in (*mesh(report), *collectives(report))]
     rows += [("Library", names)] if (names := library_ops(report)) else []
     rows += [("Rough", roughness(report)), *(("Note", note) for note in report.notes)]
     lines = [f"{title(report)}: {verdict(report)}"]
@@ -76,15 +80,16 @@ def margin(report: Prediction) -> str:
 def bottleneck(report: Prediction) -> str:
     """What to look at first, in a sentence."""
     if not report.fits:
-        use = report.fullest_ipu.memory[0]
-        share = format_share(use.on_fullest_tile, report.peak_tile_bytes)
-        return f"The largest part of the fullest tile, {share}, is {category_name(use.category)}."
+        purpose, nbytes = next(iter(report.memory_by("purpose").items()))
+        share = format_share(nbytes, report.peak_tile_bytes)
+        remedy = f" {REMEDIES[purpose]}." if purpose in REMEDIES else ""
+        return f"The largest part of the fullest tile, {share}, is: {purpose}.{remedy}"
     if 2 * report.host_seconds > report.seconds:
         return (
             f"Host transfers take {format_share(report.host_seconds, report.seconds)} of the time."
         )
-    if report.bubble > 0.4:
-        return f"Even the busiest IPU waits for the others for {report.bubble:.0%} of the cycles."
+    if report.cycles and report.utilisation < 0.6 and len(report.ipus) > 1:
+        return f"The IPUs wait for each other for {1 - report.utilisation:.0%} of the cycles."
     if not report.cycles:
         return "The device has nothing to compute."
     kind, cycles = next(iter(report.cycles_by("op").items()))
@@ -112,7 +117,37 @@ def phases(report: Prediction) -> str:
 def pipeline(report: Prediction) -> str:
     slowest = next((s for s in report.stages if s.stage == report.slowest_stage), None)
     stage = f", slowest stage {slowest.stage} on IPU {slowest.ipu}" if slowest else ""
-    return f"bubble {format_share(report.bubble, 1)}{stage}"
+    return f"bubble {format_share(report.bubble, 1)} (the wait of the busiest IPU){stage}"
+
+
+def utilisation(report: Prediction) -> str:
+    used, shares = report.replicas * len(report.ipus), report.ipu_utilisation
+    line = f"{format_share(report.utilisation, 1)} of the cycles on {_counted(used, 'IPU')}"
+    if len(report.ipus) > 1:
+        line += f", from {format_share(min(shares), 1)} to {format_share(max(shares), 1)}"
+    if ipus_in_all(report) > used:
+        line += f"; {format_share(report.pod_utilisation, 1)} over all {ipus_in_all(report)}"
+    return line
+
+
+def ipus_in_all(report: Prediction) -> int:
+    return max(report.target.ipus or 0, report.replicas * len(report.ipus))
+
+
+def collectives(report: Prediction) -> list[str]:
+    clock = report.target.clock_hz
+    return [
+        f"collectives along {row.axis}: {format_seconds(row.cycles / clock)} "
+        f"({format_share(row.cycles, report.cycles)} of the cycles), {format_bytes(row.link_bytes)}"
+        for row in report.collectives
+    ]
+
+
+def op_line(report: Prediction, op: OpCost) -> str:
+    rate = f"{format_share(op.peak_share, 1)} of peak, " if op.flops else ""
+    place = f" at {short_source(op.source)}" if op.source else ""
+    limit = f": {rate}{_counted(op.tiles, 'tile')}, limited by {op.limit}" if op.limit else ""
+    return f"{format_share(op.cycles, report.cycles)} {op.kind} {op.shapes}".strip() + place + limit
 
 
 def fixes(report: Prediction) -> str:
@@ -144,10 +179,6 @@ def no_fixes(report: Prediction) -> str:
     return "None of the options that were tried lowers the peak. Try a smaller batch or type."
 
 
-def category_name(category: str) -> str:
-    return "temporary data" if category == "temporary" else category.replace("_", " ")
-
-
 def short_source(source: str) -> str:
     """A source line, with its file named from the current folder or by its last two parts."""
     found = re.match(r"(.+?)(:\d+( \(.*)?)$", source, re.DOTALL)
@@ -163,18 +194,26 @@ def _peak(report: Prediction) -> list[str]:
     lines = [
         f"Tile {ipu.fullest_tile} of IPU {ipu.index} needs {ipu.peak_tile_bytes:,} of its "
         f"{room:,} bytes at {peak_step(report)}.",
-        f"{_counted(over, 'tile')} {'overflows' if over == 1 else 'overflow'}. That one holds "
-        + ", ".join(
-            f"{format_bytes(use.on_fullest_tile)} of {category_name(use.category)}"
-            for use in ipu.memory[:4]
-        )
-        + ". Its largest live tensors:",
+        f"{_counted(over, 'tile')} {'overflows' if over == 1 else 'overflow'}. That one holds, "
+        f"by purpose: {_by_purpose(report)}. Its largest live tensors:",
     ]
     rows = [
-        (format_bytes(t.tile_bytes), f"{t.name} {t.type}".strip(), short_source(t.source))
+        (format_bytes(t.tile_bytes), t.purpose, f"{t.name} {t.type}".strip(), where(t))
         for t in ipu.live_tensors[:_SHOWN_TENSORS]
     ]
-    return lines + format_table(rows, "><<", "  ")
+    return lines + format_table(rows, "><<<", "  ")
+
+
+def where(tensor: LiveTensor) -> str:
+    """Its source, unless its name has said as much."""
+    line = re.search(r"[^/\\]+:\d+", tensor.source)
+    is_said = (line[0] if line else tensor.source) in tensor.name
+    return "" if is_said else short_source(tensor.source)
+
+
+def _by_purpose(report: Prediction) -> str:
+    largest = list(report.memory_by("purpose").items())[:_SHOWN_PURPOSES]
+    return ", ".join(f"{purpose} {format_bytes(nbytes)}" for purpose, nbytes in largest)
 
 
 def _memory(report: Prediction) -> list[str]:
@@ -184,6 +223,7 @@ def _memory(report: Prediction) -> list[str]:
     return [
         f"fullest tile {format_bytes(peak)} of {format_bytes(room)} ({format_share(peak, room)}): "
         f"{format_bytes(always)} always live, {format_bytes(peak - always)} temporary",
+        *([_by_purpose(report)] if report.fits and peak else []),
         f"all tiles {format_bytes(report.total_bytes)} of {format_bytes(whole)}",
     ]
 
@@ -195,6 +235,7 @@ def _time(report: Prediction) -> list[str]:
     lines = [f"{cycles:,} cycles ({device}): {phases(report)}"]
     if kinds:
         lines.append(_shares(kinds, cycles))
+    lines += [op_line(report, op) for op in report.ops[:_SHOWN_ROWS] if op.cycles]
     rates = [f"{format_number(report.flops_per_second / 1e12)} TFLOP/s"] if report.flops else []
     if report.replicas > 1:
         rates = [f"{rate} a replica" for rate in rates]

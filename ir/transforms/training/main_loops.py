@@ -23,10 +23,12 @@ from ipusim.ir.passes import Pass
 from ipusim.ir.ports import Anchor, Buffer
 from ipusim.ir.program import Program
 from ipusim.ir.transforms.simplify.prune import prune
+from ipusim.ir.transforms.training.autodiff import GRADIENT_PREFIX
 from ipusim.ir.transforms.training.sums import as_term, sum_type
 
 MICRO_BATCHES = "micro_batches"  # the roles of the two loops
 STEPS = "steps"
+ACCUMULATOR_PREFIX = "Accumulator___"  # before the name of the weight whose gradients it sums
 _INDEX = np.dtype(np.int32)
 
 
@@ -209,7 +211,7 @@ def _emit_loop(e: Emitter, loop: _Loop) -> None:
     inside, written = Emitter(Graph(loop.role, ops=loop.ops)), len(loop.ops)
     state = [old for old, _ in loop.variables.values()]
     initial, results = list(state), [new for _, new in loop.variables.values()]
-    uses = Counter(x for op in loop.ops for x in op.inputs)
+    uses, taken = Counter(x for op in loop.ops for x in op.inputs), {""}
     uses.update([*results, *loop.sums.values(), *loop.finals.values()])
     for after, x in {**loop.sums, **loop.finals}.items():
         with e.like(makers.get(x), recomputed=False):
@@ -221,6 +223,9 @@ def _emit_loop(e: Emitter, loop: _Loop) -> None:
             with inside.like(makers.get(partial), recomputed=False):
                 value = inside.op("add", value, as_term(inside, partial, after.dtype, makers))
             value.purpose = after.purpose
+        if after in loop.sums and (name := _accumulator_name(x, makers)) not in taken:
+            taken.add(name)
+            after.name, value.name = name, name
         results.append(value if after in loop.sums else x)
 
     _move_up(loop.ops, written)
@@ -232,6 +237,16 @@ def _emit_loop(e: Emitter, loop: _Loop) -> None:
     body = extract(loop.role, loop.ops, [*state, *rows, *whole], results)
     op = e.loop(body, Parts(initial, indices, whole), count=loop.count, role=loop.role)
     op.outputs = [*loop.variables, *loop.sums, *loop.finals]
+
+
+def _accumulator_name(term: Tensor, makers: dict[Tensor, Op]) -> str:
+    while not term.name and term in makers:
+        arrays = [x for x in makers[term].inputs if x.shape == term.shape and not x.is_constant]
+        if len(arrays) != 1:
+            break
+        term = arrays[0]
+    is_gradient = term.name.startswith(GRADIENT_PREFIX)
+    return ACCUMULATOR_PREFIX + term.name.removeprefix(GRADIENT_PREFIX) if is_gradient else ""
 
 
 def _move_up(ops: list[Op], first: int) -> None:

@@ -207,6 +207,7 @@ class Walker:
                     named, seen_from(step, inner.origin), inner.layout, inner.place
                 )
                 outer.is_stash |= inner.is_stash
+                outer.made_by, outer.returned_from = inner.made_by, inner
                 if inner.root in given:
                     step.makes.append(outer)
                     step.reuses.append(Reuse(outer, given[inner.root].storage, True))
@@ -245,6 +246,7 @@ class Walker:
         def make(tensor: Tensor, entry: Value, layout: Layout | None) -> Storage:
             storage = new_storage(tensor, entry.storage.origin, layout, entry.storage.place)
             storage.is_stash |= entry.storage.is_stash
+            storage.made_by = entry.storage.made_by
             self.machine.settle(storage, step.place)
             step.makes.append(storage)
             writer.values[tensor] = Value(storage)
@@ -257,6 +259,8 @@ class Walker:
                 writer.values[tensor] = argument  # no trip touches it
                 continue
             storage = make(tensor, entry, entry.layout)
+            if result.storage.made_by:
+                storage.made_by, storage.origin = result.storage.made_by, result.storage.origin
             self.machine.settle(argument.storage, step.place)
             if uses[argument.storage] == 1:
                 step.reuses.append(Reuse(storage, argument.storage))

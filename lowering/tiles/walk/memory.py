@@ -51,7 +51,6 @@ class Peak:
     """The fullest moment of one tile."""
 
     path: list[tuple[Routine, int]]  # the step in the main routine, then those inside it
-    live: list[tuple[Storage, Origin]]
     origin: Origin  # of the innermost step
     working_bytes: int  # what the innermost step needs for itself
 
@@ -132,7 +131,6 @@ def _gaps(memory: Memory, main: Routine, target: Target) -> Ints:
 
 def find_peak(main: Routine, place: Place, tile: int) -> Peak:
     path: list[tuple[Routine, int]] = []
-    live: list[tuple[Storage, Origin]] = []
     caller: Step | None = None
     origin = Origin()
     routine: Routine | None = main
@@ -143,10 +141,8 @@ def find_peak(main: Routine, place: Place, tile: int) -> Peak:
             needs[index] = needed_by_step(routine.steps[index], place, tile)
         index = int(np.argmax(held_on_tile(routine, place, tile) + needs))
         path.append((routine, index))
-        here = (s for s in routine.temporaries_at.get(place, ()) if s.first <= index <= s.last)
-        live += [(storage, seen_from(caller, storage.origin)) for storage in here]
         origin, caller = seen_from(caller, routine.steps[index].origin), routine.steps[index]
         working = int(needs[index])
         callees = (callee for callee, _ in routine.steps[index].callees if place in callee.peaks)
         routine = next((c for c in callees if c.peaks[place][tile] == working), None)
-    return Peak(path, live, origin, working)
+    return Peak(path, origin, working)

@@ -35,6 +35,8 @@ class Storage:
     reuses: Storage | None = None
     shift: int = 0
     is_stash: bool = False
+    made_by: Op | None = None  # the innermost op, also for the result of a call or a loop
+    returned_from: Storage | None = None  # for a call's result: the same bytes inside the call
 
     @property
     def root(self) -> Storage:

@@ -164,6 +164,7 @@ class StepWriter:
             step.plan = exchange_phase(max(sent, received), source.tiles, source)
         for tensor, layout in zip(op.outputs, layouts, strict=False):
             storage = new_storage(tensor, op.origin, layout.stored(), place)
+            storage.made_by = op
             step.makes.append(storage)
             self.values[tensor] = Value(storage)
         if op.in_place:

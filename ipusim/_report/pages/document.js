@@ -1,0 +1,21 @@
+// What every page needs. Users' text reaches the page only as text nodes and escaped labels.
+const data = JSON.parse(document.getElementById("data").textContent);
+const byId = (id) => document.getElementById(id);
+const config = { responsive: true, displayModeBar: false };
+const draw = (id, chart) => Plotly.react(id, { ...chart, config });
+const drawings = Object.entries(data.charts).map(([id, chart]) => draw(id, chart));
+
+function element(tag, className, ...children) {
+  const made = Object.assign(document.createElement(tag), { className });
+  made.append(...children);
+  return made;
+}
+
+for (const button of document.querySelectorAll("button.copy")) {
+  button.onclick = () => {
+    getSelection().selectAllChildren(button.nextElementSibling);
+    // A notebook's frame may not write to the clipboard. The text is then left selected.
+    navigator.clipboard.writeText(button.nextElementSibling.textContent)
+      .then(() => { button.textContent = "Copied"; }, () => {});
+  };
+}
