@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 
 .PHONY: demo test test-slow test-lowest goldens lint bench conformance fuzz
 
-demo: $(VENV)/.has-profile
+demo: $(VENV)/.has-package
 	$(BIN)/ipusim demo
 
 test: $(VENV)/.has-test
@@ -45,6 +45,10 @@ conformance: $(VENV)/.has-test
 $(BIN)/pip $(VENV)-lowest/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "ipusim needs Python 3.11 or later: try make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(@:/bin/pip=)
+
+$(VENV)/.has-package: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e .
+	@touch $@
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q -e ".[$*]"

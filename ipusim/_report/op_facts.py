@@ -62,11 +62,10 @@ def _tiles(plan: OpPlan) -> int:
 
 def _limit(step: Step, tiles: int, target: Target) -> str:
     plan = step.plan
-    if plan.sync_cycles > max(plan.compute_cycles, plan.exchange_cycles):
-        return "sync"
-    if plan.exchange_cycles > plan.compute_cycles:
+    if plan.exchange_cycles + plan.sync_cycles > plan.compute_cycles:
         routes = {"IPU links": plan.link_bytes, "streaming memory": plan.streaming_bytes}
-        return next((name for name, nbytes in routes.items() if nbytes), "exchange")
+        on_chip = "sync" if plan.sync_cycles > plan.exchange_cycles else "exchange"
+        return next((name for name, nbytes in routes.items() if nbytes), on_chip)
     if tiles < _FEW_TILES * target.tiles:
         return "few tiles"
     on_matrix_unit = isinstance(plan.detail, ContractionPlan) and plan.detail.method == "amp"

@@ -58,8 +58,8 @@ class Report(Prediction):
         # A copy for another process, such as a sweep's, cannot take the program along.
         return {**vars(self), "_find_fixes": None}
 
-    def _repr_html_(self) -> str | None:
-        return document.in_frame(self.to_html()) if document.can_draw() else None
+    def _repr_html_(self) -> str:
+        return document.in_frame(self.to_html())
 
     def __repr__(self) -> str:
         return text.summary(self)

@@ -6,7 +6,7 @@ import re
 
 from ipusim._report.parts import Fix, LiveTensor, OpCost
 from ipusim._report.prediction import TIGHT, Prediction
-from ipusim._report.purposes import REMEDIES
+from ipusim._report.purposes import advice
 from ipusim._report.units import (
     format_bytes,
     format_number,
@@ -82,8 +82,7 @@ def bottleneck(report: Prediction) -> str:
     if not report.fits:
         purpose, nbytes = next(iter(report.memory_by("purpose").items()))
         share = format_share(nbytes, report.peak_tile_bytes)
-        remedy = f" {REMEDIES[purpose]}." if purpose in REMEDIES else ""
-        return f"The largest part of the fullest tile, {share}, is: {purpose}.{remedy}"
+        return f"The largest part of the fullest tile, {share}, is {advice(purpose)}"
     if 2 * report.host_seconds > report.seconds:
         return (
             f"Host transfers take {format_share(report.host_seconds, report.seconds)} of the time."
@@ -201,7 +200,7 @@ def _peak(report: Prediction) -> list[str]:
         (format_bytes(t.tile_bytes), t.purpose, f"{t.name} {t.type}".strip(), where(t))
         for t in ipu.live_tensors[:_SHOWN_TENSORS]
     ]
-    return lines + format_table(rows, "><<<", "  ")
+    return [*lines, *format_table(rows, "><<<", "  "), bottleneck(report)]
 
 
 def where(tensor: LiveTensor) -> str:

@@ -1,6 +1,5 @@
-"""Charts, as plotly figures in plain dictionaries."""
+"""Charts, in the form that `charts.js` draws, and bars, as HTML."""
 
-import html
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,18 +7,18 @@ from typing import Any
 import numpy as np
 
 from ipusim._report import purposes
+from ipusim._report.pages.document import Markup, filled, joined
 from ipusim._report.parts import Candidate, Span
 from ipusim._report.prediction import Prediction
 from ipusim._report.timeline import FURTHER_TRIPS, HOST
-from ipusim._report.units import format_seconds
+from ipusim._report.units import format_bytes, format_seconds, format_share
 
-Figure = dict[str, Any]
+Chart = dict[str, Any]
 
 KIB = 1024
 # Okabe and Ito's colours, which people with any colour vision can tell apart.
 _PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442")
 _GREY, _RED = "#9aa5b1", "#c62828"
-_LIMIT = {"color": _RED, "dash": "dash", "width": 1.5}
 _PHASES = {"compute": _PALETTE[0], "exchange": _PALETTE[1], "sync": _GREY}
 _ACTIVITIES = {
     **dict(zip(("forward", "backward", "update"), _PALETTE, strict=False)),
@@ -28,7 +27,7 @@ _ACTIVITIES = {
     "streaming memory": "#8d6e63",
     FURTHER_TRIPS: "#d9e2ec",
 }
-# From the bottom of a tile to its top. The first is for a category that a user has named.
+# From the bottom of a tile to its top. The first is for any other category of variables.
 PURPOSE_COLOURS = {
     "": "#7b8794",
     purposes.CODE: "#52606d",
@@ -47,138 +46,102 @@ PURPOSE_COLOURS = {
     purposes.UPDATE: "#8dd3c7",
     purposes.PLAN: _PALETTE[3],
 }
-_MOST_BARS = 10
+_MOST_BARS = 12
 
 
-def memory_layout(along: str) -> Figure:
-    """For a chart whose traces the page's script makes."""
-    axes = {"xaxis": _axis(along), "yaxis": _axis("KiB") | {"fixedrange": True}}
-    return _figure([], height=300, showlegend=True, hovermode="x", hoverdistance=-1, **axes)[
-        "layout"
-    ]
+def cycles_by_op(report: Prediction) -> Markup:
+    """A bar for each kind of op, divided into compute, exchange and sync."""
+    kinds = list(report.cycles_by("op"))
+    rest = f"{len(kinds) - _MOST_BARS} others"
+    totals: dict[str, Counter[str]] = {kind: Counter() for kind in kinds[:_MOST_BARS]}
+    for op in (op for op in report.ops if op.cycles):
+        own = totals.setdefault(op.kind if op.kind in totals else rest, Counter())
+        own.update({phase: getattr(op, f"{phase}_cycles") for phase in _PHASES})
+    longest = max((own.total() for own in totals.values()), default=1)
 
-
-def purposes_of(reports: Mapping[str, Prediction]) -> Figure:
-    traces = []
-    for side, report in reports.items():
-        parts = report.memory_by("purpose")
-        values = {"y": list(map(_text, parts)), "x": [n / KIB for n in parts.values()]}
-        hover = "%{y}: %{x:,.1f} KiB"
-        traces.append(
-            {"type": "bar", "orientation": "h", "name": side, "hovertemplate": hover, **values}
+    def bar(kind: str) -> Markup:
+        part = '<i title="$n cycles of $phase" style="width:$width;background:$colour"></i>'
+        parts = (
+            filled(part, n=n, phase=phase, width=f"{n / longest:.2%}", colour=_PHASES[phase])
+            for phase, n in totals[kind].items()
         )
-    return _figure(traces, height=380, showlegend=True, xaxis=_axis("KiB"), yaxis=_names_axis())
+        share = format_share(totals[kind].total(), report.cycles)
+        row = '<span>$kind</span><span class="bar">$parts</span><span class="number">$share</span>'
+        return filled(row, kind=kind, parts=joined(parts), share=share)
+
+    key = '<span><span class="swatch" style="background:$colour"></span>$phase</span>'
+    legend = joined(filled(key, phase=phase, colour=colour) for phase, colour in _PHASES.items())
+    whole = '<div class="legend">$legend</div><div class="bars">$bars</div>'
+    return filled(whole, legend=legend, bars=joined(map(bar, totals)))
 
 
-def liveness_of(reports: Mapping[str, Prediction]) -> Figure:
-    traces: list[Figure] = []
-    for side, report in reports.items():
+def liveness_of(reports: Mapping[str, Prediction]) -> Chart:
+    series = []
+    for (side, report), colour in zip(reports.items(), _PALETTE, strict=False):
         ipu = report.fullest_ipu.index
         live = [round(step.live_bytes / KIB, 1) for step in report.steps if step.ipu == ipu]
-        values = {"x": np.linspace(0, 100, len(live)).round(3).tolist(), "y": live}
-        traces.append({"type": "scatter", "mode": "lines", "name": f"{side}, IPU {ipu}", **values})
+        along = np.linspace(0, 100, len(live)).round(3).tolist()
+        series.append(_series("line", f"{side}, IPU {ipu}", colour, along, live))
     for room in {report.target.bytes_per_tile / KIB for report in reports.values()}:
-        ends = {"x": [0, 100], "y": [room, room], "line": _LIMIT}
-        traces.append({"type": "scatter", "mode": "lines", "name": "tile memory", **ends})
-    axes = {"xaxis": _axis("% of the steps"), "yaxis": _axis("KiB")}
-    return _figure(traces, height=280, showlegend=True, **axes)
+        series.append(_series("limit", "tile memory", _RED, [0, 100], [room, room]))
+    most = max(y for each in series for y in each["y"])
+    axes = {"x": _axis("% of the steps", 0, 100), "y": _axis("KiB", 0, 1.05 * most)}
+    return {"series": series, "height": 280, **axes}
 
 
-def candidates(listed: Sequence[Candidate], others: Sequence[Candidate], room: int) -> Figure:
+def candidates(listed: Sequence[Candidate], others: Sequence[Candidate], room: int) -> Chart:
     numbered = list(enumerate([*listed, *others], 1))
     rest = numbered[len(listed) :]
-    groups = (
-        ("does not fit", _RED, [(n, each) for n, each in rest if not each.fits]),
-        ("fits, but a plan is better", _GREY, [(n, each) for n, each in rest if each.fits]),
-        ("plans", _PALETTE[0], numbered[: len(listed)]),
-    )
-    traces: list[Figure] = [
-        {
-            "type": "scatter",
-            "mode": "markers+text" if name == "plans" else "markers",
-            "name": name,
-            "x": [each.tile_bytes / KIB for _, each in members],
-            "y": [each.seconds * 1e3 for _, each in members],
-            "text": [str(number) for number, _ in members],
-            "textposition": "top center",
-            "customdata": [each.ipus for _, each in members],
-            "marker": {"color": colour, "size": 10},
-            "hovertemplate": "%{text}: %{y:.4g} ms, %{x:,.1f} KiB, IPUs: %{customdata}",
-        }
-        for name, colour, members in groups
-        if members
+
+    def dots(name: str, colour: str, members: list[tuple[int, Candidate]]) -> Chart:
+        sizes = [max(1, each.tile_bytes) / KIB for _, each in members]
+        times = [max(1e-9, each.seconds) * 1e3 for _, each in members]
+        hints = [
+            f"{n}: {format_seconds(each.seconds)}, {format_bytes(each.tile_bytes)}, {each.options}"
+            for n, each in members
+        ]
+        return _series("dots", name, colour, sizes, times) | {"hints": hints}
+
+    series = [
+        dots("does not fit", _RED, [(n, each) for n, each in rest if not each.fits]),
+        dots("fits, but a plan is better", _GREY, [(n, each) for n, each in rest if each.fits]),
+        dots("plans", _PALETTE[0], numbered[: len(listed)])
+        | {"labels": [*range(1, len(listed) + 1)]},
     ]
-    times = [each.seconds * 1e3 for _, each in numbered]
-    ends = {"x": [room / KIB] * 2, "y": [min(times) / 1.3, max(times) * 1.3], "line": _LIMIT}
-    traces.append({"type": "scatter", "mode": "lines", "name": "tile memory", **ends})
-    scale = {"type": "log", "dtick": "D2", "tickformat": "~g", "minorloglabels": "complete"}
-    axes = {"xaxis": _axis("fullest tile, KiB") | scale, "yaxis": _axis("modelled ms") | scale}
-    return _figure(traces, height=340, showlegend=True, **axes)
+    sizes, times = ([value for each in series for value in each[axis]] for axis in "xy")
+    sizes.append(room / KIB)
+    x = _axis("fullest tile, KiB", min(sizes) / 1.15, max(sizes) * 1.15) | {"log": True}
+    y = _axis("modelled ms", min(times) / 1.15, max(times) * 1.3) | {"log": True}
+    series.append(_series("limit", "tile memory", _RED, [room / KIB] * 2, y["range"]))
+    return {"series": [each for each in series if each["x"]], "height": 320, "x": x, "y": y}
 
 
-def ops(report: Prediction) -> Figure:
-    kinds = list(report.cycles_by("op"))
-    shown = {kind: kind for kind in kinds[:_MOST_BARS]}
-    rest = f"{len(kinds) - _MOST_BARS} others"
-    names = [*shown, rest] if len(kinds) > _MOST_BARS else kinds
-    traces = []
-    for phase, colour in _PHASES.items():
-        totals: Counter[str] = Counter()
-        for op in report.ops:
-            totals[shown.get(op.kind, rest)] += getattr(op, f"{phase}_cycles")
-        traces.append(
-            {
-                "type": "bar",
-                "orientation": "h",
-                "name": phase,
-                "y": [_text(name) for name in names],
-                "x": [totals[name] for name in names],
-                "marker": {"color": colour},
-                "hovertemplate": "%{y}: %{x:,} cycles",
-            }
-        )
-    axes = {"xaxis": _axis("cycles"), "yaxis": _names_axis()}
-    return _figure(traces, height=300, barmode="stack", showlegend=True, **axes)
-
-
-def timeline(report: Prediction) -> Figure:
-    def track(span: Span) -> str:
-        return _text(f"IPU {span.ipu}" + (" IO" if span.tile_set == "io" else ""))
-
+def timeline(report: Prediction) -> Chart:
+    tracks = {track: n for n, track in enumerate(dict.fromkeys(s[:2] for s in report.timeline))}
+    pitch = 30 if len(tracks) < 8 else 16
     by_activity = defaultdict(list)
     for span in report.timeline:
         by_activity[span.label.partition(",")[0]].append(span)
     times, positions = _time_scale(report.timeline)
-    tracks = list(dict.fromkeys(map(track, report.timeline)))
-    pitch = 32 if len(tracks) < 8 else 18
-    traces = []
+    series = []
     for activity, spans in sorted(by_activity.items(), key=lambda item: item[1][0].start):
-        ends = [(float(span.start), float(span.start + span.cycles)) for span in spans]
-        pairs = np.interp(ends, times, positions).round(5).tolist()
-        # One thick line with breaks, which a browser draws far sooner than thousands of bars.
-        traces.append(
-            {
-                "type": "scatter",
-                "mode": "lines",
-                "name": _text(activity),
-                "x": [x for pair in pairs for x in (*pair, None)],
-                "y": [y for span in spans for y in (track(span), track(span), None)],
-                "hoverinfo": "name+y",
-                "line": {"color": _ACTIVITIES.get(activity, _GREY), "width": 0.7 * pitch},
-            }
-        )
-    ticks = np.linspace(0, 1, 5)
-    moments = np.interp(ticks, positions, times) / report.target.clock_hz
-    labels = {"tickvals": ticks.tolist(), "ticktext": [format_seconds(time) for time in moments]}
+        ends = [float(end) for span in spans for end in (span.start, span.start + span.cycles)]
+        along = np.interp(ends, times, positions).round(5).tolist()
+        rows = [tracks[span[:2]] for span in spans for _ in range(2)]
+        colour = _ACTIVITIES.get(activity, _GREY)
+        series.append(_series("spans", activity, colour, along, rows) | {"thickness": 0.7 * pitch})
+
+    marks = np.linspace(0, 1, 9)
+    moments = np.interp(marks, positions, times) / report.target.clock_hz
     title = "modelled time, with further trips cut short" if len(times) > 2 else "modelled time"
-    rows = {"categoryorder": "array", "categoryarray": tracks, "range": [len(tracks) - 0.5, -0.5]}
-    return _figure(
-        traces,
-        height=130 + pitch * len(tracks),
-        showlegend=True,
-        xaxis=_axis(title) | labels,
-        yaxis=_names_axis() | rows | {"autorange": False, "showgrid": False, "dtick": 1},
-    )
+    names = [(n, f"IPU {ipu}" + " IO" * (tiles == "io")) for (ipu, tiles), n in tracks.items()]
+    return {
+        "series": series,
+        "height": 46 + pitch * max(1, len(tracks)),
+        "x": _axis(title, 0, 1)
+        | {"ticks": [*zip(marks, map(format_seconds, moments), strict=True)]},
+        "y": _axis("", max(1, len(tracks)) - 0.5, -0.5) | {"ticks": names},
+    }
 
 
 def _time_scale(spans: Sequence[Span]) -> tuple[list[float], list[float]]:
@@ -192,25 +155,9 @@ def _time_scale(spans: Sequence[Span]) -> tuple[list[float], list[float]]:
     return [0, end], [0, 1]
 
 
-def _figure(traces: list[Figure], **layout: Any) -> Figure:
-    common = {
-        "margin": {"l": 4, "r": 4, "t": 8, "b": 4},
-        "font": {"family": "system-ui, sans-serif", "size": 12, "color": "#323f4b"},
-        "colorway": _PALETTE,
-        "showlegend": False,
-        "legend": {"orientation": "h", "y": 1, "yanchor": "bottom", "traceorder": "normal"},
-    }
-    return {"data": traces, "layout": common | layout}
+def _series(kind: str, name: str, colour: str, x: Sequence[float], y: Sequence[float]) -> Chart:
+    return {"kind": kind, "name": name, "colour": colour, "x": x, "y": y}
 
 
-def _axis(title: str) -> Figure:
-    return {"title": {"text": title}, "automargin": True, "rangemode": "tozero", "zeroline": False}
-
-
-def _names_axis() -> Figure:
-    return {"type": "category", "autorange": "reversed", "automargin": True, "ticksuffix": " "}
-
-
-def _text(name: str) -> str:
-    """plotly reads some HTML in its labels, and a user's names must stay text."""
-    return html.escape(name, quote=False)
+def _axis(title: str, start: float, end: float) -> Chart:
+    return {"title": title, "range": [start, end]}

@@ -1,13 +1,16 @@
-// What every page needs. Users' text reaches the page only as text nodes and escaped labels.
+// What every page needs. Users' text reaches the page only as text nodes.
 const data = JSON.parse(document.getElementById("data").textContent);
 const byId = (id) => document.getElementById(id);
-const config = { responsive: true, displayModeBar: false };
-const draw = (id, chart) => Plotly.react(id, { ...chart, config });
-const drawings = Object.entries(data.charts).map(([id, chart]) => draw(id, chart));
 
 function element(tag, className, ...children) {
   const made = Object.assign(document.createElement(tag), { className });
   made.append(...children);
+  return made;
+}
+
+function swatch(colour) {
+  const made = element("span", "swatch");
+  made.style.background = colour;
   return made;
 }
 

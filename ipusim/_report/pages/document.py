@@ -2,14 +2,12 @@
 
 import html
 import importlib.resources
-import importlib.util
 import json
 import string
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ipusim._report.units import printable
-from ipusim.ir.errors import Error
 
 
 class Markup(str):
@@ -32,24 +30,15 @@ def asset(name: str) -> Markup:
     return Markup(importlib.resources.files(__package__).joinpath(name).read_text("utf-8"))
 
 
-def can_draw() -> bool:
-    return importlib.util.find_spec("plotly") is not None
-
-
 def page(title: str, body: Markup, data: dict[str, Any], scripts: Sequence[str] = ()) -> str:
     """`data` goes to the scripts. Its "charts" are drawn in the elements that they name."""
-    if not can_draw():
-        raise Error("The profile needs plotly. Install it with: pip install plotly")
-    from plotly.offline import get_plotlyjs  # plotly is optional
-
     return filled(
         asset("document.html"),
         title=title,
         style=asset("style.css"),
         body=body,
         data=Markup(json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")),
-        plotly=Markup(get_plotlyjs()),
-        scripts=joined(map(asset, ("document.js", *scripts))),
+        scripts=joined(map(asset, ("document.js", "charts.js", *scripts))),
     )
 
 

@@ -71,8 +71,4 @@ def explored(report: Prediction) -> dict[str, Any]:
         ),
         "texts": list(map(printable, columns.texts)),
         "colours": charts.PURPOSE_COLOURS,
-        "layouts": {
-            "liveness": charts.memory_layout("step"),
-            "tiles": charts.memory_layout("tile"),
-        },
     }

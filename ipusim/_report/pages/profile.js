@@ -13,31 +13,26 @@ const ops = rowsOf(data.ops);
 const kib = (n) => n / 1024;
 const colourOf = (purpose) => data.colours[purpose] ?? data.colours[""];
 const pathOf = (module) => module.split("/").filter(Boolean);
-const asLabel = (text) => element("span", "", text).innerHTML; // plotly reads HTML in labels
-const line = (name, x, y, style, more) => ({ type: "scatter", mode: "lines", name, x, y, line: style, ...more });
-const limitLine = (end) => line("tile memory", [0, end], [data.limit, data.limit].map(kib),
-  { color: "#c62828", dash: "dash", width: 1.5 }, { hoverinfo: "skip" });
-
-function swatch(purpose) {
-  const made = element("span", "swatch");
-  made.style.background = colourOf(purpose);
-  return [made, purpose];
-}
+const named = (purpose) => [swatch(colourOf(purpose)), purpose];
+const limitTo = (end) => ({ kind: "limit", name: "tile memory", colour: "#c62828", x: [0, end], y: [data.limit, data.limit].map(kib) });
+const kibUpTo = (most) => ({ title: "KiB", range: [0, 1.05 * kib(Math.max(1, most))] });
 
 const showLive = sortableTable(byId("live"), [
   { title: "Tensor", key: "name", kind: "text" },
   { title: "Type", key: "type", kind: "word" },
-  { title: "Purpose", key: "purpose", kind: "word", show: swatch },
+  { title: "Purpose", key: "purpose", kind: "word", show: named },
   { title: "On this tile", key: "tile_bytes", kind: "number", show: bytes },
   { title: "On all tiles", key: "bytes", kind: "number", show: (n) => (n ? bytes(n) : "") },
   { title: "Source", key: "source", kind: "text" },
 ], "tensors", "tile_bytes", 10);
 
+const totalAt = (ipu, step) => (step === ipu.peak_step ? ipu.peak : steps[step].live_bytes);
+
 // As `Report.live_at` does.
 function liveAt(ipu, step) {
   const live = ipu.lifetimes.filter((x) => x.first <= step && step <= x.last).map((x) => ipu.tensors[x.tensor]);
   live.push(...ipu.overheads);
-  const total = step === ipu.peak_step ? ipu.peak : steps[step].live_bytes;
+  const total = totalAt(ipu, step);
   const rest = total - live.reduce((sum, x) => sum + x.tile_bytes, 0);
   if (rest > 0) {
     const name = ipu.lifetimes.length ? `working memory of ${steps[step].kind}` : ipu.rest;
@@ -57,15 +52,14 @@ function showStep(ipu, step) {
 
   const sums = new Map();
   for (const x of live) sums.set(x.purpose, (sums.get(x.purpose) ?? 0) + x.tile_bytes);
-  const row = ([purpose, n]) => element("div", "row", element("span", "", ...swatch(purpose)),
+  const row = ([purpose, n]) => element("div", "row", element("span", "", ...named(purpose)),
     meter(n / total, `${bytes(n)} (${percent(n / total)})`, `${colourOf(purpose)}66`));
-  byId("purposes").replaceChildren(element("div", "tree", ...[...sums].sort((a, b) => b[1] - a[1]).map(row)));
+  byId("purposes").replaceChildren(...[...sums].sort((a, b) => b[1] - a[1]).map(row));
+  drawLiveness(ipu, step);
 }
 
-const cursor = (step) => [{ type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line: { width: 1.5 } }];
-
-// One band for each purpose, over the steps of this IPU.
-function drawLiveness(ipu) {
+// For each purpose, from the bottom up, the bytes below its top at each of these steps.
+function stackedBands(ipu, shown) {
   const changes = new Map();
   const add = ({ purpose, tile_bytes }, first, last) => {
     if (!changes.has(purpose)) changes.set(purpose, new Float64Array(steps.length + 1));
@@ -74,35 +68,44 @@ function drawLiveness(ipu) {
   };
   for (const x of ipu.overheads) add(x, 0, steps.length - 1);
   for (const x of ipu.lifetimes) add(ipu.tensors[x.tensor], x.first, x.last);
-  add({ purpose: ipu.rest, tile_bytes: 0 }, 0, 0);
-  for (const band of changes.values()) for (let n = 1; n < band.length; n++) band[n] += band[n - 1];
-  const totalAt = (n) => (n === ipu.peak_step ? ipu.peak : steps[n].live_bytes);
-  const x = thinned(ipu.steps, totalAt, ipu.peak_step);
-  for (const n of x) changes.get(ipu.rest)[n] += totalAt(n) - [...changes.values()].reduce((sum, band) => sum + band[n], 0);
+  changes.delete(ipu.rest);
 
   const order = Object.keys(data.colours);
-  const bands = [...changes].filter(([, band]) => x.some((n) => band[n] > 0))
-    .sort((a, b) => order.indexOf(a[0]) - order.indexOf(b[0]))
-    .map(([purpose, band]) => line(asLabel(purpose), x, x.map((n) => kib(band[n])), { width: 0, shape: "hv" },
-      { stackgroup: "live", fillcolor: colourOf(purpose), hoverinfo: "skip" }));
-  const top = line("", x, x.map((n) => kib(totalAt(n))), { width: 0, shape: "hv" }, {
-    showlegend: false,
-    text: x.map((n) => asLabel(steps[n].kind)),
-    hovertemplate: "step %{x}, %{text}: %{y:,.1f} KiB<extra></extra>",
+  let tops = shown.map(() => 0);
+  const bands = [...changes].sort((a, b) => order.indexOf(a[0]) - order.indexOf(b[0])).map(([purpose, band]) => {
+    for (let n = 1; n < band.length; n++) band[n] += band[n - 1];
+    tops = tops.map((top, n) => top + band[shown[n]]);
+    return [purpose, tops];
   });
-  // Further off, the limit would flatten the curve.
-  const limit = 3 * ipu.peak > data.limit ? [limitLine(x.at(-1) ?? 1)] : [];
-  const layout = { ...structuredClone(data.layouts.liveness), shapes: cursor(ipu.peak_step) };
-  return draw("liveness", { data: [...bands, top, ...limit], layout });
+  return [...bands, [ipu.rest, shown.map((n) => totalAt(ipu, n))]];
+}
+
+// It runs over this IPU's own steps, and leaves out those of the others.
+function drawLiveness(ipu, step) {
+  const { shown } = ipu;
+  const along = shown.map((_, n) => n);
+  const areas = ipu.bands.map(([name, tops]) => ({ kind: "area", name, colour: colourOf(name), x: along, y: tops.map(kib) }));
+  const isNear = 3 * ipu.peak > data.limit; // further off, the limit would flatten the curve
+  const ticks = [...new Set([0, 1, 2, 3, 4, 5, 6, 7].map((n) => Math.floor(n * shown.length / 8)))];
+  draw(byId("liveness"), {
+    series: [...areas.reverse(), ...(isNear ? [limitTo(shown.length)] : [])],
+    height: 260,
+    x: { title: "step", range: [0, Math.max(1, shown.length)], ticks: ticks.map((n) => [n + 0.5, count(shown[n] ?? 0)]) },
+    y: kibUpTo(Math.max(ipu.peak, isNear ? data.limit : 0)),
+    cursor: shown.findLastIndex((n) => n <= step) + 0.5,
+    pick: (at) => choose(shown[Math.max(0, Math.min(shown.length - 1, Math.floor(at)))]),
+  });
 }
 
 // The fullest of each run of steps, so that a chart has no more points than a screen has pixels.
-function thinned(numbers, totalAt, wanted) {
-  const run = Math.ceil(numbers.length / 1500);
+function thinned(ipu) {
+  const numbers = ipu.steps;
+  const run = Math.ceil(numbers.length / 600);
   const kept = [];
   for (let start = 0; start < numbers.length; start += run) {
     const part = numbers.slice(start, start + run);
-    kept.push(part.includes(wanted) ? wanted : part.reduce((a, b) => (totalAt(b) > totalAt(a) ? b : a)));
+    const fullest = part.reduce((a, b) => (totalAt(ipu, b) > totalAt(ipu, a) ? b : a));
+    kept.push(part.includes(ipu.peak_step) ? ipu.peak_step : fullest);
   }
   return kept;
 }
@@ -113,10 +116,9 @@ function drawTiles(ipu) {
   const mean = ipu.tile_bytes.reduce((a, b) => a + b) / x.length;
   byId("tiles_heading").textContent = `Memory by tile on IPU ${ipu.index}: the mean is ${bytes(Math.round(mean))}, `
     + `the most ${bytes(ipu.peak)}${over ? `; over the limit: ${count(over)}` : ""}`;
-  const area = (name, amounts, color) => line(name, x, amounts.map(kib), { color, width: 1, shape: "hvh" },
-    { fill: "tozeroy", fillcolor: color, hovertemplate: "tile %{x}: %{y:,.1f} KiB" });
-  const traces = [area("at its own peak", ipu.tile_bytes, "#e69f00"), area("always live", ipu.always_live_bytes, "#0072b2")];
-  return draw("tiles", { data: [...traces, limitLine(x.length - 1)], layout: structuredClone(data.layouts.tiles) });
+  const area = (name, amounts, colour) => ({ kind: "area", name, colour, x, y: amounts.map(kib) });
+  const series = [area("at its own peak", ipu.tile_bytes, "#e69f00"), area("always live", ipu.always_live_bytes, "#0072b2"), limitTo(x.length)];
+  draw(byId("tiles"), { series, height: 270, x: { title: "tile", range: [0, x.length] }, y: kibUpTo(Math.max(ipu.peak, data.limit)) });
 }
 
 let watched;
@@ -124,16 +126,17 @@ function watch(index) {
   const { tensors, lifetimes, overheads, ...rest } = data.ipus[index];
   const own = steps.flatMap((step, n) => (step.ipu === index || n === rest.peak_step ? [n] : []));
   watched = { ...rest, index, steps: own, tensors: rowsOf(tensors), lifetimes: rowsOf(lifetimes), overheads: rowsOf(overheads) };
+  watched.shown = thinned(watched);
+  watched.bands = stackedBands(watched, watched.shown);
   byId("ipu").value = index;
   showStep(watched, watched.peak_step);
-  return Promise.all([drawLiveness(watched), drawTiles(watched)]);
+  drawTiles(watched);
 }
 
-async function choose(step) {
+function choose(step) {
   if (!steps[step]) return;
-  if (!watched.steps.includes(step)) await watch(steps[step].ipu);
+  if (!watched.steps.includes(step)) watch(steps[step].ipu);
   showStep(watched, step);
-  await Plotly.relayout("liveness", { shapes: cursor(step) });
 }
 
 byId("ipu").append(...data.ipus.map((ipu, n) => new Option(`${n} (${bytes(ipu.peak)})`, n)));
@@ -141,7 +144,7 @@ byId("ipu").onchange = (event) => watch(Number(event.target.value));
 byId("step").max = steps.length - 1;
 byId("step").onchange = (event) => choose(Number(event.target.value));
 byId("peak").onclick = () => choose(watched.peak_step);
-drawings.push(watch(data.fullest).then(() => byId("liveness").on("plotly_click", ({ points }) => choose(points[0].x))));
+watch(data.fullest);
 
 const beneath = (key) => (text, row) => [text, element("small", "", row[key])];
 sortableTable(byId("op_table"), [

@@ -20,8 +20,7 @@ def render(report: Prediction) -> str:
 
 
 def data(report: Prediction) -> dict[str, Any]:
-    drawn = {"ops": charts.ops(report), "timeline": charts.timeline(report)}
-    return {"charts": drawn, **explored(report)}
+    return {"charts": {"timeline": charts.timeline(report)}, **explored(report)}
 
 
 def body(report: Prediction) -> Markup:
@@ -36,6 +35,7 @@ def body(report: Prediction) -> Markup:
         figures=_figures(report),
         fixes="" if report.fits else _fixes(report),
         ipus=_ipus(report) if len(report.ipus) > 1 or report.collectives else "",
+        ops=charts.cycles_by_op(report),
         lines=_lines(report),
         notes=joined(filled("<li>$note.</li>", note=note) for note in _notes(report)),
     )

@@ -75,7 +75,7 @@ def _sole_feeders(graph: Graph) -> dict[Op, Op]:
     """For reductions, casts and views, the op that makes it, if that op serves nothing else."""
     producers, reads = graph.producers(), graph.reads()
     ordered = constrained(graph)
-    feeders = {}
+    feeders: dict[Op, Op] = {}
     for op in [op for op in graph.ops if isinstance(op, _LINKS)]:
         x = op.inputs[0] if len(op.inputs) == 1 else None
         if x in producers and reads[x] == 1:

@@ -1,12 +1,21 @@
 """How long the fill and the flush take of a deep pipeline, which is kept as one loop."""
 
 from collections.abc import Hashable, Iterable, Mapping
+from typing import NamedTuple
 
 from ipusim.ir.ops.control import DelayedCall, Loop
 from ipusim.lowering.tiles.walk.routine import Routine, Step, Storage
 from ipusim.lowering.tiles.walk.timing import Schedule, buffers_of, clocks_of
 
 FILL_AND_FLUSH = "fill_and_flush"  # the kind of a step that stands for the wait
+
+
+class _Work(NamedTuple):
+    delay: int
+    cycles: int
+    held: list[Hashable]  # its clocks, and its buffers off the chip
+    receives: list[Storage]  # from other IPUs, which sent them in the tick before
+    sends: list[Storage]
 
 
 def waiting_cycles(loop: Loop, body: Routine, schedules: Mapping[Routine, Schedule]) -> int:
@@ -16,26 +25,31 @@ def waiting_cycles(loop: Loop, body: Routine, schedules: Mapping[Routine, Schedu
         new.storage: old.storage
         for old, new in zip(loop.parts(body.parameters).carried, body.results, strict=False)
     }
-    work = []
-    for step, delay, start, end in zip(
-        body.steps, _delays(body.steps), times.starts, times.ends, strict=True
-    ):
-        held = [*clocks_of(step), *buffers_of(step)]
-        made = [*step.makes, *step.receives]
-        sent = [homes[x] for x in made if x in homes and x.place != step.place]
-        work.append((delay, end - start, held, step.reads, made, sent))
-    awaited = {x for *_, sent in work for x in sent}
-    work = [(*head, [x for x in reads if x in awaited], sent) for *head, reads, _, sent in work]
+    sent = [
+        [homes[x] for x in (*step.makes, *step.receives) if x in homes and x.place != step.place]
+        for step in body.steps
+    ]
+    awaited = set().union(*sent)
+    work = [
+        _Work(
+            delay,
+            times.ends[index] - times.starts[index],
+            [*clocks_of(step), *buffers_of(step)],
+            [x for x in step.reads if x in awaited],
+            sent[index],
+        )
+        for index, (step, delay) in enumerate(zip(body.steps, _delays(body.steps), strict=True))
+    ]
 
     def cycles(ticks: Iterable[int]) -> int:
         ends: dict[Hashable, int] = {}
         for tick in ticks:
             arrivals: dict[Storage, int] = {}
-            for delay, duration, held, reads, sent in work:
+            for delay, duration, held, receives, sends in work:
                 if 0 <= tick - delay < trips:
-                    end = duration + max(ends.get(x, 0) for x in held + reads)
+                    end = duration + max(ends.get(x, 0) for x in (*held, *receives))
                     ends.update(dict.fromkeys(held, end))
-                    arrivals.update(dict.fromkeys(sent, end))
+                    arrivals.update(dict.fromkeys(sends, end))
             ends.update(arrivals.items())
         return max(ends.values(), default=0)
 
