@@ -69,6 +69,22 @@ def test_the_threshold_decides_how_many_updates_remain():
     assert [roots(), *by_threshold, roots(merge_updates="all")] == [4, 4, 2, 1, 1]
 
 
+@pytest.mark.parametrize("choice", [8, 100, "all"])
+def test_a_note_says_when_no_updates_merge(choice):
+    plain, merging = (
+        ipusim.Trainer(loss, AdamW(), options=ipusim.Options(merge_updates=each))
+        for each in ("none", choice)
+    )
+    is_idle = merging.ir(PARAMS, BATCH) == plain.ir(PARAMS, BATCH)
+    notes = merging.report(PARAMS, BATCH).notes
+    assert any("merge_updates has no effect" in note for note in notes) == is_idle == (choice == 8)
+
+
+def test_merging_updates_outside_a_trainer_warns():
+    with pytest.warns(ipusim.IpusimWarning, match="merge_updates has no effect"):
+        ipusim.jit(loss, options=ipusim.Options(merge_updates="all"))(PARAMS, BATCH)
+
+
 def half_loss(weight, x):
     """The gradient at the half product is 2**-26, which is below the smallest half."""
     product = weight.astype(np.float16) * x.astype(np.float16)

@@ -59,6 +59,13 @@ def test_merged_collectives():
     assert_trees_close(train(merged), train_with_optax(optax.sgd(0.1)))
 
 
+def test_the_user_is_told_when_no_collective_is_of_a_kind_to_merge():
+    idle = trainer(replicas=2, merged_collectives=("all_gather",))
+    assert "all_gather" not in kinds(idle)
+    with pytest.warns(ipusim.IpusimWarning, match="merged_collectives .* has no all_gather"):
+        train(idle, 1)
+
+
 def test_the_user_is_told_when_there_is_nothing_to_shard():
     with pytest.warns(ipusim.IpusimWarning, match="no effect with one replica"):
         train(trainer(shard_optimizer_state=True), 1)

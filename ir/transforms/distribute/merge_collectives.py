@@ -19,7 +19,11 @@ class MergeCollectives(Pass):
     precedes = ("MainLoops",)
 
     def run(self, program: Program) -> None:
-        if not any(_is_collective(op) for op in program.ops()):
+        present = {op.kind for op in program.ops() if _is_collective(op)}
+        if self.kinds and present.isdisjoint(self.kinds):
+            missing = " or ".join(self.kinds)
+            program.note(f"merged_collectives has no effect: the program has no {missing}.")
+        elif not present:
             program.note("merge_collectives has no effect: the program has no collective.")
         for graph in program.graphs():
             _merge(graph, self.kinds)

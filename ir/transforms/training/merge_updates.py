@@ -48,10 +48,15 @@ class MergeUpdates(Pass):
     precedes = ("Offload", "MainLoops")
 
     def run(self, program: Program) -> None:
-        for graph in program.graphs():
-            self._merge(graph)
+        merged = [self._merge(graph) for graph in program.graphs()]
+        if not any(merged):
+            program.note(
+                "merge_updates has no effect: no two of a trainer's weights are updated alike"
+                + ("." if self.threshold_bytes is None else " and fit the threshold together.")
+            )
 
-    def _merge(self, graph: Graph) -> None:
+    def _merge(self, graph: Graph) -> bool:
+        """Whether anything merged."""
         alike: dict[Hashable, list[_Chain]] = {}
         for level, chain in _chains(graph):
             alike.setdefault((level, _signature(chain)), []).append(chain)
@@ -62,7 +67,7 @@ class MergeUpdates(Pass):
             groups = [group for chains in classes for group in self._groups(chains)]
         batches = [b for b in groups if len(b) > 1 or (b and b[0] != _whole(b[0].chain))]
         if not batches:
-            return
+            return False
         chains = [piece.chain for batch in batches for piece in batch]
         merged = {op for chain in chains for op in chain}
         parts: dict[Tensor, list[Tensor]] = {y: [] for y in _read_outside(graph, chains)}
@@ -70,6 +75,7 @@ class MergeUpdates(Pass):
         for batch in batches:
             _emit_merged(Emitter(graph), batch, parts)
         graph.ops = sorted_ops(graph)
+        return True
 
     def _groups(self, chains: list[_Chain]) -> Iterator[list[_Piece]]:
         limit = self.threshold_bytes
