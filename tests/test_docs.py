@@ -37,6 +37,23 @@ def test_links_lead_somewhere():
             assert (page.parent / link).exists(), f"{page.name} links to {link}"
 
 
+def headings(page):
+    """As GitHub names them in links."""
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+    titles = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
+def test_links_name_headings_that_exist():
+    broken = [
+        f"{page.name}: {path}#{heading}"
+        for page in PAGES
+        for path, heading in re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)\)", page.read_text())
+        if heading not in headings(page.parent / (path or page.name))
+    ]
+    assert broken == []
+
+
 def test_every_public_name_and_option_is_documented():
     reference, options = ((ROOT / "docs" / name).read_text() for name in ("api.md", "options.md"))
     assert [name for name in ipusim.__all__ if not re.search(rf"`{name}\b", reference)] == []
