@@ -155,12 +155,9 @@ def _op_costs(
         *figures, busy, flops, moved = map(int, row)
         source, own = (origin.file, origin.line, origin.module, origin.node), leaders[key][1]
         share = round(flops / (busy * best), 4) if busy else 0.0
-        details = shapes, share, own.tiles, moved, own.plan, own.limit
-        costs.append(
-            OpCost._make(
-                (name, *source, section, ipu, *figures, busy, flops, bool(rough), *details)
-            )
-        )
+        items = name, *source, section, ipu, *figures, busy, flops, bool(rough)
+        details = own._asdict() | {"shapes": shapes, "peak_share": share, "exchange_bytes": moved}
+        costs.append(OpCost(*items, **details))
     return tuple(sorted(costs, key=lambda cost: (-cost.cycles, -cost.busy_cycles)))
 
 

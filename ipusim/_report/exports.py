@@ -15,7 +15,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 
 def to_csv(report: Prediction) -> str:
     """One row for each entry of `report.ops`."""
-    columns = [*OpCost._fields[:8], "cycles", *OpCost._fields[8:]]
+    columns = [*OpCost._fields[:8], "cycles", *OpCost._fields[8:], *OpCost.__annotations__]
     file = io.StringIO()
     writer = csv.writer(file)
     writer.writerow(columns)

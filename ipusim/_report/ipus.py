@@ -91,7 +91,7 @@ def _largest(tenants: _Tenants, row: int, memory: Memory, peak: Peak) -> tuple[L
         name, source = f"working memory of {name_of(peak.step)}", str(peak.origin)
         needed = np.broadcast_to(peak.step.plan.temporary_bytes, memory.temporary.shape)
         sizes = (peak.working_bytes, int(needed.sum()))
-        tensors.append(LiveTensor(name, "", "temporary", source, *sizes, PLAN, peak.origin.module))
+        tensors.append(LiveTensor(name, "", "temporary", source, *sizes, purpose=PLAN))
     return tuple(sorted((t for t in tensors if t.tile_bytes), key=lambda t: -t.tile_bytes))
 
 
@@ -186,7 +186,7 @@ class _StepTable:
                     around = held.copy()
                     for each in {place.ipu for place in callee.peaks}:
                         around[each] = live(each, index)
-                    inside = Run(self._lodgers[callee], caller=(run, step))
+                    inside = Run(self._lodgers[callee], outer=run, step=step)
                     self._add(inside, step, depth + 1, begin, around, here, is_run)
                     begin += self._schedules[callee].cycles * runs if is_run else 0
         starts.append(len(self.rows))

@@ -1,10 +1,40 @@
 """The rows of a report's tables."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from ipusim._report.purposes import of_category
 from ipusim.ir.graph import Origin
+
+
+class _Extended(tuple[Any, ...]):
+    """A row whose further fields are keywords and not items, so that it still unpacks as it did."""
+
+    def __new__(cls, *items: Any, **named: Any) -> Self:
+        further = {name: named.pop(name, getattr(cls, name)) for name in cls.__annotations__}
+        row = super().__new__(cls, *items, **named)  # type: ignore[arg-type]
+        vars(row).update(further)
+        return row
+
+    def __eq__(self, other: object) -> bool:
+        return tuple.__eq__(self, other) is True and vars(self) == getattr(
+            other, "__dict__", vars(self)
+        )
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = tuple.__hash__
+
+    def _asdict(self) -> dict[str, Any]:
+        return super()._asdict() | vars(self)  # type: ignore[misc]
+
+    def _replace(self, **changes: Any) -> Self:
+        return type(self)(**self._asdict() | changes)
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={value!r}" for name, value in self._asdict().items())
+        return f"{type(self).__name__}({fields})"
 
 
 class MemoryUse(NamedTuple):
@@ -16,15 +46,18 @@ class MemoryUse(NamedTuple):
     total: int
 
 
-class LiveTensor(NamedTuple):
-    """A tensor that lies, for a while or always, on the fullest tile of its IPU."""
-
+class _Tensor(NamedTuple):
     name: str
     type: str
     category: str
     source: str
     tile_bytes: int  # on that tile
     bytes: int
+
+
+class LiveTensor(_Extended, _Tensor):  # type: ignore[misc]
+    """A tensor that lies, for a while or always, on the fullest tile of its IPU."""
+
     purpose: str = ""  # such as "kept for the backward pass"; docs/reports.md lists them
     module: str = ""
 
@@ -63,7 +96,7 @@ class IpuReport:
         """What is always on the fullest tile and is not among `tensors`: code and gaps."""
         listed = {tensor.category for tensor in self.tensors} | {"temporary"}
         return [
-            LiveTensor(name.replace("_", " "), "", name, "", here, total, of_category(name))
+            LiveTensor(name.replace("_", " "), "", name, "", here, total, purpose=of_category(name))
             for name, here, _, total in self.memory
             if here and name not in listed
         ]
@@ -72,13 +105,7 @@ class IpuReport:
         return f"<IPU {self.index}: {self.peak_tile_bytes:,} bytes on tile {self.fullest_tile}>"
 
 
-class OpCost(NamedTuple):
-    """All the ops of one kind and shape that came from one place in the user's program.
-
-    Compute, exchange and sync count the runs that the whole program waits for, so they add up to
-    the report's. `busy_cycles` also counts runs that overlap with work on other tiles.
-    """
-
+class _Cost(NamedTuple):
     kind: str
     file: str
     line: int
@@ -93,6 +120,15 @@ class OpCost(NamedTuple):
     busy_cycles: int
     flops: int
     rough: bool
+
+
+class OpCost(_Extended, _Cost):  # type: ignore[misc]
+    """All the ops of one kind and shape that came from one place in the user's program.
+
+    Compute, exchange and sync count the runs that the whole program waits for, so they add up to
+    the report's. `busy_cycles` also counts runs that overlap with work on other tiles.
+    """
+
     shapes: str = ""
     peak_share: float = 0.0  # its rate while it runs, over the chip's best in float16
     tiles: int = 0

@@ -233,7 +233,7 @@ class Prediction:
             name, purpose = f"working memory of {row.kind}", purposes.PLAN
             if not ipu.lifetimes:
                 name = purpose = purposes.UNKNOWN
-            live.append(LiveTensor(name, "", "temporary", row.source, rest, 0, purpose))
+            live.append(LiveTensor(name, "", "temporary", row.source, rest, 0, purpose=purpose))
         return tuple(sorted(live, key=lambda tensor: -tensor.tile_bytes))
 
     def memory_by(self, group: Literal["purpose", "module"]) -> dict[str, int]:

@@ -94,10 +94,12 @@ def _encoded(value: Any) -> Any:
 def _schema(kind: Any) -> Any:
     """`kind` with a struct for each record, since msgspec reads a named tuple only from a list."""
     if fields := _fields(kind):
-        parameters = inspect.signature(kind).parameters
+        # The keywords of an extended row all have defaults.
+        base = next((each for each in kind.__mro__ if "_fields" in vars(each)), kind)
+        parameters = inspect.signature(base).parameters
         entries = [
             (name, _schema(each), msgspec.NODEFAULT)
-            if parameters[name].default is inspect.Parameter.empty
+            if name in parameters and parameters[name].default is inspect.Parameter.empty
             else (name, _schema(each), msgspec.UNSET)
             for name, each in fields.items()
         ]

@@ -40,7 +40,9 @@ def live_tensor(naming: Naming, storage: Storage, category: str, tile: int) -> L
     buffer, (name, purpose, origin) = storage.root, naming
     sizes = buffer.bytes_on(tile), buffer.nbytes
     kind = str(storage.tensor.spec)
-    return LiveTensor(name, kind, category, str(origin), *sizes, purpose, origin.module)
+    return LiveTensor(
+        name, kind, category, str(origin), *sizes, purpose=purpose, module=origin.module
+    )
 
 
 class Lodgers:
@@ -93,10 +95,12 @@ class Run:
         self,
         lodgers: Lodgers,
         given: Mapping[Storage, Naming] | None = None,
-        caller: "tuple[Run, Step] | None" = None,
+        outer: "Run | None" = None,
+        step: Step | None = None,
     ) -> None:
+        """`given` names the variables. A subgraph's run is a `step` of an `outer` one."""
         self.lodgers, self._known = lodgers, dict(given or {})
-        self._outer, self._step = caller or (None, None)
+        self._outer, self._step = outer, step
         self._arguments = dict(passed(self._step, lodgers.routine)) if self._step else {}
         self._returned = self._results_outside()
 

@@ -24,16 +24,17 @@ def test_the_gradients_of_parts_are_joined_if_they_tile_the_whole(bounds, is_joi
 
 
 def test_the_layers_of_different_stages_share_one_graph():
-    model = Gpt(depth=6, width=8, heads=2, sequence=4, vocabulary=8)
-    params, batch = random_like(model.params()), random_like(model.batch(3))
-    options = ipusim.Options(ipus_per_replica=3, pipeline=True, accumulation=3)
+    model = Gpt(depth=8, width=8, heads=2, sequence=4, vocabulary=8)
+    params, batch = random_like(model.params()), random_like(model.batch(4))
+    cuts = {"stage_cuts": (0.25, 0.5, 0.75), "recompute": "pipeline"}
+    options = ipusim.Options(ipus_per_replica=4, pipeline=True, accumulation=4, **cuts)
     trainer = ipusim.Trainer(model.loss, optax.sgd(1), options=options)
     prepared = trainer.inspect(params, batch)
-    layers = [
-        [graph for graph in program.graphs() if graph.name == "outlined"]
+    shared, apart = (
+        {op.body for op in program.ops() if op.kind == "call"}
         for program in (prepared.runnable, prepared.for_host)
-    ]
-    assert 0 < len(layers[0]) < len(layers[1])
+    )
+    assert 0 < len(shared) < len(apart)
     state, _ = trainer.step(trainer.init(params), batch)
     slopes = jax.jit(jax.grad(model.loss))(params, batch)
     assert_trees_close(state.params, jax.tree.map(jnp.subtract, params, slopes), 1e-4)

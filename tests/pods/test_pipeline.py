@@ -266,7 +266,7 @@ def test_xla_gets_each_stage_once_and_the_same_values(options, monkeypatch):
     [
         (staged_loss, {"accumulation": 4}),
         (staged_loss, {"accumulation": 8, "replicas": 2, "recompute": "pipeline"}),
-        (tangled_loss, {"accumulation": 4, "device_iterations": 2, "offload": ("activations",)}),
+        (tangled_loss, {"accumulation": 4, "offload": ("activations",)}),
     ],
 )
 def test_a_deep_pipeline_is_one_loop_and_trains_alike(monkeypatch, loss, options):

@@ -1,6 +1,7 @@
 """A report says why: the names and purposes of tensors, the plans of ops, and who is busy."""
 
 import dataclasses
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -78,6 +79,15 @@ def test_an_op_gives_its_shapes_its_plan_and_its_limit():
     assert product.tiles > 1400 and product.exchange_bytes > 2 * 2 * 2048**2
     assert small.limit == "few tiles" and small.tiles < 8
     assert product.shapes in str(report)
+
+
+def test_rows_unpack_as_they_did_and_keep_their_further_fields():
+    report = report_of()
+    name, _, _, _, _, _ = tensor = report.fullest_ipu.live_tensors[0]
+    assert name == tensor.name and len(report.ops[0]) == 14
+    assert pickle.loads(pickle.dumps(report)) == report
+    assert tensor._replace(name="x").purpose == tensor.purpose
+    assert tensor._replace(purpose="other") != tensor == tuple(tensor)
 
 
 def test_utilisation_counts_waiting_and_idle_ipus():

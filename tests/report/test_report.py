@@ -15,6 +15,7 @@ import pytest
 
 import ipusim
 from ipusim._report.compare import compare
+from ipusim._report.pages import comparison
 from ipusim._report.parts import StageCost
 from tests.report.programs import SMALL_CHIP, awkwardly_named, mlp_loss, mlp_shapes
 
@@ -187,8 +188,6 @@ def mutate(data, rng):
 
 
 def test_fuzzed_json_is_refused_or_fully_usable(report, saved, tmp_path):
-    from ipusim._report.charts import all_charts
-
     rng, outcomes = random.Random(0), set()
     for _ in range(120 * int(os.environ.get("IPUSIM_FUZZ_SCALE", 1))):
         data = json.loads(saved)
@@ -201,8 +200,8 @@ def test_fuzzed_json_is_refused_or_fully_usable(report, saved, tmp_path):
             continue
         outcomes.add("loaded")
         assert (str(loaded) + loaded.overflow_message() + compare(report, loaded)).encode()
-        assert all_charts(loaded)
-        for name in ("out.csv", "out.trace.json"):
+        assert comparison.render(report, loaded)
+        for name in ("out.html", "out.csv", "out.trace.json"):
             loaded.save(tmp_path / name)
     assert outcomes == {"refused", "loaded"}
 

@@ -111,8 +111,9 @@ def candidates(listed: Sequence[Candidate], others: Sequence[Candidate], room: i
     sizes, times = ([value for each in series for value in each[axis]] for axis in "xy")
     sizes.append(room / KIB)
     x = _axis("fullest tile, KiB", min(sizes) / 1.15, max(sizes) * 1.15) | {"log": True}
-    y = _axis("modelled ms", min(times) / 1.15, max(times) * 1.3) | {"log": True}
-    series.append(_series("limit", "tile memory", _RED, [room / KIB] * 2, y["range"]))
+    span = [min(times) / 1.15, max(times) * 1.3]
+    y = _axis("modelled ms", *span) | {"log": True}
+    series.append(_series("limit", "tile memory", _RED, [room / KIB] * 2, span))
     return {"series": [each for each in series if each["x"]], "height": 320, "x": x, "y": y}
 
 

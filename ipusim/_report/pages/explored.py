@@ -61,7 +61,7 @@ def explored(report: Prediction) -> dict[str, Any]:
         "fullest": report.fullest_ipu.index,
         "ipus": list(map(of_ipu, report.ipus)),
         "steps": columns.table(
-            report.steps, "ipu live_bytes", "kind", source=lambda step: shortened(step.source)
+            report.steps, "ipu depth live_bytes", "kind", source=lambda step: shortened(step.source)
         ),
         "ops": columns.table(
             report.ops,

@@ -99,7 +99,8 @@ function drawLiveness(ipu, step) {
 
 // The fullest of each run of steps, so that a chart has no more points than a screen has pixels.
 function thinned(ipu) {
-  const numbers = ipu.steps;
+  // A call's own step lacks the arguments that it hands over. The steps inside it have them.
+  const numbers = ipu.steps.filter((n) => n === ipu.peak_step || !(steps[n + 1]?.depth > steps[n].depth));
   const run = Math.ceil(numbers.length / 600);
   const kept = [];
   for (let start = 0; start < numbers.length; start += run) {
