@@ -1,15 +1,14 @@
 """Runs the halves of a batch at once."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
 
+from ipusim._core.feeder import Values
 from ipusim.lowering.xla.compat import with_present_settings
-
-Values = Mapping[str, Any]
 
 
 def halved(given: Values, batch: Collection[str], which: int = 0) -> Values:

@@ -60,6 +60,16 @@ def fence(values: Sequence[Any]) -> list[Any]:
 _barrier = jax.jit(lax.optimization_barrier)
 
 
+def scatter_with(
+    combine: Callable[..., Any], scatter: Callable[..., jax.Array], *operands: Any
+) -> jax.Array:
+    """`scatter(*operands)`, a call of one of lax's, with another spelling of its operation."""
+    *_, eqn = jax.make_jaxpr(scatter)(*operands).eqns
+    scalar = jax.ShapeDtypeStruct((), operands[0].dtype)
+    body = open_jaxpr(jax.make_jaxpr(combine)(scalar, scalar))[0]
+    return bind(eqn.primitive, eqn.params | {"update_jaxpr": body}, eqn.ctx, operands)[0]
+
+
 def coordinator_store() -> Any:
     """The key-value store that the hosts of `jax.distributed` share."""
     from jax._src.distributed import global_state

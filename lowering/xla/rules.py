@@ -14,6 +14,7 @@ from ipusim.ir.ops.compute import ArgReduction, Matmul, Reduction
 from ipusim.ir.ops.elementwise import Cast, IntegerPow, Round
 from ipusim.ir.ops.lookups import Gather, Scatter
 from ipusim.ir.ops.opaque import Opaque
+from ipusim.lowering.xla.compat import fence
 
 # Called with the op and the values of its operands; returns one array, or one for each result.
 Rule = Callable[..., Any]
@@ -169,15 +170,21 @@ def _arg_reduce(op: ArgReduction, x: Array) -> Array:
     return choose(x, op.axis, op.dtype)
 
 
+_FEW_ROWS, _LARGE_MATRIX = 32, 2**16
+
+
 @rule("matmul")
 def _matmul(op: Matmul, lhs: Array, rhs: Array) -> Array:
-
     contract, batch = op.contract, op.batch
     count = len(contract[0])
     if count > 1 and not batch[0] and contract[0] == contract[1] == tuple(range(count)):
         # A weight gradient. XLA would copy an operand transposed to join the summed axes itself.
         lhs, rhs = (lax.collapse(x, 0, count) for x in (lhs, rhs))
         contract = ((0,), (0,))
+    is_outer = contract == ((0,), (0,)) and np.ndim(lhs) == np.ndim(rhs) == 2
+    if is_outer and len(lhs) <= _FEW_ROWS and op.output.size >= _LARGE_MATRIX:
+        # For a few rows, the copy and XLA's plain kernel beat its kernel for a transposed operand.
+        lhs, contract = fence([jnp.transpose(lhs)])[0], ((1,), (0,))
     return lax.dot_general(lhs, rhs, (contract, batch), op.precision, op.dtype)
 
 

@@ -179,3 +179,19 @@ def test_bad_arguments(index_shape, arguments, message):
     scatter = functools.partial(scatter_reduce, **{"size": 5, **arguments})
     with pytest.raises(Error, match=message):
         jax.eval_shape(scatter, np.zeros((4, 3, 2)), np.zeros(index_shape, np.int32))
+
+
+@pytest.mark.parametrize(("reduction", "ufunc"), [("max", np.maximum), ("min", np.minimum)])
+def test_a_large_extreme_keeps_infinities_and_nans(reduction, ufunc):
+    random = np.random.default_rng(0)
+    src = random.standard_normal((2**14, 64), np.float32)
+    src.flat[random.choice(src.size, 3000)] = np.tile([np.nan, np.inf, -np.inf], 1000)
+    index = random.integers(0, 5000, len(src), np.int32)
+    expected = np.zeros((5000, 64), np.float32)
+    expected[index] = -np.inf if reduction == "max" else np.inf
+    with np.errstate(invalid="ignore"):
+        ufunc.at(expected, index, src)
+    scatter = ipusim.jit(lambda x, at: ipusim.scatter_reduce(x, at, size=5000, reduction=reduction))
+    np.testing.assert_array_equal(scatter(src, index), expected)
+    both = jax.vmap(scatter, (None, 0))(src, np.stack([index, index + 5000]))
+    np.testing.assert_array_equal(both, [expected, np.zeros_like(expected)])

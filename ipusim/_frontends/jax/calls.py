@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from ipusim._core.batches import BatchSplit
+from ipusim._core.feeder import Feeder
 from ipusim._core.functions import Batch, Function, trace_by_rows
 from ipusim._core.options import Options
 from ipusim._core.prepared import Prepared
-from ipusim._core.runner import Runner
 from ipusim._frontends.jax.derivative import differentiable
 from ipusim._tracing.arguments import Arguments, for_each_leaf
 from ipusim._tracing.shardings import explicit_sharding, in_automatic_mode, sharding_of
@@ -28,13 +28,13 @@ class TracedCall:
     """`function` is the program of one micro-batch, whose results are joined again by rows."""
 
     def __init__(self, arguments: Arguments, function: Function, prepared: Prepared) -> None:
-        self.arguments, self.prepared, self._runner = arguments, prepared, Runner(prepared)
+        self.arguments, self.prepared, self._feeder = arguments, prepared, Feeder(prepared)
         self._function = function
         self._results, self._tree = jax.tree.flatten(function.results)
         self._names = [x.name for x in prepared.source.main.inputs]
 
     def run(self, leaves: Sequence[Any]) -> Any:
-        self._runner.announce()
+        self._feeder.announce()
         results, fault = in_automatic_mode(self._run_on, leaves, self._results)
         return checked(jax.tree.unflatten(self._tree, results), fault)
 
@@ -54,7 +54,7 @@ class TracedCall:
         return from_ir(y, self._results[position])
 
     def _run(self, *values: Any) -> tuple[list[Any], Any]:
-        outputs, _, fault = self._runner.apply(dict(zip(self._names, values, strict=True)))
+        outputs, _, fault = self._feeder.apply(dict(zip(self._names, values, strict=True)))
         names = self.prepared.source.output_names
         return self._function.joined([outputs[name] for name in names]), fault
 

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipusim._core.batches import BatchSplit
+from ipusim._core.feeder import Feeder
 from ipusim._core.limits import check_replicas
 from ipusim._core.options import Options
 from ipusim._core.prepared import Prepared
-from ipusim._core.runner import Runner
 from ipusim._core.training_step import TrainingStep
 from ipusim._frontends.jax import micro_batches
 from ipusim._frontends.jax.objective import Objective, TrainState
@@ -89,7 +89,7 @@ class TracedStep:
 
         self.prepared = Prepared(self._program, target, options, retrace)
 
-        self._runner = Runner(self.prepared)
+        self._feeder = Feeder(self.prepared)
 
     def _trace_forward(self, whole: Any, trains: bool) -> None:
         split, state = self._split, self._state
@@ -214,15 +214,15 @@ class TracedStep:
         if self._objective.micro_batch_weight:
             batch = self.arguments.call(*leaves)[1]
             shares = micro_batches.micro_batch_shares(self._objective, split, batch)
-            given[_SHARE] = shares.astype(self._runner.streams[_SHARE].dtype)
-        outputs, written, fault = self._runner.apply(given)
+            given[_SHARE] = shares.astype(self._feeder.streams[_SHARE].dtype)
+        outputs, written, fault = self._feeder.apply(given)
         tensors = dict(zip(source.output_names, source.main.outputs, strict=True))
 
         def fetch(name: str) -> jax.Array:
             name = f"out/{name}"
             anchor = source.anchors[name]
             steps = 1 if anchor.returns in ("final", "sum") else split.steps // anchor.period
-            leading = (steps, self._runner.slots(name) // steps, split.replicas)
+            leading = (steps, self._feeder.slots(name) // steps, split.replicas)
             return jnp.reshape(
                 outputs[name], (*(n for n in leading if n > 1), *tensors[name].shape)
             )

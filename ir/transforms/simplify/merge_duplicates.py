@@ -34,8 +34,8 @@ def merge_duplicates(graph: Graph) -> None:
     def shared(tensor: Tensor) -> Tensor:
         if tensor.data is None or not tensor.is_constant or tensor.name:
             return tensor
-        content = tensor.data.tobytes() if tensor.size <= _SMALL else id(tensor.data)
-        return constants.setdefault((tensor.shape, tensor.dtype, content), tensor)
+        value = tensor.data.tobytes() if tensor.size <= _SMALL else id(tensor.data)
+        return constants.setdefault((tensor.shape, tensor.dtype, value), tensor)
 
     def merge(_: Emitter, op: Op) -> list[Tensor] | None:
         op.inputs = list(map(shared, op.inputs))
@@ -55,6 +55,19 @@ def signature(op: Op) -> tuple[str, Any]:
     # The type is there because NumPy holds float64 equal to None.
     attrs = op.attrs and [(key, type(value), value) for key, value in sorted(op.attrs.items())]
     return op.kind, tuple(attrs)
+
+
+def content(graph: Graph) -> Hashable:
+    """What a graph computes, wherever it runs and whatever its tensors are called."""
+    numbers = {x: number for number, x in enumerate(graph.tensors())}
+
+    def key(x: Tensor) -> Hashable:
+        if x in numbers:
+            return numbers[x]
+        return (x.spec, x.data.tobytes()) if x.data is not None and x.size <= _SMALL else x
+
+    ops = tuple((signature(op), *map(key, op.inputs)) for op in graph.ops)
+    return tuple(x.spec for x in graph.inputs), ops, tuple(map(key, graph.outputs))
 
 
 def _place(op: Op) -> Hashable:

@@ -3,11 +3,11 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from ipusim.ir.graph import Graph, Tensor
+from ipusim.ir.graph import Graph
 from ipusim.ir.ops.control import Call
 from ipusim.ir.passes import Pass
 from ipusim.ir.program import Program
-from ipusim.ir.transforms.simplify.merge_duplicates import signature
+from ipusim.ir.transforms.simplify.merge_duplicates import content
 
 
 @dataclass(frozen=True)
@@ -27,16 +27,4 @@ class ShareCalls(Pass):
             for op in graph.ops:
                 if isinstance(op, Call):
                     op.body, op.origins = shared[op.body], ()
-            shared[graph] = by_content.setdefault(_content(graph), graph)
-
-
-def _content(graph: Graph) -> Hashable:
-    numbers = {x: number for number, x in enumerate(graph.tensors())}
-
-    def key(x: Tensor) -> Hashable:
-        if x in numbers:
-            return numbers[x]
-        return (x.spec, x.data.tobytes()) if x.data is not None and x.size <= 64 else x
-
-    ops = tuple((signature(op), *map(key, op.inputs)) for op in graph.ops)
-    return tuple(x.spec for x in graph.inputs), ops, tuple(map(key, graph.outputs))
+            shared[graph] = by_content.setdefault(content(graph), graph)

@@ -3,12 +3,16 @@
 `slots` gives each row its row of the table. A row whose slot equals the table's size is dropped.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
+from ipusim.lowering.xla import compat
 from ipusim.lowering.xla.scatter_reduce import buckets
 
 
@@ -43,8 +47,25 @@ def _scatter(
         return jnp.where(winners[:, None] >= 0, read(rows, winners), start) if len(rows) else start
 
     method = {"sum": "add", "mean": "add", "mul": "multiply"}.get(reduction, reduction)
+    is_extreme = reduction in ("max", "min")
+    if is_extreme:  # an untouched slot is finished from the start, which saves a pass over them all
+        start = finished(start, slots, reduction, initial is not None)
+    is_plain = rows.dtype == np.float32 and jax.sharding.get_abstract_mesh().empty
+    if is_extreme and is_plain and buckets.pays_off(*rows.shape):
+        axes = lax.ScatterDimensionNumbers((1,), (0,), (0,))
+        scatter = functools.partial(getattr(lax, f"scatter_{method}"), dimension_numbers=axes)
+        return compat.scatter_with(_EXTREMES[method], scatter, start, slots[:, None], rows)
     table = getattr(start.at[slots], method)(rows, mode="drop", wrap_negative_indices=False)
-    return finished(table, slots, reduction, initial is not None)
+    return table if is_extreme else finished(table, slots, reduction, initial is not None)
+
+
+def _extreme(beats: Callable[..., jax.Array], old: jax.Array, new: jax.Array) -> jax.Array:
+    """XLA's own maximum takes half as long again. Setting every bit makes a NaN."""
+    bits = lax.bitcast_convert_type(lax.select(beats(new, old), new, old), np.int32)
+    return lax.bitcast_convert_type(bits | -(new != new).astype(np.int32), np.float32)
+
+
+_EXTREMES = {"max": functools.partial(_extreme, lax.gt), "min": functools.partial(_extreme, lax.lt)}
 
 
 def finished(table: jax.Array, slots: Any, reduction: str, has_initial: bool) -> jax.Array:

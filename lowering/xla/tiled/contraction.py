@@ -123,7 +123,8 @@ def _contract(plan: ContractionPlan, lhs: Array, rhs: Array, arithmetic: Arithme
 
     def on_tiles(lhs: Array, rhs: Array) -> Array:
         partials = _on_each_tile(lhs, rhs, arithmetic)
-        return arithmetic.devices.written(_add_partials(partials, plan.reduction_fan_ins, arithmetic))
+        sums = _add_partials(partials, plan.reduction_fan_ins, arithmetic)
+        return arithmetic.devices.written(sums)
 
     def step(pair: Sequence[Array]) -> Array:
         # The tiles that add up one output stay on one device.

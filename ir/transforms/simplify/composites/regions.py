@@ -7,7 +7,7 @@ from ipusim.ir.editing import extract, substitute_results
 from ipusim.ir.graph import Graph, Op, Origin, Section, Settings, Tensor, Trait
 from ipusim.ir.ops.composites import Composite
 from ipusim.ir.ops.movement import Broadcast
-from ipusim.ir.transforms.simplify.merge_duplicates import signature
+from ipusim.ir.transforms.simplify.merge_duplicates import content
 
 
 @dataclass(frozen=True)
@@ -161,15 +161,6 @@ def share_bodies(graphs: Iterable[Graph]) -> None:
     shared: dict[Graph, Graph] = {}
     for op in (op for graph in graphs for op in graph.ops if isinstance(op, Composite)):
         if op.body not in shared:
-            shared[op.body] = by_content.setdefault(_content(op.body), op.body)
+            key = op.body.name, content(op.body), *(each.settings for each in op.body.ops)
+            shared[op.body] = by_content.setdefault(key, op.body)
         op.body = shared[op.body]
-
-
-def _content(body: Graph) -> Hashable:
-    numbers = {x: number for number, x in enumerate(body.tensors())}
-
-    def key(x: Tensor) -> Hashable:
-        return numbers[x] if x.data is None else (x.spec, x.data.tobytes())
-
-    ops = tuple((signature(op), op.settings, *map(key, op.inputs)) for op in body.ops)
-    return body.name, tuple(x.spec for x in body.inputs), ops, tuple(map(key, body.outputs))
