@@ -115,7 +115,7 @@ def test_what_a_loop_carries_stays_each_replicas_own():
     assert_close(trainer.step(trainer.init(w), xs)[0].params, expected)
 
 
-@pytest.mark.parametrize("is_scanned", [True, False])
+@pytest.mark.parametrize("is_scanned", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_all_together(is_scanned):
     more = {"attention_serialization": 2, "loss_serialization": 2, "offload": EVERYTHING}
     program = assert_trains_as_jax_does(tiny(is_scanned), not is_scanned, **TOGETHER, **more)
