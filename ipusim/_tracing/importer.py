@@ -149,7 +149,7 @@ class Importer:
         if name in ("sharding_constraint", "reshard", "mesh_cast"):
             given = eqn.params.get("sharding") or eqn.params["dst_sharding"]
             return self._constrained(operands, [given], eqn.params.get("unconstrained_dims", ()))
-        if name in ("random_wrap", "random_unwrap", "random_clone"):
+        if name in ("random_wrap", "random_unwrap", "random_clone") or compat.is_fence(eqn):
             return operands
         if self._policy and name not in STRUCTURED and compat.policy_saves(self._policy, eqn):
             e.settings = dataclasses.replace(e.settings, recompute="keep")

@@ -60,6 +60,12 @@ def fence(values: Sequence[Any]) -> list[Any]:
 _barrier = jax.jit(lax.optimization_barrier)
 
 
+def is_fence(eqn: Any) -> bool:
+    """Whether `fence` made the equation. It serves the host, and is no part of a user's program."""
+    is_barrier = eqn.primitive.name == "optimization_barrier"
+    return is_barrier and (eqn.ctx.xla_metadata or {}).get("inlineable") == "false"
+
+
 def scatter_with(
     combine: Callable[..., Any], scatter: Callable[..., jax.Array], *operands: Any
 ) -> jax.Array:

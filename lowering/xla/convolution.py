@@ -9,8 +9,6 @@ from jax import Array, lax
 from ipusim.ir.ops.compute import Conv
 from ipusim.lowering.xla.rules import rule
 
-_THIN = 16  # with no more channels than this, XLA takes a kernel that is half as fast
-
 
 @rule("conv")
 def _conv(op: Conv, lhs: Array, rhs: Array) -> Array:
@@ -53,31 +51,7 @@ def _channels_last(lhs: Array, rhs: Array, op: Conv) -> Array:
     layout = {"lhs_spec": spec, "rhs_spec": (last, last - 1, *range(last - 1)), "out_spec": spec}
     groups = {"feature_groups": feature_groups, "batch_groups": batch_groups}
     op = dataclasses.replace(op, attrs=op.attrs | layout | groups)
-    return (_in_pairs if _is_thin(lhs, rhs, op) else convolve)(lhs, rhs, op)
-
-
-def _is_thin(lhs: Array, rhs: Array, op: Conv) -> bool:
-    ones = {
-        *op.strides[-1:],
-        *op.lhs_dilation,
-        *op.rhs_dilation,
-        op.feature_groups,
-        op.batch_groups,
-    }
-    if ones != {1} or lhs.size < 2**14:
-        return False
-    *_, span, depth, filters = rhs.shape
-    width = lhs.shape[-2] + sum(op.padding[-1]) - span + 1
-    return max(depth, filters) <= _THIN < 2 * filters and 1 < span < width and width % 2 == 0
-
-
-def _in_pairs(lhs: Array, rhs: Array, op: Conv) -> Array:
-    """Two neighbouring positions at a time, as twice the filters."""
-    before = [(0, 0)] * (rhs.ndim - 3)
-    shifted = [jnp.pad(rhs, [*before, (n, 1 - n), (0, 0), (0, 0)]) for n in (0, 1)]
-    paired = dataclasses.replace(op, attrs=op.attrs | {"strides": (*op.strides[:-1], 2)})
-    y = convolve(lhs, jnp.concatenate(shifted, -1), paired)
-    return y.reshape(*y.shape[:-2], -1, rhs.shape[-1])
+    return convolve(lhs, rhs, op)
 
 
 def convolve(lhs: Array, rhs: Array, op: Conv) -> Array:

@@ -107,3 +107,20 @@ def test_a_runner_reuses_the_memory_of_activations(monkeypatch):
         slopes = jax.grad(residual_loss)(expected, images)
         expected = [w - slope / 2 for w, slope in zip(expected, slopes, strict=True)]
     assert_trees_close([runner.read(name) for name in "012"], expected)
+
+
+def test_an_infinity_reaches_only_the_positions_that_read_it():
+    def convolution(x, w):
+        return lax.conv(x, w, (1, 1), "SAME")
+
+    x, w = normal(2, 16, 32, 32), normal(16, 16, 3, 3)
+    x[0, 0, 5, 5] = np.inf
+    y = ipusim.jit(convolution)(x, w)
+    assert np.array_equal(np.isinf(y), np.isinf(convolution(x, w))) and not np.isnan(y).any()
+
+
+def test_what_speeds_up_the_host_stays_out_of_an_enclosing_program():
+    kernels, x = [normal(16, 16, 3, 3)] * 2, normal(2, 16, 32, 32)
+    inner = ipusim.jit(jax.grad(residual_loss))
+    program = ipusim.jit(lambda kernels, x: inner(kernels, x)).inspect(kernels, x).program
+    assert not any("barrier" in op.title for op in program.ops())
