@@ -1,6 +1,7 @@
 """The host's routes for large convolutions change the graph that runs, and not the values."""
 
 import numpy as np
+import onnx
 import pytest
 
 import ipusim
@@ -54,3 +55,14 @@ def test_halves_only_where_samples_stay_apart(samples, last, is_halved):
     model = assert_matches_runtime(parse(text, k=KERNEL), {"x": normal(samples, 4, 8, 8) / 4})
     half = model.inspect().runnable_half
     assert (half and half.main.outputs[0].shape[0]) == (2 if is_halved else None)
+
+
+def test_a_transformed_kernel_outlives_its_file(tmp_path):
+    kernel = normal(16, 4, 3, 3)
+    model = parse("g (float[2,4,8,8] x) => (y) { y = Conv(x, k) }", k=kernel)
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="m.data")
+    loaded = ipusim.load(tmp_path / "m.onnx")
+    loaded.run({"x": normal(2, 4, 8, 8)})
+    (tmp_path / "m.data").unlink()
+    assert "winograd" in kinds(loaded.inspect().runnable)
+    np.testing.assert_array_equal(loaded.weights["k"], kernel)

@@ -242,3 +242,17 @@ def test_only_a_run_of_the_whole_batch_gives_a_padded_output():
         load(model, options={"replicas": 2}).run(SOME)
     with pytest.raises(ipusim.Error, match=r"NonZero node 'finder'.*only `run`"):
         jax.jit(lambda inputs: load(model).apply({}, inputs))(SOME)
+
+
+def test_padding_comes_after_masked_values_and_nan():
+    lines = (
+        "#a = Mul(values, nothing)  #b = Add(#a, lowest)  # = Softmax(#b)",
+        "#a = Mul(values, nan)  #b, # = TopK <largest = 0> (#a, n)",
+        "#a = Mul(values, nan)  #b = Neg(#a)  #c, # = TopK(#b, n)",
+    )
+    given = {"nothing": 0, "lowest": np.finfo(np.float32).min, "nan": np.nan}
+    model = following(*lines, **{name: np.float32(x) for name, x in given.items()})
+    shares, *orders = load(model).run(SOME).values()
+    count = np.sum(X[:, 0] > 2)
+    np.testing.assert_allclose(shares, np.full(count, 1 / count), rtol=1e-6)
+    assert [sorted(order) for order in orders] == [list(range(count))] * 2

@@ -39,9 +39,12 @@ class Weight:
     def on_device(self, name: str, layout: Layout) -> jax.Array:
         """The programs for all signatures share it."""
         if layout not in self._on_device:
-            host = aligned(layout.stored(narrow(self.read(), f"Weight {name!r}")))
+            original = self.read()
+            host = aligned(layout.stored(narrow(original, f"Weight {name!r}")))
             array = self._on_device[layout] = jax.device_put(host, may_alias=True)
-            if array.dtype == self.dtype and not layout.winograd:
+            if layout.winograd:  # which cannot be undone exactly, and the file may go away
+                self.read = lambda: original
+            elif array.dtype == self.dtype:
                 # From now on the device's copy is the only one.
                 self.read = lambda: layout.restored(np.asarray(array))
         return self._on_device[layout]

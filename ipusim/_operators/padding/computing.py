@@ -75,7 +75,11 @@ def each_region(step: Step, x: Value, *regions: Value, **attributes: Any) -> lis
 
 @rule("Softmax", "LogSoftmax")
 def softmax(step: Step, x: Value, *, axis: int | None = None) -> list[Value]:
-    return step.run(counts_of(x), filled(x, jnp.finfo(x.dtype).min))
+    # A row that is all -inf gives NaN, so the padding is that low only beside a masked element.
+    lowest = jnp.finfo(x.dtype).min
+    return step.run(
+        counts_of(x), filled(x, jnp.where(jnp.any(filled(x, 0) <= lowest), -jnp.inf, lowest))
+    )
 
 
 @rule("CumSum")
@@ -132,7 +136,10 @@ def top_k(
     wanted = most if counts[axis] is None else counts[axis]
     step.require(wanted <= lengths_of(x)[axis], "it has fewer than k elements")
     # Of equal values the first is taken, so a real one always comes before the padding.
-    x = filled(x, extreme_value(x.dtype, highest=not largest))
+    if is_integer(x.dtype):
+        x = filled(x, extreme_value(x.dtype, highest=not largest))
+    else:
+        x = filled(x, -np.nan if largest else np.nan)  # which lie beyond the infinities
     return step.run(
         counts, x, *([] if isinstance(k, int) else [np.array([min(most, x.shape[axis])])])
     )
