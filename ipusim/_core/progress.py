@@ -45,7 +45,8 @@ def hidden(is_hidden: bool = True) -> Iterator[None]:
 
 
 def _is_wanted() -> bool:
-    is_terminal = getattr(sys.stderr, "isatty", bool)()
+    is_open = not getattr(sys.stderr, "closed", False)
+    is_terminal = is_open and getattr(sys.stderr, "isatty", bool)()
     return is_terminal and not _waits.is_hidden and os.environ.get("IPUSIM_PROGRESS") != "0"
 
 

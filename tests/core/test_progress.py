@@ -49,3 +49,9 @@ def test_a_call_that_fails_ends_its_wait():
     with pytest.raises(ZeroDivisionError):
         ipusim.jit(lambda x: 1 // 0)(jnp.ones(3))
     assert not progress._waits.activities
+
+
+def test_a_closed_stream_is_left_alone(monkeypatch):
+    monkeypatch.setattr(sys, "stderr", io.StringIO())
+    sys.stderr.close()
+    assert ipusim.jit(lambda x: x + 3)(1.0) == 4

@@ -195,3 +195,13 @@ def test_verify_names_the_first_tensor_that_differs():
 def test_bad_input(act, message):
     with pytest.raises(ipusim.Error, match=message):
         act()
+
+
+def test_a_new_shape_traces_the_optimizer_again():
+    rate = [1.0]
+    optimizer, options = optax.sgd(lambda _: rate[0]), {"accumulation": 2}
+    trainer = ipusim.Trainer(lambda w, x: (w + x).mean(), optimizer, options=options)
+    state = trainer.init(jnp.zeros(()))
+    assert trainer.step(state, jnp.ones(4))[0].params == -1
+    rate[0] = 0.5
+    assert trainer.step(state, jnp.ones(8))[0].params == -0.5

@@ -53,6 +53,7 @@ class Objective:
     frozen: Sequence[str] | Callable[[str], bool]
     micro_batch_weight: Callable[[Any], Any] | None
     batch_axes: tuple[tuple[str, int | None], ...] = ()  # by key of the batch, where it is not 0
+    traced_updates: dict[Hashable, Any] | None = dataclasses.field(default=None, compare=False)
 
     @property
     def scaling(self) -> Any:
@@ -77,9 +78,10 @@ class Objective:
         return jax.jit(self.init)  # which keeps its traces
 
     @functools.cached_property
-    def traced_updates(self) -> dict[Hashable, Any]:
-        """For `TrainingStep.update`."""
-        return {}
+    def for_trials(self) -> "Objective":
+        """For reports under many options, which then trace the optimizer once."""
+        is_ready = self.traced_updates is not None
+        return self if is_ready else dataclasses.replace(self, traced_updates={})
 
     def require_own(self, state: TrainState) -> None:
         fresh = self.shapes(state.params, state.model_state)

@@ -85,7 +85,8 @@ class TracedStep:
         distinguish_names(self._program.main)
 
         def retrace(other: Options) -> Prepared:
-            return TracedStep(arguments, objective, anchors, target, other, trains).prepared
+            again = objective.for_trials
+            return TracedStep(arguments, again, anchors, target, other, trains).prepared
 
         self.prepared = Prepared(self._program, target, options, retrace)
 

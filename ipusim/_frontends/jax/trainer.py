@@ -184,6 +184,7 @@ class Trainer:
         """A trainer that shares what this one has traced of the optimizer."""
         twin = copy.copy(self)
         twin.options, twin.target, twin._steps = options, target, {}
+        twin._objective = self._objective.for_trials
         return twin
 
     def _given(self, params: Any, model_state: Any) -> tuple[Any, Any]:
