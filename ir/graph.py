@@ -164,9 +164,16 @@ class Origin:
     module: str = ""  # the path of scopes, such as "Transformer/Block_0/Dense_1"
     node: str = ""  # an ONNX node
 
+    @property
+    def path(self) -> str:
+        """The module, which an exporter puts in a node's name, as in "/stem/conv/Conv"."""
+        scopes, _, last = self.node.rpartition("/")
+        is_numbered = last.isdigit()  # PopART's "MatMul:0/1"
+        return self.module or ("" if is_numbered else scopes.strip("/"))
+
     def __str__(self) -> str:
         place = f"node {self.node}" if self.node else self.file and f"{self.file}:{self.line}"
-        if place and self.module:
+        if place and self.module and not self.node.lstrip("/").startswith(f"{self.module}/"):
             return f"{place} ({self.module})"
         return place or self.module
 

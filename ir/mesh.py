@@ -11,6 +11,7 @@ from ipusim.ir.ops.exchange import Groups
 Mesh = tuple[tuple[str, int], ...]  # each axis with its size, the outermost first
 # The axes that options make. No name that a user gives JAX looks like these.
 REPLICAS, TENSOR_PARALLEL = "<replicas>", "<tensor_parallel>"
+SPOKEN_AXES = {REPLICAS: "replicas", TENSOR_PARALLEL: "tensor_parallel"}
 
 
 class Sharding(NamedTuple):

@@ -16,7 +16,7 @@ from ipusim._report.op_facts import Facts, facts_of, shapes_of
 from ipusim._report.parts import MeshAxis, OpCost, StageCost
 from ipusim._report.report import Report
 from ipusim.ir.graph import Origin
-from ipusim.ir.mesh import size_of
+from ipusim.ir.mesh import SPOKEN_AXES, size_of
 from ipusim.ir.ops.composites import Composite
 from ipusim.ir.program import Program
 from ipusim.lowering.tiles.op_plan import OpPlan
@@ -91,7 +91,7 @@ def _mesh_axes(program: Program, ipus: int, target: Target) -> tuple[MeshAxis, .
     for position, (name, size) in enumerate(program.mesh):
         stride = ipus * size_of(program.mesh[position + 1 :])
         links = "IPU-Links" if size * stride <= target.ipus_per_rack else "gateways"
-        axes.append(MeshAxis(name.strip("<>"), size, stride, links))
+        axes.append(MeshAxis(SPOKEN_AXES.get(name, name), size, stride, links))
     return tuple(axes)
 
 
@@ -153,7 +153,7 @@ def _op_costs(
     for key, row in rows.items():
         origin, (name, section, ipu, rough), shapes = key
         *figures, busy, flops, moved = map(int, row)
-        source, own = (origin.file, origin.line, origin.module, origin.node), leaders[key][1]
+        source, own = (origin.file, origin.line, origin.path, origin.node), leaders[key][1]
         share = round(flops / (busy * best), 4) if busy else 0.0
         items = name, *source, section, ipu, *figures, busy, flops, bool(rough)
         details = own._asdict() | {"shapes": shapes, "peak_share": share, "exchange_bytes": moved}

@@ -7,7 +7,7 @@ import numpy as np
 
 from ipusim._report.parts import AxisTime
 from ipusim.ir.graph import Op
-from ipusim.ir.mesh import REPLICAS, Mesh
+from ipusim.ir.mesh import REPLICAS, SPOKEN_AXES, Mesh
 from ipusim.ir.ops.exchange import Grouped, Permute
 from ipusim.ir.program import Program
 from ipusim.lowering.tiles.walk.routine import Routine
@@ -36,4 +36,5 @@ def _axis_of(op: Op, mesh: Mesh) -> str:
 def _crossed(groups: Iterable[tuple[int, ...]], mesh: Mesh) -> str:
     places = np.unravel_index(np.array(list(groups)), [size for _, size in mesh])
     axes = zip(mesh, places, strict=True)
-    return " x ".join(name.strip("<>") for (name, _), along in axes if np.ptp(along, axis=1).any())
+    crossed = [name for (name, _), along in axes if np.ptp(along, axis=1).any()]
+    return " x ".join(SPOKEN_AXES.get(name, name) for name in crossed)

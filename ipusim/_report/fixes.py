@@ -54,6 +54,8 @@ def _candidates(options: Options, report: Prediction) -> Iterator[dict[str, Any]
     room = report.target.bytes_per_tile - always
     needed = -(-(ipu.peak_tile_bytes - always) // room) if room > 0 else 2
     parts = max(2, 1 << (needed - 1).bit_length())
+    if report._is_fullest_tile_io:
+        yield {"io_tiles": options.io_tiles * parts}
     if trains:
         for factor in dict.fromkeys((parts, 2)):
             yield {"accumulation": options.accumulation * factor}

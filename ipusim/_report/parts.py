@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from ipusim._report.purposes import of_category
+from ipusim._report.purposes import UNKNOWN, of_category
 from ipusim.ir.graph import Origin
 
 
@@ -90,6 +90,14 @@ class IpuReport:
     @property
     def peak_tile_bytes(self) -> int:
         return max(self.tile_bytes)
+
+    def known_tensors(self) -> tuple[tuple[LiveTensor, ...], tuple[Lifetime, ...]]:
+        """`tensors` and `lifetimes`. A file that has neither knows the largest at its peak."""
+        if self.lifetimes:
+            return self.tensors, self.lifetimes
+        kept = [x._replace(purpose=UNKNOWN) for x in self.live_tensors if x.category == "temporary"]
+        peak = self.peak_step
+        return tuple(kept), tuple(Lifetime(n, peak, peak) for n in range(len(kept)))
 
     @property
     def overheads(self) -> list[LiveTensor]:

@@ -140,6 +140,11 @@ class Prediction:
         return max(self.ipus, key=lambda ipu: ipu.peak_tile_bytes)
 
     @property
+    def _is_fullest_tile_io(self) -> bool:
+        first = self.target.tiles - int(self.options.get("io_tiles", 0))
+        return self.fullest_ipu.fullest_tile >= first
+
+    @property
     def always_live_bytes(self) -> int:
         """Variables, constants and code, summed over all tiles."""
         return sum(sum(ipu.always_live_bytes) for ipu in self.ipus)
@@ -226,7 +231,8 @@ class Prediction:
             ipu, total = self.ipus[self.steps[step].ipu], self.steps[step].live_bytes
         else:
             raise Error(f"There is no step {step!r}: the report has {len(self.steps):,}, from 0.")
-        live = [ipu.tensors[n] for n, first, last in ipu.lifetimes if first <= step <= last]
+        tensors, lifetimes = ipu.known_tensors()
+        live = [tensors[n] for n, first, last in lifetimes if first <= step <= last]
         live += ipu.overheads
         if (rest := total - sum(tensor.tile_bytes for tensor in live)) > 0:
             row = self.steps[step]

@@ -31,11 +31,12 @@ _ADVICE = {
         'more IPUs or, for 16-bit weights, accumulator_dtype="float16"',
     ),
     UPDATE: ("the optimizer's temporaries", "more IPUs"),
-    PLAN: ("an op's working memory", "a lower available_memory_proportion, or a smaller batch"),
+    PLAN: ("an op's working memory", "a smaller batch, or a lower available_memory_proportion"),
     INPUT: ("inputs", "a smaller batch"),
     STREAMED: ("data from streaming memory", "tensor_parallel"),
     GAP: ("gaps between buffers", ""),
     "weights": ("weights", 'more IPUs, a narrower type, or offload=("weights",)'),
+    "variables": ("variables", "more IPUs, or a narrower type"),
     "optimizer state": (
         "optimizer state",
         'offload=("optimizer_state",) or, with replicas, shard_optimizer_state',

@@ -41,7 +41,7 @@ def live_tensor(naming: Naming, storage: Storage, category: str, tile: int) -> L
     sizes = buffer.bytes_on(tile), buffer.nbytes
     kind = str(storage.tensor.spec)
     return LiveTensor(
-        name, kind, category, str(origin), *sizes, purpose=purpose, module=origin.module
+        name, kind, category, str(origin), *sizes, purpose=purpose, module=origin.path
     )
 
 
@@ -120,7 +120,9 @@ class Run:
             name, purpose, origin = self.naming(source)
             if source.tensor.is_constant or source.tensor.purpose is Purpose.STASH:
                 return Naming(name, purposes.STASH if storage.is_stash else purpose, origin)
-            return Naming(f"rearranged {name.removeprefix('rearranged ')}", purposes.PLAN, origin)
+            if not (source.made_by and source.last <= storage.first):  # it is a second copy
+                purpose = purposes.PLAN
+            return Naming(f"rearranged {name.removeprefix('rearranged ')}", purpose, origin)
         if source := self.lodgers.sent_from.get(storage):
             name, purpose, origin = self.naming(source)
             is_kept = purpose == purposes.ACTIVATION and storage in self.lodgers.read_backwards

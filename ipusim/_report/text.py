@@ -79,10 +79,14 @@ def margin(report: Prediction) -> str:
 
 def bottleneck(report: Prediction) -> str:
     """What to look at first, in a sentence."""
+    if not report.fits and report._is_fullest_tile_io:
+        return "The fullest tile is an IO tile. Try more io_tiles, or a smaller micro-batch."
     if not report.fits:
         purpose, nbytes = next(iter(report.memory_by("purpose").items()))
         share = format_share(nbytes, report.peak_tile_bytes)
-        return f"The largest part of the fullest tile, {share}, is {advice(purpose)}"
+        is_in_loss = report.fullest_ipu.peak_op.startswith("cross_entropy")
+        loss = " The peak is in the loss, which loss_serialization splits." if is_in_loss else ""
+        return f"The largest part of the fullest tile, {share}, is {advice(purpose)}{loss}"
     if 2 * report.host_seconds > report.seconds:
         return (
             f"Host transfers take {format_share(report.host_seconds, report.seconds)} of the time."

@@ -16,6 +16,7 @@ from ipusim import ir
 from ipusim._graphcore.errors import Unsupported
 from ipusim._graphcore.internals import ExecutionContext
 from ipusim.ir.builder import caller_origin
+from ipusim.ir.graph import changed
 from ipusim.popxl._tensor import Place, Tensor, TensorSpec
 from ipusim.popxl.context import get_current_context
 
@@ -51,7 +52,10 @@ class Node:
             )
         self.id, self.type, self.graph = next(IDS), type, context.graph
         self.inputs, self.outputs = list(inputs), list[Tensor]()
-        self.settings, self.origin = context.settings, context.origin or caller_origin()
+        self.settings = context.settings
+        self.origin = context.origin or changed(
+            caller_origin(), module="/".join(context.name_scopes)
+        )
         self.after: tuple[Node, ...] = ()
 
     @property

@@ -2,6 +2,7 @@
 
 import dataclasses
 import pickle
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,9 @@ import optax
 import pytest
 
 import ipusim
+from ipusim import popxl
+from tests.checks import normal
+from tests.onnx_models.models import load, parse
 from tests.report.programs import SMALL_CHIP, mlp_loss, mlp_shapes
 
 PIPELINE = {"ipus_per_replica": 2, "pipeline": True, "accumulation": 4}
@@ -107,3 +111,57 @@ def test_each_axis_has_the_time_of_its_own_collectives():
     assert {row.axis for row in both.collectives} == {"replicas", "tensor_parallel"}
     exchanges = (op for op in both.ops if op.kind.startswith(("all_", "reduce_scatter")))
     assert sum(row.cycles for row in both.collectives) == sum(op.busy_cycles for op in exchanges)
+
+
+def test_an_overflow_on_an_io_tile_says_so_and_more_of_them_are_tried():
+    report = report_of(8192, "bow", io_tiles=1, overlap_io="inner_loop", accumulation=2)
+    assert not report.fits and "is an IO tile" in str(report)
+    assert any("io_tiles" in fix.changes for fix in report.fixes)
+
+
+def test_an_older_file_lists_its_largest_tensors_at_the_peak():
+    report = ipusim.Report.load(Path(__file__).parents[1] / "stored/report_v1.json")
+    stored = {x.name for x in report.fullest_ipu.live_tensors if x.category == "temporary"}
+    assert stored and stored <= {x.name for x in report.live_at()}
+    assert sum(x.tile_bytes for x in report.live_at()) == report.peak_tile_bytes
+
+
+def test_the_names_of_onnx_nodes_give_modules():
+    text = 'g (float[8,8] x) => (y) { ["/stem/fc/MatMul"] h = MatMul(x, w)  [last] y = Tanh(h) }'
+    report = load(parse(text, w=normal(8, 8))).report()
+    assert "stem/fc" in report.cycles_by("module")
+    assert "node /stem/fc/MatMul" in {op.source for op in report.ops}
+
+
+def test_popxl_has_modules_and_a_backward_pass():
+    def layer(x, w):
+        with popxl.name_scope("dense"):
+            return popxl.ops.gelu(x @ w)
+
+    ir = popxl.Ir()
+    with ir.main_graph:
+        x = popxl.ops.host_load(popxl.h2d_stream((64, 32), popxl.float32))
+        w = popxl.variable(normal(32, 32))
+        graph = ir.create_graph(layer, x, w)
+        reverse = popxl.transforms.autodiff(graph, grads_required=graph.inputs[1:])
+        call = popxl.ops.call_with_info(graph, x, w)
+        given = reverse.inputs_dict(call)
+        (gradient,) = popxl.ops.call(reverse.graph, call.outputs[0], inputs_dict=given)
+        popxl.ops.scaled_add_(w, gradient, b=-0.1)
+    report = popxl.Session(ir, "ipu_model").report()
+    products = {(op.module, op.section) for op in report.ops if op.kind == "matmul"}
+    assert products == {("dense", "forward"), ("dense", "backward")}
+    assert any("mat_mul_out" in name for name in names(report, KEPT))
+    assert not any("grad" in name for name in names(report, KEPT))
+
+
+def test_logits_that_fill_the_tile_are_kept_activations_and_the_loss_is_named():
+    def loss(w, batch):
+        logits = batch["x"] @ w + 1
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch["y"]).mean()
+
+    shape = jax.ShapeDtypeStruct
+    batch = {"x": shape((16, 256, 256), "float32"), "y": shape((16, 256), "int32")}
+    report = ipusim.Trainer(loss, optax.sgd(0.1)).report(shape((256, 50_000), "float32"), batch)
+    assert report.memory_by("purpose")[KEPT] > 0.2 * report.peak_tile_bytes
+    assert "The peak is in the loss" in str(report)

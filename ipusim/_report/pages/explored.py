@@ -40,15 +40,16 @@ def explored(report: Prediction) -> dict[str, Any]:
         return columns.table(rows, "tile_bytes bytes", "name type purpose module", source=where)
 
     def of_ipu(ipu: IpuReport) -> Any:
+        known, lifetimes = ipu.known_tensors()
         return {
             "tile": ipu.fullest_tile,
             "peak": ipu.peak_tile_bytes,
             "peak_step": ipu.peak_step,
             "tile_bytes": ipu.tile_bytes,
             "always_live_bytes": ipu.always_live_bytes,
-            "tensors": tensors(ipu.tensors),
+            "tensors": tensors(known),
             "overheads": tensors(ipu.overheads),
-            "lifetimes": columns.table(ipu.lifetimes, "tensor first last"),
+            "lifetimes": columns.table(lifetimes, "tensor first last"),
             "rest": purposes.PLAN if ipu.lifetimes else purposes.UNKNOWN,
         }
 

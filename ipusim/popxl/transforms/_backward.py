@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 
 from ipusim._graphcore.errors import as_popart_errors, popart_exception
+from ipusim.ir.graph import Section, changed
 from ipusim.ir.transforms.training.activity import Mask
 from ipusim.ir.transforms.training.autodiff import GRADIENT_PREFIX
 from ipusim.popxl import ops
@@ -58,7 +59,8 @@ class Differentiator:
                 given = [gradients.get(y) if y in active else None for y in node.outputs]
                 wanted = _varying_operands(node, active)
                 if any(wanted) and any(dy is not None for dy in given):
-                    context.settings, context.origin = node.settings, node.origin
+                    context.settings = changed(node.settings, section=Section.BACKWARD)
+                    context.origin = node.origin
                     partials = self._node_gradients(node, given, wanted, value_of)
                     for x, partial, keep in zip(node.inputs, partials, wanted, strict=True):
                         if keep and partial is not None:
