@@ -24,7 +24,12 @@ class WorkByRows(Pass):
     def run(self, program: Program) -> None:
         for graph in program.graphs():
             loops = [op for op in graph.ops if isinstance(op, Loop) and op.count and not op.role]
-            if loops and sum(_Mover(graph).move_into(loop) for loop in loops):
+            mover, has_moved = None, False
+            for loop in loops:
+                mover = mover or _Mover(graph)  # whose indices hold until the graph changes
+                if mover.move_into(loop):
+                    mover, has_moved = None, True
+            if has_moved:
                 graph.ops = sorted_ops(graph)
                 prune(graph)
 
