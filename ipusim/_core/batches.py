@@ -32,8 +32,12 @@ class BatchSplit:
         return cls(options.device_iterations, options.accumulation, options.replicas)
 
     @property
+    def parts_of_step(self) -> int:
+        return self.micro_batches * self.replicas
+
+    @property
     def parts(self) -> int:
-        return self.steps * self.micro_batches * self.replicas
+        return self.steps * self.parts_of_step
 
     def micro_shape(self, name: str, x: Any, axis: int | None = 0) -> Any:
         """The shape of one micro-batch of an array. A scalar is shared by all."""

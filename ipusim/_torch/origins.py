@@ -64,3 +64,9 @@ def custom_function() -> str | None:
         kinds += kind.__subclasses__()
     running = (frame.f_code for frame, _ in traceback.walk_stack(None))
     return next((names[code] for code in running if code in names), "What is applied")
+
+
+def modules_of(model: object) -> dict[str, torch.nn.Module]:
+    """By their paths. A bound method has its owner's, and a plain function has none."""
+    owner = getattr(model, "__self__", model)
+    return dict(owner.named_modules()) if isinstance(owner, torch.nn.Module) else {}

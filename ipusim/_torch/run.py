@@ -11,6 +11,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from ipusim._torch import dtypes, origins
+from ipusim._torch.origins import modules_of
 from ipusim._torch.tensors import Array, Cell, Traced, undisturbed, with_gradient_of
 from ipusim._tracing.scopes import annotate
 from ipusim.ir.errors import Error, IpusimWarning
@@ -29,7 +30,7 @@ class Run:
     """
 
     def __init__(self, model: Any, key: Callable[[], Array], trains: bool) -> None:
-        modules = model.named_modules() if isinstance(model, torch.nn.Module) else ()
+        modules = modules_of(model).items()
         self._paths = {id(module): name.replace(".", "/") for name, module in modules}
         self.key, self.trains, self.draws = key, trains, 0
         self.settings: dict[str, Any] = {}

@@ -16,6 +16,7 @@ from ipusim._graphcore.errors import BadState
 from ipusim._torch import dtypes
 from ipusim._torch.calls import Calls
 from ipusim._torch.interpreter import Interpreter
+from ipusim._torch.origins import modules_of
 from ipusim._torch.run import Run
 from ipusim._torch.tensors import Array, Cell, undisturbed
 from ipusim._tracing import scopes
@@ -225,8 +226,7 @@ class Capture:
 
 def activations_of(model: Any) -> dict[str, torch.nn.Module]:
     """The names under which the results of a model's parts can be anchored."""
-    modules = model.named_modules() if isinstance(model, torch.nn.Module) else ()
-    return {f"{name}/output": module for name, module in modules if name}
+    return {f"{name}/output": module for name, module in modules_of(model).items() if name}
 
 
 def _spec(x: torch.Tensor, shape: Sequence[int]) -> jax.ShapeDtypeStruct:

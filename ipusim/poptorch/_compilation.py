@@ -174,7 +174,7 @@ class Compilation:
         _checks.require_whole_writes(self.capture, trained, self.split)
         _checks.warn_of_shared_memory(self.capture, trained)
         # Whoever cuts a step with PopTorch's own options has asked for its rule.
-        parts = self.split.micro_batches * self.split.replicas
+        parts = self.split.parts_of_step
         asked = self._counts["accumulation"] * self._counts["replicas"]
         if loss and self._mean(optimizer) and parts > asked:
             _checks.warn_of_averaged_sum(self.capture, loss, parts)

@@ -3,15 +3,13 @@
 import warnings
 from typing import Any
 
-import torch
-
+from ipusim._torch.origins import modules_of
 from ipusim.ir.errors import IpusimWarning
 
 
 class CompiledIn:
     def __init__(self, model: Any, trains: bool) -> None:
-        owner = getattr(model, "__self__", model)
-        self._modules = dict(owner.named_modules()) if isinstance(owner, torch.nn.Module) else {}
+        self._modules = modules_of(model)
         self._trains = trains
         self._compiled = self._latest = self._facts()
 

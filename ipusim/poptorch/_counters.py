@@ -1,6 +1,7 @@
 """When each micro-batch enters and leaves the device, in a modelled call."""
 
 from ipusim._report import Report
+from ipusim.ir.ports import Role
 from ipusim.poptorch._compilation import Compilation
 
 Counters = dict[str, list[list[float]]]
@@ -13,12 +14,13 @@ def empty() -> Counters:
 
 def of_call(compilation: Compilation, report: Report) -> Counters:
     split, program = compilation.split, compilation.prepared.source
+    names = [name for name, port in program.ports.items() if port.role is Role.BATCH]
     if compilation.prepared.options.synthetic_data != "off":  # nothing is transferred
-        ends = [n for n in program.ports if n.startswith("input")], compilation.anchors
+        ends = names, compilation.anchors
         return {name: [[] for _ in ends["output" in name]] for name in _COUNTERS}
     count = split.steps * split.micro_batches
     period, transfer = report.seconds / count, report.host_seconds / count / 2
-    inputs = [count * split.replicas for name in program.ports if name.startswith("input")]
+    inputs = [count * split.replicas] * len(names)
     outputs = [
         split.replicas * (1 if anchor.returns in ("final", "sum") else count // anchor.period)
         for anchor in compilation.anchors.values()

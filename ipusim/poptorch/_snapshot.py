@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from ipusim._torch.origins import modules_of
 from ipusim._torch.tensors import Traced
 from ipusim.ir.errors import IpusimWarning
 from ipusim.poptorch._errors import Error
@@ -34,7 +35,7 @@ class Snapshot:
     """A model's attributes before it runs. Closing it takes the tensors without values out."""
 
     def __init__(self, model: Any, variables: Mapping[str, torch.Tensor]) -> None:
-        self._modules = dict(model.named_modules()) if isinstance(model, torch.nn.Module) else {}
+        self._modules = modules_of(model)
         self._names = {id(x): name for name, x in variables.items()}
         self._attributes = {path: dict(vars(module)) for path, module in self._modules.items()}
         # The tables of parameters and of buffers are among these, as are the user's caches.

@@ -294,3 +294,18 @@ def test_hooks_that_never_run_warn(register):
 def test_a_lazy_layer_needs_a_first_call():
     with pytest.raises(poptorch.Error, match="weight has no shape yet"):
         poptorch.inferenceModel(nn.LazyLinear(2))(DATA[0])
+
+
+def test_a_bound_method_keeps_a_buffer_that_it_replaces():
+    class Counter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("input_total", torch.zeros(2))
+
+        def forward(self, x):
+            self.input_total = self.input_total + x
+            return self.input_total
+
+    model = poptorch.inferenceModel(Counter().forward)
+    close([model(torch.ones(2)) for _ in range(2)], [torch.ones(2), 2 * torch.ones(2)])
+    assert len(model.getPerfCounters()["input"]) == 1
