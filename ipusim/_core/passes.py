@@ -255,6 +255,12 @@ def donation_passes_for(program: Program) -> list[Pass]:
     return [InlineCalls(), KeepActivations()] if KeepActivations.may_pay_off(program) else []
 
 
+def partials_overflow(options: Options) -> str:
+    """A check has to see an overflow, which saturating partials would hide."""
+    on_host = options.numerics == "host" and options.half_overflow == "saturate"
+    return "inf" if on_host or options.floating_point_checks else options.half_overflow
+
+
 def numerics_passes_for(program: Program, options: Options, target: Target) -> list[Pass]:
     """The host passes that write out rounding and checks, which cost an IPU nothing."""
     on_host = options.numerics == "host" and options.half_overflow == "saturate"
@@ -262,8 +268,7 @@ def numerics_passes_for(program: Program, options: Options, target: Target) -> l
     overflow = "inf" if on_host else options.half_overflow
     floats, tiled = options.floating_point_checks, options.execution == "tiled"
     scales = options.check_fp8_scale and any(isinstance(op, Pow2Scale) for op in program.ops())
-    # A check has to see an overflow, which saturating partials would hide.
-    partials = HalfPartials(target, planning_choices(options), "inf" if floats else overflow, tiled)
+    partials = HalfPartials(target, planning_choices(options), partials_overflow(options), tiled)
     table: Table = [
         (rounds or (not tiled and partials.is_asked_for(program)), partials),
         (rounds, RoundResults(overflow, options.stochastic_rounding)),

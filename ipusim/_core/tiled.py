@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from ipusim._core.options import Options, planning_choices
+from ipusim._core.passes import partials_overflow
 from ipusim._core.prepared import Prepared
 from ipusim.ir.graph import Op
 from ipusim.ir.mesh import users_axes
@@ -26,9 +27,7 @@ from ipusim.lowering.xla.tiled.rules import tiled_rules
 def execute_tiled(prepared: Prepared, values: Mapping[str, Any]) -> Results:
     """Run the ops by their plans."""
     program, options = prepared.runnable, prepared.options
-    overflow = options.half_overflow if options.numerics == "ipu" else "inf"
-    # A check has to see an overflow, which saturating partials would hide.
-    overflow = "inf" if options.floating_point_checks else overflow
+    overflow = partials_overflow(options)
 
     def to_half(x: jax.Array) -> jax.Array:
         return round_to(x, None, np.dtype(np.float16), overflow, False)

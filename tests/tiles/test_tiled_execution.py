@@ -186,6 +186,9 @@ def test_half_partials_saturate_under_ipu_numerics():
     on_host = tiled(jnp.dot, machine, partials="float16")(a, a[0] * signs)
     on_ipu = tiled(jnp.dot, machine, partials="float16", numerics="ipu")(a, a[0] * signs)
     assert np.isinf(on_host) and on_ipu == -65504
+    assert np.isnan(
+        tiled(jnp.dot, machine, partials="float16", half_overflow="nan")(a, a[0] * signs)
+    )
     assert tiled(jnp.dot, machine, numerics="ipu")(a, a[0] * signs) == 0
 
 
