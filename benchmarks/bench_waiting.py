@@ -11,7 +11,7 @@ import optax
 
 import ipusim
 from benchmarks import harness
-from benchmarks.models import Gpt, layers
+from benchmarks.models import Gpt, layers, workloads
 
 ADAM = optax.adamw(1e-3)
 POD = "bow-pod64"
@@ -19,13 +19,7 @@ POD = "bow-pod64"
 
 def plain_step(model):
     """A new function each time, so that JAX finds no trace of it."""
-
-    def step(params, state, batch):
-        loss, gradients = jax.value_and_grad(model.loss)(params, batch)
-        changes, state = ADAM.update(gradients, state, params)
-        return optax.apply_updates(params, changes), state, loss
-
-    return step
+    return workloads.optax_step(model.loss, ADAM)
 
 
 def trainer(model, **options):

@@ -14,7 +14,7 @@ import ipusim
 from ipusim._cli.sources import as_script
 from ipusim._core import runs
 from ipusim._report import Report
-from ipusim._report.units import format_bytes, format_seconds
+from ipusim._report.units import format_bytes, format_seconds, format_table
 from ipusim._tracing.scopes import is_library
 from ipusim.ir.errors import Error
 
@@ -96,12 +96,11 @@ def _table(reports: Sequence[Report]) -> str:
     rows += [
         (
             report.name,
-            str(report.replicas * len(report.ipus)),
+            str(report._ipus_used),
             report.verdict,
             format_bytes(report.peak_tile_bytes),
             format_seconds(report.seconds),
         )
         for report in reports
     ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n" + "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n" + "\n".join(format_table(rows, "<" * len(rows[0])))

@@ -27,7 +27,7 @@ class Probe:
     """What the plainest way to run the program says of it. Bytes are those of one tile."""
 
     def __init__(self, report: Report, sizes: Sizes, micro_batch: int, micro_batches: int) -> None:
-        self.report, self.sizes, self.micro_batch = report, sizes, micro_batch
+        self.report, self.sizes = report, sizes
         target, ipus = report.target, len(report.ipus)
         sections: Counter[str] = Counter()
         scaling = 0.0

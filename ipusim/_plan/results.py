@@ -39,7 +39,7 @@ class Plan:
 
     @property
     def ipus(self) -> int:
-        return self.report.replicas * len(self.report.ipus)
+        return self.report._ipus_used
 
     @property
     def fits(self) -> bool:

@@ -129,7 +129,7 @@ class Search:
                     self._prepared = self._prepare(options)
                     report = self._prepared.report
                 self._steps_left -= len(report.steps)
-                copies = self.problem.copies(options.replicas, report.replicas * len(report.ipus))
+                copies = self.problem.copies(options.replicas, report._ipus_used)
                 outcome: Plan | Exception = Plan(options, report, max(1, int(copies)))
                 verdict = _described(report)
             except (Error, TypeError, ValueError) as error:

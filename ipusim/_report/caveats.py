@@ -64,7 +64,7 @@ def _limits(report: Prediction, tiles: TileProgram) -> Iterator[str]:
             f"A tile has {format_bytes(code)} of code, but can run code only from its first "
             f"{format_bytes(target.plain_bytes)}. Write repeated layers as a loop, or outline them."
         )
-    if target.ipus and (needed := report.replicas * len(report.ipus)) > target.ipus:
+    if target.ipus and (needed := report._ipus_used) > target.ipus:
         yield f"Its mesh takes {needed} IPUs, but {target.name} has only {target.ipus}."
     if not report.fits_streaming_memory:
         room = format_bytes(target.streaming_bytes * len(report.ipus))

@@ -206,8 +206,11 @@ class Prediction:
     @property
     def pod_utilisation(self) -> float:
         """The mean over all the target's IPUs, of which some may stand idle."""
-        used = self.replicas * len(self.ipus)
-        return self.utilisation * used / max(used, self.target.ipus or used)
+        return self.utilisation * self._ipus_used / max(self._ipus_used, self.target.ipus or 0)
+
+    @property
+    def _ipus_used(self) -> int:
+        return self.replicas * len(self.ipus)
 
     @property
     def slowest_stage(self) -> int | None:

@@ -124,7 +124,7 @@ def pipeline(report: Prediction) -> str:
 
 
 def utilisation(report: Prediction) -> str:
-    used, shares = report.replicas * len(report.ipus), report.ipu_utilisation
+    used, shares = report._ipus_used, report.ipu_utilisation
     line = f"{format_share(report.utilisation, 1)} of the cycles on {_counted(used, 'IPU')}"
     if len(report.ipus) > 1:
         line += f", from {format_share(min(shares), 1)} to {format_share(max(shares), 1)}"
@@ -134,7 +134,7 @@ def utilisation(report: Prediction) -> str:
 
 
 def ipus_in_all(report: Prediction) -> int:
-    return max(report.target.ipus or 0, report.replicas * len(report.ipus))
+    return max(report.target.ipus or 0, report._ipus_used)
 
 
 def collectives(report: Prediction) -> list[str]:

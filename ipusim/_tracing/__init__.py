@@ -1,1 +1,1 @@
-"""The JAX front end: traces a function and imports its jaxpr as a graph."""
+"""Traces a JAX function and imports its jaxpr as a graph."""

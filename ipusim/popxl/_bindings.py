@@ -229,7 +229,7 @@ class LoopView(CallView):
         return 2
 
 
-_PLANNED = ("Conv", "ConvTranspose", "Gather", "TiedGather", "Scatter", "ScatterReduce")
+_PLANNED = ("Conv", "ConvTranspose", "Gather", "Scatter", "ScatterReduce")
 
 
 def view(node: Node) -> OpView:

@@ -63,8 +63,7 @@ class Ir:
 
     @property
     def replication_factor(self) -> int:
-        options = self._pb_ir.options
-        return options.replicatedGraphCount if options.enableReplicatedGraphs else 1
+        return self._pb_ir.options._local_replicas()
 
     @replication_factor.setter
     def replication_factor(self, value: int) -> None:

@@ -105,7 +105,7 @@ def trace_forward(objective: Objective, split: BatchSplit, state: Any, batch: An
     if captured:
         raise Error("The loss function closes over a traced value. Pass it in the batch.")
     shared, loops = shared_keys(graph, {graph.inputs[-1]}), _recurrences(graph)
-    if split.micro_batches * split.replicas == 1 or not (shared or loops):
+    if split.parts_of_step == 1 or not (shared or loops):
         return Forward(graph, results, False, None)
     whole = None
     with contextlib.suppress(Exception):  # the loss may take nothing but a micro-batch

@@ -102,7 +102,7 @@ class TracedStep:
         tree = jax.tree.structure((state, self._batch))
         self._variables, self._batch_inputs = jax.tree.unflatten(tree, graph.inputs)
         self._declare_ports(trains)
-        if split.micro_batches * split.replicas > 1:
+        if split.parts_of_step > 1:
             micro_batches.note_doubtful_split(self._program, forward)
 
         tree = jax.tree.structure(results)
@@ -144,7 +144,7 @@ class TracedStep:
         """This micro-batch's share in the loss of the step."""
         wide = np.promote_types(self._loss.dtype, np.float32)
         if not self._objective.micro_batch_weight:
-            return constant(1 / (self._split.micro_batches * self._split.replicas), wide)
+            return constant(1 / self._split.parts_of_step, wide)
         share = Emitter(self._program.main).parameter(Spec((), wide))
         self._program.declare(share, _SHARE, Residence.HOST, Port(Role.BATCH, per_replica=True))
         return share
@@ -165,7 +165,7 @@ class TracedStep:
         masked = [step.masked(gradient) for gradient in gradients[len(asked) :]]
         totals, loss = list(map(step.total, masked)), step.total(weighted)
 
-        is_whole = split.micro_batches * split.replicas == 1
+        is_whole = split.parts_of_step == 1
         batch, inputs = (self._batch, self._batch_inputs) if is_whole else (None, None)
         shapes = self._state, [abstract(x.spec) for x in totals], abstract(loss.spec), batch
         given = self._variables, totals, loss, inputs

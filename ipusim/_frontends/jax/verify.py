@@ -87,7 +87,7 @@ def compare(
         for name, a, b in zip(names, actual, total, strict=True):
             gradients.append((f"gradient of {name.removeprefix(STEP_GRADIENTS)}", a, b, floor))
         # From the gradients just checked: Adam would blow up their rounding where they are tiny.
-        is_whole = split.micro_batches * split.replicas == 1
+        is_whole = split.parts_of_step == 1
         whole = jax.tree.map(lambda x: x[0], data) if is_whole else None
         state = jax.jit(objective.update)(state, actual, loss, whole)
 

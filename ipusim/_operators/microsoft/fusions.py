@@ -70,7 +70,6 @@ def fused_gemm(
 
 @microsoft("FusedConv")
 def fused_conv(
-    node: Node,
     x: Tensor,
     w: Tensor,
     bias: Tensor = None,
@@ -80,7 +79,7 @@ def fused_conv(
     activation_params: Sequence[float] = (),
     **geometry: Any,
 ) -> Tensor:
-    y = plus(conv(node, x, w, bias, **geometry), residual)
+    y = plus(conv(x, w, bias, **geometry), residual)
     return _activated(y, activation, activation_params)
 
 

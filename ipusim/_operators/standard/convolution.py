@@ -16,7 +16,6 @@ from ipusim.ir.errors import Error
 
 @operator("Conv")
 def conv(
-    node: Node,
     x: Tensor,
     w: Tensor,
     bias: Tensor = None,

@@ -133,14 +133,14 @@ def quantized_matmul(node: Node, *operands: Tensor) -> Tensor:
 
 @operator("ConvInteger")
 def conv_integer(
-    node: Node, x: Tensor, w: Tensor, x_zero: Tensor = None, w_zero: Tensor = None, **geometry: Any
+    x: Tensor, w: Tensor, x_zero: Tensor = None, w_zero: Tensor = None, **geometry: Any
 ) -> Tensor:
-    return conv(node, _centred(x, x_zero, 1), _centred(w, w_zero, 0), **geometry)
+    return conv(_centred(x, x_zero, 1), _centred(w, w_zero, 0), **geometry)
 
 
 @operator("QLinearConv")
 def quantized_conv(node: Node, *operands: Tensor, **geometry: Any) -> Tensor:
     x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, *bias = operands
-    total = conv(node, _centred(x, x_zero, 1), _centred(w, w_zero, 0), *bias, **geometry)
+    total = conv(_centred(x, x_zero, 1), _centred(w, w_zero, 0), *bias, **geometry)
     factor = x_scale.reshape(()) * _shaped(w_scale, total, 1) / y_scale.reshape(())
     return _requantize(node, total, factor, y_zero)

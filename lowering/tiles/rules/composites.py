@@ -172,7 +172,7 @@ def _by_rows(op: Composite, like: Tensor, home: Layout, target: Target) -> tuple
     # The library gathers each row of a softmax on one tile, unless that leaves most tiles idle.
     rows = _whole_rows(shape, axes, home.itemsize, target)
     if op.name in SOFTMAXES and rows.max_elements <= 2 * home.max_elements:
-        return rows, cost(rows, _local_statistic(shape, axes, rows, target))
+        return rows, cost(rows, _local_statistic(rows, target))
     return home, cost(home, _statistic(shape, axes, like.dtype, home, target))
 
 
@@ -198,7 +198,7 @@ def _whole_rows(shape: Shape, axes: Shape, itemsize: int, target: Target) -> Lay
     return storage.stored_in_order(shape, (*kept, *axes))
 
 
-def _local_statistic(shape: Shape, axes: Shape, rows: Layout, target: Target) -> OpPlan:
+def _local_statistic(rows: Layout, target: Target) -> OpPlan:
     """Workers share a tile's rows, and then its results."""
     length = rows.shape[1]
     count = rows.max_elements // length
