@@ -96,7 +96,7 @@ def test_the_largest_decoder_gets_a_plan_for_latency():
         )
         == best.report
     )
-    assert any("does not fit, with" in line for line in lines)
+    assert any("does not fit; weights" in line for line in lines)
 
 
 def test_throughput_leaves_ipus_for_copies_where_latency_takes_them():

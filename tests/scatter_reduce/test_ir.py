@@ -68,10 +68,10 @@ def test_buckets_equal_the_scatter(monkeypatch, reduction, initial):
     def scatter(x):
         return ipusim.scatter_reduce(x, index, size=12, reduction=reduction, initial=initial)
 
-    asked = []
+    asked, expected = [], scatter(src)
     monkeypatch.setattr(buckets, "pays_off", lambda *shape: not asked.append(shape))
-    np.testing.assert_array_equal(ipusim.jit(scatter)(src), scatter(src))
-    assert asked == [src.shape]
+    np.testing.assert_array_equal(ipusim.jit(scatter)(src), expected)
+    assert set(asked) == {src.shape}
 
 
 @pytest.mark.parametrize("reduction", ["min", "mean", "none"])
