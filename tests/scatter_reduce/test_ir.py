@@ -71,7 +71,7 @@ def test_buckets_equal_the_scatter(monkeypatch, reduction, initial):
     asked, expected = [], scatter(src)
     monkeypatch.setattr(buckets, "pays_off", lambda *shape: not asked.append(shape))
     np.testing.assert_array_equal(ipusim.jit(scatter)(src), expected)
-    assert set(asked) == {src.shape}
+    assert asked == [src.shape]
 
 
 @pytest.mark.parametrize("reduction", ["min", "mean", "none"])
