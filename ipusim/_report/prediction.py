@@ -206,7 +206,11 @@ class Prediction:
     @property
     def pod_utilisation(self) -> float:
         """The mean over all the target's IPUs, of which some may stand idle."""
-        return self.utilisation * self._ipus_used / max(self._ipus_used, self.target.ipus or 0)
+        return self.utilisation * self._ipus_used / self._ipus_in_all
+
+    @property
+    def _ipus_in_all(self) -> int:
+        return max(self._ipus_used, self.target.ipus or 0)
 
     @property
     def _ipus_used(self) -> int:

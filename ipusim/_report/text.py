@@ -30,7 +30,7 @@ def summary(report: Prediction) -> str:
     rows += [("Time", line) for line in _time(report)]
     rows += [("Traffic", line) for line in traffic(report)]
     rows += [("IPUs", line) for line in _ipus(report)]
-    rows += [("Busy", utilisation(report))] if ipus_in_all(report) > 1 else []
+    rows += [("Busy", utilisation(report))] if report._ipus_in_all > 1 else []
     rows += [("Mesh", line) for line in (*mesh(report), *collectives(report))]
     rows += [("Library", names)] if (names := library_ops(report)) else []
     rows += [("Rough", roughness(report)), *(("Note", note) for note in report.notes)]
@@ -128,13 +128,9 @@ def utilisation(report: Prediction) -> str:
     line = f"{format_share(report.utilisation, 1)} of the cycles on {_counted(used, 'IPU')}"
     if len(report.ipus) > 1:
         line += f", from {format_share(min(shares), 1)} to {format_share(max(shares), 1)}"
-    if ipus_in_all(report) > used:
-        line += f"; {format_share(report.pod_utilisation, 1)} over all {ipus_in_all(report)}"
+    if report._ipus_in_all > used:
+        line += f"; {format_share(report.pod_utilisation, 1)} over all {report._ipus_in_all}"
     return line
-
-
-def ipus_in_all(report: Prediction) -> int:
-    return max(report.target.ipus or 0, report._ipus_used)
 
 
 def collectives(report: Prediction) -> list[str]:

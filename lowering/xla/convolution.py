@@ -50,8 +50,7 @@ def _channels_last(lhs: Array, rhs: Array, op: Conv) -> Array:
     spec = (0, last, *range(1, last))
     layout = {"lhs_spec": spec, "rhs_spec": (last, last - 1, *range(last - 1)), "out_spec": spec}
     groups = {"feature_groups": feature_groups, "batch_groups": batch_groups}
-    op = dataclasses.replace(op, attrs=op.attrs | layout | groups)
-    return convolve(lhs, rhs, op)
+    return convolve(lhs, rhs, dataclasses.replace(op, attrs=op.attrs | layout | groups))
 
 
 def convolve(lhs: Array, rhs: Array, op: Conv) -> Array:

@@ -14,6 +14,7 @@ from ipusim.ir.ops.control import Branch, Call, Loop
 from ipusim.ir.ops.exchange import HostLoad, HostStore, RemoteStore, Transfer
 from ipusim.ir.ports import Buffer
 from ipusim.ir.transforms.distribute.pipelining import PIPELINE
+from ipusim.ir.transforms.distribute.placement.places import ops_inside
 from ipusim.lowering.xla.rules import RULES, Rule, apply
 
 _Key = tuple[str, Buffer]  # ("data" or "cursor", buffer)
@@ -169,8 +170,7 @@ class Evaluator:
 
 
 def _transfers(op: Op) -> list[Transfer]:
-    inside = (each for below in op.subgraphs for graph in below.graphs() for each in graph.ops)
-    return [each for each in inside if isinstance(each, Transfer)]
+    return [each for each in ops_inside(op) if isinstance(each, Transfer)]
 
 
 def _changed_state(op: Op) -> list[_Key]:

@@ -55,7 +55,7 @@ def _figures(report: Prediction) -> Markup:
     if report.samples_per_second:
         rate = f"{format_number(report.samples_per_second)} samples/s"
         figures[-1] = ("Throughput", rate, f"{arithmetic} a replica")
-    if text.ipus_in_all(report) > 1:
+    if report._ipus_in_all > 1:
         figures.append(("IPUs busy", format_share(report.utilisation, 1), text.utilisation(report)))
     card = "<div><dt>$name</dt><dd>$value<small>$detail</small></dd></div>"
     return joined(filled(card, name=a, value=b, detail=c) for a, b, c in figures)
